@@ -1,0 +1,6 @@
+"""`torch.compile(model, backend="vdcores")`: an unmodified model as one persistent CUDA kernel."""
+
+from .ir.errors import CompileError, LaunchError
+from .report import explain
+
+__all__ = ["CompileError", "LaunchError", "explain"]

@@ -1,0 +1,143 @@
+"""The kernel's source: the templates, the layouts that they share with Python, and a call for each routine."""
+
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import asdict
+from functools import cache
+from importlib.resources import files
+
+import torch
+
+from ..ir import program as layout
+from ..ir import target as machine
+from ..ir.program import FORMATS, LAUNCH_FIELDS, MAILBOX_FIELDS, Cause, Opcode, Program
+from ..ir.routines import Attend, ComputeRoutine, Loops, Multiply
+from ..ir.scalar import Buffer, buffers, const
+from .loops import emit_loops
+from .scalars import C_TYPES, literal, pointer
+
+_CONSTANTS = {
+    machine: "THREADS COMPUTE_WARPS COMPUTE_THREADS PIECES PIECE_BYTES WEIGHT_PITCH_BYTES KEY_PITCH_BYTES SLOT_BYTES "
+    "MAX_SLOTS CONTROL_BYTES",
+    layout: "MAX_WAITS SIGNAL_BYTES SCRATCH_BIT NO_SIGNAL",
+}
+_HEADERS = {Loops: "loops.cuh", Multiply: "multiply.cuh", Attend: "attend.cuh"}
+
+
+def emit_cuda(program: Program) -> str:
+    """One self-contained file, with only the templates that the program uses."""
+    used = sorted({_HEADERS[type(routine)] for routine in program.routines})
+    lines = [f'#include "{header}"' for header in ("kernel.cuh", *used)]
+    for number, routine in enumerate(program.routines):
+        lines += ["", *_routine(number, routine)]
+    cases = [f"    case {number}: return routine_{number}(engine);" for number in range(len(program.routines))]
+    lines += ["", "DEVICE void run_routine(Compute& engine, u32 routine) {", "  switch (routine) {", *cases, "  }", "}"]
+    return _with_includes("\n".join(lines) + "\n", {"layout.cuh": "\n".join(_layout(program)) + "\n"})
+
+
+@cache
+def _template(name: str) -> str:
+    return (files("vdc_compiler") / "templates" / name).read_text(encoding="utf-8")
+
+
+def _with_includes(source: str, generated: Mapping[str, str]) -> str:
+    seen: set[str] = set()
+
+    def include(match: re.Match[str]) -> str:
+        name = match[1]
+        if name in seen:
+            return ""
+        seen.add(name)
+        return expand((generated.get(name) or _template(name)).replace("#pragma once\n", "")) + "\n"
+
+    def expand(text: str) -> str:
+        return re.sub(r'^#include "(.+)"\n', include, text, flags=re.MULTILINE)
+
+    return expand(source)
+
+
+def _struct(name: str, members: Iterable[str]) -> list[str]:
+    return [f"struct {name} {{", *(f"  {member};" for member in members), "};"]
+
+
+def _layout(program: Program) -> Iterator[str]:
+    yield "// Generated from the tables in `vdc_compiler.ir`."
+    yield '#include "ptx.cuh"'
+    for module, names in _CONSTANTS.items():
+        for name in names.split():
+            value = getattr(module, name)
+            yield f"constexpr {'int' if value < 1 << 31 else 'u32'} {name} = {value};"
+    for enum in (Opcode, Cause):
+        yield f"enum {enum.__name__} : u32 {{ {', '.join(f'{member.name} = {member.value}' for member in enum)} }};"
+    for engine, form in FORMATS.items():
+        members = [f"u32 {name}" + (f"[{length}]" if length > 1 else "") for name, _, length in form.places]
+        yield from _struct(f"{engine.title()}Instruction", [f"static constexpr int OPERANDS = {form.operands}", *members])
+    yield from _struct("Launch", [*(f"u64 {name}" for name in LAUNCH_FIELDS), f"u64 pointers[{program.pointer_capacity}]"])
+    yield from _struct("Mailbox", (f"i64 {name}" for name in MAILBOX_FIELDS))
+
+
+def _routine(number: int, routine: ComputeRoutine) -> list[str]:
+    parameters: list[str] = []
+    if isinstance(routine, Loops):
+        used = [memory for loop in routine.loops for memory in (loop.target, *buffers(*loop.exprs))]
+        variables = "[[maybe_unused]] const int part = engine.instruction->part(), step = engine.instruction->step;"
+        body = [variables, *_operands(memory for memory in used if isinstance(memory, Buffer)), *emit_loops(routine)]
+    elif isinstance(routine, Multiply):
+        parameters, body = _multiply(routine, f"Shape{number}")
+    else:
+        parameters, body = _attend(routine, f"Shape{number}")
+    return [*parameters, f"DEVICE void routine_{number}(Compute& engine) {{", *(f"  {line}" for line in body), "}"]
+
+
+def _operands(used: Iterable[Buffer]) -> list[str]:
+    return [
+        f"const auto {pointer(buffer)} = engine.instruction->operand<{C_TYPES[buffer.dtype]}>({buffer.name});"
+        for buffer in dict.fromkeys(used)
+    ]
+
+
+def _integers(values: Mapping[str, int], c_type: str = "int") -> list[str]:
+    return [f"static constexpr {c_type} {name.upper()} = {int(value)}" for name, value in values.items()]
+
+
+def _multiply(routine: Multiply, shape: str) -> tuple[list[str], list[str]]:
+    x, rows = routine.x, routine.rows
+    sizes = asdict(routine.panel) | {
+        "rows": rows,
+        "x_pitch_bytes": x.size // rows * x.dtype.itemsize,
+        "batched": routine.partials.size // (machine.COMPUTE_WARPS * rows),
+        "accumulate": routine.accumulate,
+    }
+    call = f"multiply<{shape}>(engine, {', '.join(map(pointer, (x, routine.sums, routine.partials)))});"
+    return _struct(shape, [f"using Type = {C_TYPES[x.dtype]}", *_integers(sizes)]), [call]
+
+
+def _attend(routine: Attend, shape: str) -> tuple[list[str], list[str]]:
+    mask, fresh = routine.mask, routine.fresh
+    sizes = asdict(routine.blocks) | {
+        "group": routine.group,
+        "tokens": routine.tokens,
+        "rows": routine.rows,
+        "query_pitch": routine.query.size // routine.rows,
+        "fresh": fresh[0].size if fresh else 0,
+        "masked": mask is not None,
+        "work_bytes": routine.work.size,
+    }
+    strides = {f"mask_stride_{axis}": stride for axis, stride in enumerate(mask.strides if mask else [0] * 4)}
+    members = [
+        f"using Type = {C_TYPES[routine.query.dtype]}",
+        f"using Mask = {C_TYPES[mask.buffer.dtype if mask else torch.bool]}",
+        f"static constexpr float SCALE = {literal(const(routine.scale, torch.float32))}",
+        *_integers(sizes),
+        *_integers(strides, "i64"),
+    ]
+    used = [routine.result, routine.partials, routine.tickets]
+    arguments = [
+        *map(pointer, (routine.query, routine.span)),
+        *(map(pointer, fresh) if fresh else ["nullptr"] * 3),
+        f"*arena<Attend<{shape}>::Work>({routine.work.start_bytes})",
+        *map(pointer, used),
+        f"{pointer(mask.buffer)} + {mask.offset}" if mask else "nullptr",
+    ]
+    call = f"Attend<{shape}>{{engine, {', '.join(arguments)}}}.run();"
+    return _struct(shape, members), [*_operands([*used, mask.buffer] if mask else used), call]

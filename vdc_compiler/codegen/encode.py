@@ -1,0 +1,123 @@
+"""Encodes a schedule. Buffers become operands, so routines that differ only in them (one layer from the next) merge."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import asdict, replace
+from typing import Any
+
+import numpy as np
+
+from ..ir.errors import CompileError
+from ..ir.expr import E, Expr, rewrite
+from ..ir.index import round_up
+from ..ir.program import FORMATS, INSTRUCTION_WORDS, MAX_POINTERS, MAX_WAITS, NO_SIGNAL, SCRATCH_BIT, SIGNAL_BYTES, Opcode, Program
+from ..ir.routines import Attend, ComputeRoutine, LoadRoutine, LoadWeights, Loop, Loops
+from ..ir.scalar import Buffer, Read
+from ..ir.schedule import ENGINES, MicroOp, Schedule
+from ..ir.view import Strided
+
+Fields = dict[str, Any]
+
+
+def encode(schedule: Schedule) -> Program:
+    memory = _Memory(schedule)
+    routines: dict[ComputeRoutine, int] = {}
+    streams: dict[str, list[list[int]]] = {engine: [] for engine in ENGINES}
+    for index, op in enumerate(schedule.ops):
+        if isinstance(op.routine, LoadRoutine):
+            fields, operands = _load_fields(op.routine)
+        else:
+            routine, operands = _abstracted(op.routine)
+            opcode = Opcode.RUN + routines.setdefault(routine, len(routines))
+            fields = {"opcode": opcode, "step": op.step, "signal": NO_SIGNAL if op.signal is None else op.signal}
+        fields["operands"] = [memory.operand(buffer) for buffer in operands]
+        streams[op.engine] += map(FORMATS[op.engine].encode, _with_waits(index, op, fields))
+    return Program(
+        {engine: np.array(streams[engine], np.uint32).reshape(-1, INSTRUCTION_WORDS) for engine in ENGINES},
+        tuple(routines),
+        schedule.sms,
+        schedule.ring,
+        memory.pointers,
+        memory.scratch_bytes,
+        memory.reset_bytes,
+    )
+
+
+class _Memory:
+    """Inputs and outputs are pointers. Everything else gets a place of its own in scratch memory."""
+
+    def __init__(self, schedule: Schedule) -> None:
+        self._operands = {buffer: number for number, buffer in enumerate((*schedule.inputs, *schedule.outputs))}
+        self.pointers = len(self._operands)
+        if self.pointers > MAX_POINTERS:
+            raise CompileError(
+                f"This graph takes and gives {self.pointers} tensors, and one launch has room for {MAX_POINTERS}. "
+                "Compile it in parts, or split it with torch._dynamo.graph_break()."
+            )
+        self.scratch_bytes = SIGNAL_BYTES * (1 + schedule.signals)
+        for op in schedule.ops:
+            if isinstance(op.routine, Attend):
+                self.operand(op.routine.tickets)
+        self.reset_bytes = self.scratch_bytes
+
+    def operand(self, buffer: Buffer) -> int:
+        if buffer not in self._operands:
+            if self.scratch_bytes // 16 >= SCRATCH_BIT:
+                raise CompileError("This graph's intermediate values take more than 32 GB. Compile it in parts.")
+            self._operands[buffer] = SCRATCH_BIT | self.scratch_bytes // 16
+            self.scratch_bytes += round_up(buffer.size_bytes, 128)
+        return self._operands[buffer]
+
+
+def _with_waits(index: int, op: MicroOp, fields: Fields) -> Iterator[Fields]:
+    header = {"op": index, "first_sm": op.sms.start, "sm_count": len(op.sms), "first_part": op.parts.start}
+    only_waits: Fields = {"opcode": Opcode.WAIT} | ({"signal": NO_SIGNAL} if op.engine == "compute" else {})
+    starts = range(0, max(len(op.waits), 1), MAX_WAITS)
+    for start in starts:
+        waits = op.waits[start : start + MAX_WAITS]
+        own = {"signals": [wait.signal for wait in waits], "counts": [wait.count for wait in waits]}
+        yield header | own | (fields if start == starts[-1] else only_waits)
+
+
+def _load_fields(routine: LoadRoutine) -> tuple[Fields, list[Buffer]]:
+    def places(*sources: Strided) -> Fields:
+        def units(elements: Callable[[Strided], int]) -> list[int]:
+            return [elements(source) * source.buffer.dtype.itemsize // 16 for source in sources]
+
+        return {
+            "starts": units(lambda source: source.offset),
+            "outer_strides": units(lambda source: source.strides[0]),
+            "inner_strides": units(lambda source: source.strides[1]),
+        }
+
+    if isinstance(routine, LoadWeights):
+        return {"opcode": Opcode.LOAD_WEIGHTS} | asdict(routine.panel) | places(routine.weight), [routine.weight.buffer]
+    fields = {"opcode": Opcode.LOAD_KEYS} | asdict(routine.blocks) | places(routine.key, routine.value)
+    return fields, [routine.key.buffer, routine.value.buffer, routine.span]
+
+
+def _abstracted(routine: ComputeRoutine) -> tuple[ComputeRoutine, list[Buffer]]:
+    """The routine with each buffer named after its operand's number, and the buffers in that order."""
+    numbered: dict[Buffer, Buffer] = {}
+
+    def operand(buffer: Buffer) -> Buffer:
+        return numbered.setdefault(buffer, replace(buffer, name=str(len(numbered))))
+
+    def rule(expr: Expr) -> Read | None:
+        if isinstance(expr, Read) and isinstance(expr.source, Buffer):
+            return Read(operand(expr.source), renamed(expr.offset))
+        return None
+
+    def renamed(expr: E) -> E:
+        return rewrite(expr, rule)
+
+    def loop(own: Loop) -> Loop:
+        target = operand(own.target) if isinstance(own.target, Buffer) else own.target
+        return replace(own, target=target, offset=renamed(own.offset), value=renamed(own.value))
+
+    if isinstance(routine, Loops):
+        routine = Loops(tuple(map(loop, routine.loops)))
+    elif isinstance(routine, Attend):
+        result, partials, tickets = map(operand, (routine.result, routine.partials, routine.tickets))
+        mask = routine.mask and replace(routine.mask, buffer=operand(routine.mask.buffer))
+        routine = replace(routine, result=result, partials=partials, tickets=tickets, mask=mask)
+    return routine, list(numbered)

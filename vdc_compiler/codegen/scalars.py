@@ -1,0 +1,127 @@
+"""Expressions as straight-line C: one constant for each distinct subexpression, and neighbouring reads as one."""
+
+import struct
+from collections.abc import Sequence
+from math import isfinite
+
+import torch
+
+from ..ir.expr import Expr, walk
+from ..ir.index import Affine, Checked, Division, Index, Quotient, Var, fixed
+from ..ir.scalar import FLOAT_FUNCTIONS, HALF_TYPES, Apply, Buffer, Cast, Const, Local, Position, Read
+
+C_TYPES = {
+    torch.bfloat16: "bf16",
+    torch.float16: "f16",
+    torch.float32: "float",
+    torch.float64: "double",
+    torch.bool: "bool",
+    torch.uint8: "u8",
+    torch.int8: "signed char",
+    torch.int16: "short",
+    torch.int32: "int",
+    torch.int64: "i64",
+}
+
+_INFIX = {"add": "+", "sub": "-", "mul": "*", "div": "/", "eq": "==", "ne": "!=", "lt": "<", "le": "<="}
+_INFIX |= {"bitwise_and": "&", "bitwise_or": "|", "bitwise_xor": "^"}
+_CALLS = {name: name for name in (*FLOAT_FUNCTIONS, "pow", "maximum", "minimum")}
+_CALLS |= {"round": "rint", "abs": "absolute", "bitwise_not": "complement", "neg": "-"}
+
+
+def operation(op: str, *args: str) -> str:
+    if op == "where":
+        return "{} ? {} : {}".format(*args)
+    return f" {_INFIX[op]} ".join(args) if op in _INFIX else f"{_CALLS[op]}({', '.join(args)})"
+
+
+def literal(value: Const) -> str:
+    number, c_type = value.value, C_TYPES[value.dtype]
+    if value.dtype in HALF_TYPES:
+        return f"cast<{c_type}>({literal(Const(number, torch.float32))})"
+    if not value.dtype.is_floating_point:
+        return f"({c_type})({int(number)}{'ll' if number >= -(1 << 62) else 'ull'})"
+    if not isfinite(number):
+        return f"({c_type})(__longlong_as_double({struct.unpack('Q', struct.pack('d', number))[0]:#x}ull))"
+    return f"({number!r}{'f' if value.dtype == torch.float32 else ''})"
+
+
+def pointer(memory: Buffer | Local) -> str:
+    """A buffer is named after its operand's number."""
+    return f"arena<{C_TYPES[memory.dtype]}>({memory.start_bytes})" if isinstance(memory, Local) else f"p{memory.name}"
+
+
+def index_type(index: Index) -> str:
+    reach = abs(index.constant) + sum(abs(factor) * atom.bounds[1] for atom, factor in index.terms)
+    return "int" if reach < 1 << 30 else "i64"
+
+
+class Block:
+    def __init__(self) -> None:
+        self.lines: list[str] = []
+        self._names: dict[Expr, str] = {}
+        self._packs: dict[Read, str] = {}  # by their first element
+
+    def emit(self, *roots: Expr) -> list[str]:
+        """Append the code for these expressions, and return their names."""
+        exprs = list(walk(*roots))
+        present = {expr for expr in exprs if isinstance(expr, Read)}
+        for expr in exprs:
+            if expr not in self._names and not isinstance(expr, Affine):  # a sum is written where it is used
+                self._names[expr] = self._read(expr, present) if isinstance(expr, Read) else self._value(expr)
+        return [self._name(root) for root in roots]
+
+    def _define(self, c_type: str, code: str) -> str:
+        name = f"v{len(self.lines)}"
+        self.lines.append(f"const {c_type} {name} = {code};")
+        return name
+
+    def _name(self, expr: Expr) -> str:
+        if not isinstance(expr, Affine):
+            return self._names[expr]
+        suffix = "ll" if index_type(expr) == "i64" else ""
+        terms = [self._names[atom] + (f" * {factor}{suffix}" if suffix or factor != 1 else "") for atom, factor in expr.terms]
+        return " + ".join([*terms, f"{expr.constant}{suffix}"] if expr.constant or not terms else terms)
+
+    def _value(self, expr: Expr) -> str:
+        args = [self._name(child) for child in expr.children]
+        match expr:
+            case Var(name):
+                return name
+            case Const():
+                return literal(expr)
+            case Division(dividend, divisor):
+                unsigned, sign = "u32" if index_type(dividend) == "int" else "u64", "/" if isinstance(expr, Quotient) else "%"
+                return self._define(index_type(expr), f"{unsigned}({args[0]}) {sign} {divisor}")
+            case Checked(extent=extent):
+                return self._define(index_type(expr), f"engine.checked({args[0]}, {extent})")
+            case Position():
+                return self._define("i64", args[0])
+            case Cast(dtype=dtype):
+                return self._define(C_TYPES[dtype], f"cast<{C_TYPES[dtype]}>({args[0]})")
+            case Apply(op=op, dtype=dtype):
+                return self._define(C_TYPES[dtype], operation(op, *args))
+        raise AssertionError(f"`decompose` has left {expr} inside a loop")
+
+    def _read(self, read: Read, present: set[Read]) -> str:
+        """Read the widest aligned pack that holds this element and none that is not wanted."""
+        source, offset = read.source, read.offset
+        for width in (8, 4, 2) if source.aligned else ():
+            lane = offset.constant % width
+            if is_multiple(offset - lane, width):
+                pack = [Read(source, offset + (other - lane)) for other in range(width)]
+                if present.issuperset(pack):
+                    if pack[0] not in self._packs:
+                        address = f"{pointer(source)} + ({self._name(pack[0].offset)})"
+                        self._packs[pack[0]] = self._define("auto", f"read<{width}>({address})")
+                    return f"{self._packs[pack[0]]}.at[{lane}]"
+        return self._define(C_TYPES[read.dtype], f"{pointer(source)}[{self._name(offset)}]")
+
+
+def is_multiple(index: Index, unit: int) -> bool:
+    return index % unit is fixed(0)
+
+
+def is_run(indices: Sequence[Index]) -> bool:
+    """Whether these are consecutive, from a multiple of their number."""
+    return is_multiple(indices[0], len(indices)) and all(index is indices[0] + n for n, index in enumerate(indices))

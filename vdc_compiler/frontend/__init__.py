@@ -1,0 +1,1 @@
+"""From fx to the tensor graph. No other package knows fx."""

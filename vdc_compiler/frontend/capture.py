@@ -1,0 +1,88 @@
+"""From Dynamo's graph to a functional ATen graph that is the same on every device."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch._dynamo.backends.common import aot_autograd
+from torch.nn.functional import scaled_dot_product_attention
+from torch.utils._pytree import tree_leaves
+
+AtenGraph = fx.GraphModule
+Boxed = Callable[[list[Any]], Sequence[Any]]
+
+
+def needs_gradients(module: fx.GraphModule) -> bool:
+    computed = (node for node in module.graph.nodes if node.op.startswith("call_"))
+    values = tree_leaves([node.meta.get("example_value") for node in computed])
+    return any(isinstance(value, Tensor) and value.grad_fn is not None for value in values)
+
+
+def capture(module: fx.GraphModule, inputs: Sequence[Any], compiler: Callable[[fx.GraphModule], Boxed]) -> Any:
+    """Trace to ATen with no decompositions, so that every op keeps the name that the user knows it by."""
+    for node in module.graph.find_nodes(op="call_function", target=scaled_dot_product_attention):
+        example = node.meta["example_value"]
+        node.target = _whole_attention
+        node.kwargs = {**node.kwargs, "dtype": example.dtype, "order": example.dim_order()}
+    module.recompile()
+
+    def compile_aten(aten: fx.GraphModule, _: Sequence[Any]) -> Boxed:
+        compiled = compiler(aten)
+
+        def call(args: list[Any]) -> Sequence[Any]:
+            return compiled(args)
+
+        call._boxed_call = True  # type: ignore[attr-defined]
+        return call
+
+    return aot_autograd(fw_compiler=compile_aten, keep_inference_input_mutations=True)(module, inputs)
+
+
+def _whole_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+    dtype: torch.dtype,
+    order: Sequence[int],
+) -> Tensor:
+    if dropout_p:
+        return scaled_dot_product_attention(
+            query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
+        )
+    query, key, value = query.to(dtype), key.to(dtype), value.to(dtype)  # autocast does not know our op
+    if attn_mask is not None and attn_mask.is_floating_point() and torch.is_autocast_enabled(query.device.type):
+        attn_mask = attn_mask.to(dtype)
+    return attention(query, key, value, attn_mask, is_causal, scale, enable_gqa, order)
+
+
+@torch.library.custom_op("vdcores::scaled_dot_product_attention", mutates_args=())
+def attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    is_causal: bool,
+    scale: float | None,
+    enable_gqa: bool,
+    order: Sequence[int],
+) -> Tensor:
+    """PyTorch's op under a name that no device decomposes. The result's axes lie in memory in eager's `order`."""
+    result = scaled_dot_product_attention(query, key, value, mask, 0.0, is_causal, scale=scale, enable_gqa=enable_gqa)
+    if result.permute(tuple(order)).is_contiguous():
+        return result
+    return torch.empty_permuted(result.shape, order, dtype=result.dtype, device=result.device).copy_(result)
+
+
+@attention.register_fake
+def _(query: Tensor, key: Tensor, value: Tensor, *options: Any) -> Tensor:
+    *_, enable_gqa, order = options
+    others = [(*tensor.shape[:-3], 1) if enable_gqa else tensor.shape[:-2] for tensor in (key, value)]
+    shape = (*torch.broadcast_shapes(query.shape[:-2], *others), query.shape[-2], value.shape[-1])
+    return torch.empty_permuted(shape, order, dtype=query.dtype, device=query.device)

@@ -1,0 +1,145 @@
+"""Pointwise ops. As in eager, operands are promoted to one type, computed in float32 or wider, and rounded once."""
+
+from collections.abc import Callable
+from functools import partial, reduce
+from math import pi, sqrt
+from typing import Any
+
+import torch
+
+from ...ir.index import Index
+from ...ir.scalar import FLOAT_FUNCTIONS, Number, Position, Scalar, apply
+from ...ir.view import View
+from .table import CannotLower, Context, Operand, aten, filled, lowers, math_type
+
+Formula = Callable[..., Scalar]
+
+
+def _promoted(operand: Operand, dtype: torch.dtype) -> View:
+    """Numbers skip the rounding to a half type, as they do in eager's arithmetic."""
+    return operand.to(dtype).to(math_type(dtype)) if isinstance(operand, View) else filled(operand, math_type(dtype))
+
+
+def pointwise(cx: Context, formula: Formula, *operands: Operand) -> View:
+    dtype = cx.out.dtype
+    return cx.map(lambda *values: formula(*values).to(dtype), *(_promoted(operand, dtype) for operand in operands))
+
+
+def _formula(formula: Formula, *ops: Any, arity: int = 1) -> None:
+    """Lower ops whose first `arity` arguments are operands, and whose others are the formula's options."""
+
+    @lowers(*ops)
+    def lower(cx: Context, *args: Any, **options: Any) -> View:
+        return pointwise(cx, lambda *values: formula(*values, *args[arity:], **options), *args[:arity])
+
+
+def _scaled(value: Scalar, alpha: Number) -> Scalar:
+    return value if alpha == 1 else value * alpha
+
+
+def _reciprocal(x: Scalar) -> Scalar:
+    return apply("div", 1, x)
+
+
+def _gelu(x: Scalar, approximate: str = "none") -> Scalar:
+    if approximate == "tanh":
+        return x * 0.5 * (apply("tanh", (x + x * x * x * 0.044715) * sqrt(2 / pi)) + 1)
+    return x * 0.5 * (apply("erf", x * sqrt(0.5)) + 1)
+
+
+def _clamp(x: Scalar, low: Number | None = None, high: Number | None = None) -> Scalar:
+    x = x if low is None else apply("maximum", x, low)
+    return x if high is None else apply("minimum", x, high)
+
+
+def _softplus(x: Scalar, beta: Number = 1, threshold: Number = 20) -> Scalar:
+    return apply("where", apply("lt", threshold, x * beta), x, apply("log1p", apply("exp", x * beta)) / beta)
+
+
+def _rounding(op: str, x: Scalar) -> Scalar:
+    return apply(op, x) if x.dtype.is_floating_point else x
+
+
+for _op in (*FLOAT_FUNCTIONS, "neg", "abs", "bitwise_not"):
+    _formula(partial(_rounding if _op in ("floor", "ceil", "trunc", "round") else apply, _op), getattr(aten, _op).default)
+for _op in ("mul", "div", "bitwise_and", "bitwise_or", "bitwise_xor"):
+    _formula(partial(apply, _op), getattr(aten, _op).Tensor, getattr(aten, _op).Scalar, arity=2)
+
+_formula(lambda a, b, alpha=1: a + _scaled(b, alpha), aten.add.Tensor, aten.add.Scalar, arity=2)
+_formula(lambda a, b, alpha=1: a - _scaled(b, alpha), aten.sub.Tensor, aten.sub.Scalar, arity=2)
+_formula(lambda a, b, alpha=1: b - _scaled(a, alpha), aten.rsub.Tensor, aten.rsub.Scalar, arity=2)
+_formula(partial(apply, "maximum"), aten.maximum.default, aten.clamp_min.default, arity=2)
+_formula(partial(apply, "minimum"), aten.minimum.default, aten.clamp_max.default, arity=2)
+_formula(partial(apply, "bitwise_and"), aten.logical_and.default, arity=2)
+_formula(partial(apply, "bitwise_or"), aten.logical_or.default, arity=2)
+_formula(partial(apply, "bitwise_xor"), aten.logical_xor.default, arity=2)
+_formula(partial(apply, "bitwise_not"), aten.logical_not.default)
+_formula(_reciprocal, aten.reciprocal.default)
+_formula(lambda x: _reciprocal(apply("exp", -x) + 1), aten.sigmoid.default)
+_formula(lambda x: x / (apply("exp", -x) + 1), aten.silu.default)
+_formula(lambda x: apply("maximum", x, 0), aten.relu.default)
+_formula(lambda x, slope=0.01: apply("where", apply("lt", 0, x), x, x * slope), aten.leaky_relu.default)
+_formula(lambda x, low=-1, high=1: _clamp(x, low, high), aten.hardtanh.default)
+_formula(_clamp, aten.clamp.default)
+_formula(_gelu, aten.gelu.default)
+_formula(_softplus, aten.softplus.default)
+
+
+@lowers(aten.pow.Tensor_Scalar, aten.pow.Tensor_Tensor, aten.pow.Scalar)
+def power(cx: Context, base: Operand, exponent: Operand) -> View:
+    if not isinstance(exponent, View):
+        if exponent in (1, 2, 3):
+            return pointwise(cx, lambda x: reduce(Scalar.__mul__, [x] * int(exponent)), base)
+        if exponent in (0.5, -0.5):
+            return pointwise(cx, partial(apply, "sqrt" if exponent > 0 else "rsqrt"), base)
+    if not cx.out.dtype.is_floating_point:
+        raise CannotLower("it is a general power of integers")
+    return pointwise(cx, partial(apply, "pow"), base, exponent)
+
+
+def _comparison(name: str, op: str, swapped: bool = False) -> None:
+    @lowers(getattr(aten, name).Tensor, getattr(aten, name).Scalar)
+    def lower(cx: Context, a: View, b: Operand) -> View:
+        stand_ins: Any = [torch.empty([1] * x.rank, dtype=x.dtype, device="meta") if isinstance(x, View) else x for x in (a, b)]
+        dtype = torch.result_type(*stand_ins)
+        operands = [_promoted(x if isinstance(x, View) else filled(x, dtype), dtype) for x in (a, b)]
+        return cx.map(partial(apply, op), *(reversed(operands) if swapped else operands))
+
+
+for _op in ("eq", "ne", "lt", "le"):
+    _comparison(_op, _op)
+_comparison("gt", "lt", swapped=True)
+_comparison("ge", "le", swapped=True)
+
+
+@lowers(aten.isnan.default)
+def isnan(cx: Context, x: View) -> View:
+    return cx.map(lambda value: apply("ne", value, value), _promoted(x, x.dtype))
+
+
+@lowers(aten.where.self)
+def where(cx: Context, condition: View, a: Operand, b: Operand) -> View:
+    choices = (x.to(cx.out.dtype) if isinstance(x, View) else filled(x, cx.out.dtype) for x in (a, b))
+    return cx.map(partial(apply, "where"), condition.to(torch.bool), *choices)
+
+
+@lowers(aten.masked_fill.Scalar, aten.masked_fill.Tensor)
+def masked_fill(cx: Context, x: View, mask: View, value: Operand) -> View:
+    return where(cx, mask, value, x)
+
+
+def lower_triangle(shape: tuple[int, ...], diagonal: int = 0) -> View:
+    def element(*i: Index) -> Scalar:
+        return apply("le", Position(i[-1] - i[-2]), diagonal)
+
+    return View.of(shape, element)
+
+
+@lowers(aten.tril.default)
+def tril(cx: Context, x: View, diagonal: int = 0) -> View:
+    return where(cx, lower_triangle(x.shape, diagonal), x, 0)
+
+
+@lowers(aten.triu.default)
+def triu(cx: Context, x: View, diagonal: int = 0) -> View:
+    return where(cx, lower_triangle(x.shape, diagonal - 1), 0, x)

@@ -1,0 +1,119 @@
+"""Matrix products and attention. What the tensor-core templates cannot take becomes maps and reductions."""
+
+from math import inf, prod
+from typing import Any
+
+import torch
+
+from ...ir.graph import Attention, Product, is_live
+from ...ir.scalar import HALF_TYPES, Number, Scalar, apply
+from ...ir.target import MAX_PRODUCT_ROWS, MAX_QUERY_ROWS
+from ...ir.view import View
+from .. import capture  # noqa: F401  (defines the attention op)
+from .pointwise import lower_triangle
+from .table import Context, aten, lowers, widened
+
+_SMALL_PRODUCT = 1 << 22  # multiply-adds that cost less as a plain reduction than leaving the launch does
+_MAX_HEAD_SIZE = 256
+
+
+def _pairs(a: View, b: View) -> tuple[View, View]:
+    """`a[..., m, k]` and `b[..., n, k]`, both as `[..., m, n, k]`."""
+    shape = (*a.shape[:-1], *b.shape[-2:])
+    left = View.of(shape, lambda *i: a.at(*i[:-2], i[-1]))
+    return left, View.of(shape, lambda *i: b.at(*i[:-3], *i[-2:]))
+
+
+def _summed(cx: Context, terms: View) -> View:
+    total = cx.define(terms) if terms.shape[-1] == 1 else cx.reduce("add", terms, [terms.rank - 1])
+    return total.reshape(terms.shape[:-1])
+
+
+def _dots(cx: Context, a: View, b: View) -> View:
+    left, right = _pairs(widened(a), widened(b))
+    return _summed(cx, View(left.shape, left.element * right.element))
+
+
+def _product(cx: Context, x: View, weight: View) -> View:
+    """`x @ weight.mT`, not yet rounded."""
+    rows, depth = x.shape[-2:]
+    if rows > MAX_PRODUCT_ROWS and depth > 1 and (x.rank == 2 or rows * weight.size > _SMALL_PRODUCT):
+        cx.prefer_library(f"it has {rows} rows, and above {MAX_PRODUCT_ROWS} cuBLAS is faster")
+    if x.rank == 2 and x.dtype in (*HALF_TYPES, torch.float32) and weight.strided and weight.strided.streams:
+        return cx.add((rows, weight.shape[0]), torch.float32, lambda result: Product(result, x, weight, cx.origin))
+    if rows * weight.size > _SMALL_PRODUCT and depth > 1:
+        cx.prefer_library("its weight is not one matrix of aligned [out, in] rows, so cuBLAS is faster")
+    return _dots(cx, x, weight)
+
+
+def _transposed(x: View) -> View:
+    return x.permute([*range(x.rank - 2), -1, -2])
+
+
+@lowers(aten.mm.default, aten.bmm.default)
+def matmul(cx: Context, a: View, b: View) -> View:
+    return cx.define(_product(cx, a, _transposed(b)).to(cx.out.dtype))
+
+
+@lowers(aten.mv.default)
+def matvec(cx: Context, weight: View, x: View) -> View:
+    return cx.define(_product(cx, x.reshape([1, x.size]), weight).to(cx.out.dtype)).reshape(cx.out.shape)
+
+
+@lowers(aten.addmm.default, aten.baddbmm.default)
+def addmm(cx: Context, bias: View, a: View, b: View, beta: Number = 1, alpha: Number = 1) -> View:
+    def element(total: Scalar, bias: Scalar) -> Scalar:
+        total = total if alpha == 1 else total * alpha
+        return (total if beta == 0 else total + (bias if beta == 1 else bias * beta)).to(cx.out.dtype)
+
+    return cx.map(element, _product(cx, a, _transposed(b)), widened(bias))
+
+
+@lowers(torch.ops.vdcores.scaled_dot_product_attention.default)
+def attention(
+    cx: Context, query: View, key: View, value: View, mask: View | None, causal: bool, scale: float | None, *_: Any
+) -> View:
+    *batch, tokens, _size = cx.out.shape
+    keys, size = key.shape[-2:]
+    if tokens > MAX_QUERY_ROWS:
+        cx.prefer_library(f"it has {tokens} query tokens, and above {MAX_QUERY_ROWS} ATen's attention is faster")
+    heads = batch[-1] if batch else 1
+
+    def by_head(x: View) -> View:
+        if x.rank > 2 and 1 < x.shape[-3] < heads:
+            x = x.along(x.rank - 3, heads, lambda head: head // (heads // x.shape[-3]))
+        return x.broadcast([*batch, *x.shape[-2:]]).reshape([prod(batch) // heads, heads, *x.shape[-2:]])
+
+    query, key, value = by_head(query), by_head(key), by_head(value)
+    mask = lower_triangle((tokens, keys)) if causal else mask
+    mask = mask and by_head(mask.broadcast([*batch, tokens, keys]))
+    factor = size**-0.5 if scale is None else scale
+    if query.dtype in HALF_TYPES and key.shape == value.shape and size % 16 == 0 and size <= _MAX_HEAD_SIZE:
+        result = cx.add(query.shape, query.dtype, lambda to: Attention(to, query, key, value, mask, factor, cx.origin))
+    else:
+        result = _written_out(cx, query, key, value, mask, factor)
+    return result.reshape(cx.out.shape)
+
+
+def _written_out(cx: Context, query: View, key: View, value: View, mask: View | None, scale: float) -> View:
+    """Dead keys, whatever they hold, add nothing; a row with no live key gives zeros."""
+
+    def score(dot: Scalar, *masks: Scalar) -> Scalar:
+        dot *= scale
+        for mask in masks:
+            dot = apply("where", is_live(mask), dot if mask.dtype == torch.bool else dot + mask.to(dot.dtype), -inf)
+        return dot
+
+    def unless_dead(score: Scalar, term: Scalar) -> Scalar:
+        return apply("where", apply("eq", score, -inf), 0, term)
+
+    scores = cx.map(score, _dots(cx, query, key), *([mask] if mask else []))
+    powers = cx.map(lambda s, top: unless_dead(s, apply("exp", s - top)), scores, cx.reduce("maximum", scores, [3]))
+    columns = _transposed(widened(value))
+    (weights, values), (spread, _) = _pairs(powers, columns), _pairs(scores, columns)
+    sums = _summed(cx, View(weights.shape, unless_dead(spread.element, weights.element * values.element)))
+
+    def mean(total: Scalar, weight: Scalar) -> Scalar:
+        return apply("where", apply("eq", weight, 0), 0, total / weight).to(query.dtype)
+
+    return cx.map(mean, sums, cx.reduce("add", powers, [3]))

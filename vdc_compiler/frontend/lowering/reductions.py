@@ -1,0 +1,139 @@
+"""Reductions, and the softmaxes and norms that are made of them."""
+
+from collections.abc import Sequence
+from math import prod
+from typing import Any
+
+import torch
+
+from ...ir.index import flatten
+from ...ir.scalar import Position, Scalar, apply
+from ...ir.view import View
+from .table import Context, aten, filled, lowers, math_type, widened
+
+Dims = int | Sequence[int] | None
+
+
+def _axes(x: View, dims: Dims) -> list[int]:
+    """No dims means all of them."""
+    given = [dims] if isinstance(dims, int) else dims
+    return sorted(dim % x.rank for dim in given) if given and x.rank else list(range(x.rank))
+
+
+def _finished(cx: Context, x: View, dtype: torch.dtype | None = None) -> View:
+    dtype = dtype or cx.out.dtype
+    return (x if x.dtype == dtype else cx.define(x.to(dtype))).reshape(cx.out.shape)
+
+
+def _fold(op: str, *ops: Any) -> None:
+    @lowers(*ops)
+    def lower(cx: Context, x: View, dim: Dims = None, keepdim: bool = False, dtype: torch.dtype | None = None) -> View:
+        return _finished(cx, cx.reduce(op, widened(x.to(cx.out.dtype)), _axes(x, dim)))
+
+
+_fold("add", aten.sum.default, aten.sum.dim_IntList)
+_fold("mul", aten.prod.default, aten.prod.dim_int)
+_fold("maximum", aten.amax.default, aten.max.default)
+_fold("minimum", aten.amin.default, aten.min.default)
+
+
+@lowers(aten.any.default, aten.any.dim)
+def any_(cx: Context, x: View, dim: Dims = None, keepdim: bool = False) -> View:
+    return _finished(cx, cx.reduce("maximum", x.to(torch.bool), _axes(x, dim)))
+
+
+@lowers(aten.all.default, aten.all.dim)
+def all_(cx: Context, x: View, dim: Dims = None, keepdim: bool = False) -> View:
+    return _finished(cx, cx.reduce("minimum", x.to(torch.bool), _axes(x, dim)))
+
+
+def _mean(cx: Context, x: View, axes: Sequence[int], correction: float = 0) -> View:
+    count = max(prod(x.shape[axis] for axis in axes) - correction, 0)
+    return cx.map(lambda total: total / count, cx.reduce("add", x, axes))
+
+
+def _squared(x: View) -> View:
+    return View(x.shape, x.element * x.element)
+
+
+@lowers(aten.mean.default, aten.mean.dim)
+def mean(cx: Context, x: View, dim: Dims = None, keepdim: bool = False, dtype: torch.dtype | None = None) -> View:
+    return _finished(cx, _mean(cx, x.to(math_type(cx.out.dtype)), _axes(x, dim)))
+
+
+@lowers(aten.var.correction)
+def var(cx: Context, x: View, dim: Dims = None, correction: float | None = None, keepdim: bool = False) -> View:
+    x, axes = widened(x), _axes(x, dim)
+    centred = cx.map(Scalar.__sub__, x, _mean(cx, x, axes))
+    return _finished(cx, _mean(cx, _squared(centred), axes, 1 if correction is None else correction))
+
+
+def _extreme(cx: Context, op: str, x: View, dim: int | None) -> tuple[View, View]:
+    """The extreme value and its first position. NaN beats every number."""
+    x, axes = widened(x), _axes(x, dim)
+    extents = [x.shape[axis] for axis in axes]
+    positions = View.of(x.shape, lambda *i: Position(flatten([i[axis] for axis in axes], extents)))
+
+    def candidate(value: Scalar, best: Scalar, position: Scalar) -> Scalar:
+        found = apply("bitwise_or", apply("eq", value, best), apply("ne", value, value))
+        return apply("where", found, position, prod(extents))
+
+    best = cx.reduce(op, x, axes)
+    first = cx.reduce("minimum", cx.map(candidate, x, best, positions), axes)
+    return _finished(cx, best), _finished(cx, first, torch.int64)
+
+
+def _selection(op: str, position_op: Any, pair_op: Any) -> None:
+    @lowers(pair_op)
+    def pair(cx: Context, x: View, dim: int | None = None, keepdim: bool = False) -> tuple[View, View]:
+        return _extreme(cx, op, x, dim)
+
+    lowers(position_op)(lambda *args, **kwargs: pair(*args, **kwargs)[1])
+
+
+_selection("maximum", aten.argmax.default, aten.max.dim)
+_selection("minimum", aten.argmin.default, aten.min.dim)
+
+
+def _softmax_terms(cx: Context, x: View, dim: int) -> tuple[View, View, View]:
+    x, axes = widened(x), _axes(x, dim)
+    shifted = cx.map(Scalar.__sub__, x, cx.reduce("maximum", x, axes))
+    powers = cx.map(lambda value: apply("exp", value), shifted)
+    return shifted, powers, cx.reduce("add", powers, axes)
+
+
+@lowers(aten._softmax.default)
+def softmax(cx: Context, x: View, dim: int, half_to_float: bool) -> View:
+    _, powers, total = _softmax_terms(cx, x, dim)
+    return _finished(cx, cx.map(Scalar.__truediv__, powers, total))
+
+
+@lowers(aten._log_softmax.default)
+def log_softmax(cx: Context, x: View, dim: int, half_to_float: bool) -> View:
+    shifted, _, total = _softmax_terms(cx, x, dim)
+    return _finished(cx, cx.map(lambda value, total: value - apply("log", total), shifted, total))
+
+
+def _normalised(
+    cx: Context, x: View, axes: Sequence[int], weight: View | None, bias: View | None, eps: float
+) -> tuple[View, View]:
+    scale = cx.map(lambda power: apply("rsqrt", power + eps), _mean(cx, _squared(x), axes))
+    result = cx.map(lambda value, scale, weight: value * scale * weight, x, scale, (weight or filled(1, x.dtype)).to(x.dtype))
+    return _finished(cx, cx.map(Scalar.__add__, result, bias.to(x.dtype)) if bias else result), scale
+
+
+@lowers(aten.native_layer_norm.default)
+def layer_norm(
+    cx: Context, x: View, shape: Sequence[int], weight: View | None, bias: View | None, eps: float
+) -> tuple[View, ...]:
+    x, axes = widened(x), range(x.rank - len(shape), x.rank)
+    centre = _mean(cx, x, axes)
+    result, scale = _normalised(cx, cx.map(Scalar.__sub__, x, centre), axes, weight, bias, eps)
+    return result, centre.to(cx.results[1].dtype), scale.to(cx.results[2].dtype)
+
+
+@lowers(aten._fused_rms_norm.default)
+def rms_norm(cx: Context, x: View, shape: Sequence[int], weight: View | None, eps: float | None) -> tuple[View, ...]:
+    x, axes = widened(x), range(x.rank - len(shape), x.rank)
+    result, scale = _normalised(cx, x, axes, weight, None, torch.finfo(x.dtype).eps if eps is None else eps)
+    return result, scale.to(cx.results[1].dtype)

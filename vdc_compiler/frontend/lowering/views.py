@@ -1,0 +1,147 @@
+"""Views, copies, constants and concatenation: ops that move elements and compute nothing."""
+
+import operator
+from collections.abc import Sequence
+from itertools import accumulate, pairwise
+from typing import Any
+
+import torch
+
+from ...ir.index import fixed
+from ...ir.scalar import Number, Position, const
+from ...ir.view import View
+from .table import Context, aten, filled, lowers
+
+
+@lowers(aten.view.default, aten._unsafe_view.default, aten.reshape.default, aten.unsqueeze.default)
+@lowers(aten.squeeze.default, aten.squeeze.dim, aten.squeeze.dims)
+def reshape(cx: Context, x: View, *_: Any) -> View:
+    return x.reshape(cx.out.shape)
+
+
+@lowers(aten.alias.default, aten.detach.default, aten.clone.default, aten.lift_fresh_copy.default)
+def same(cx: Context, x: View, memory_format: Any = None) -> View:
+    return x
+
+
+@lowers(aten.expand.default)
+def expand(cx: Context, x: View, size: Any, implicit: bool = False) -> View:
+    return x.broadcast(cx.out.shape)
+
+
+@lowers(aten.permute.default)
+def permute(cx: Context, x: View, dims: Sequence[int]) -> View:
+    return x.permute(dims)
+
+
+@lowers(aten.transpose.int, aten.t.default)
+def transpose(cx: Context, x: View, dim0: int = 0, dim1: int = -1) -> View:
+    order = list(range(x.rank))
+    if order:
+        order[dim0], order[dim1] = order[dim1], order[dim0]
+    return x.permute(order)
+
+
+def _picked(x: View, dim: int, picks: range) -> View:
+    return x.along(dim % x.rank, len(picks), lambda i: i * picks.step + picks.start)
+
+
+@lowers(aten.slice.Tensor)
+def slice_(cx: Context, x: View, dim: int = 0, start: int | None = None, end: int | None = None, step: int = 1) -> View:
+    return _picked(x, dim, range(x.shape[dim])[start:end:step])
+
+
+@lowers(aten.select.int)
+def select(cx: Context, x: View, dim: int, index: int) -> View:
+    return x.along(dim % x.rank, 1, lambda _: fixed(index % x.shape[dim])).reshape(cx.out.shape)
+
+
+@lowers(aten.split.Tensor, aten.split_with_sizes.default)
+def split(cx: Context, x: View, sizes: Any, dim: int = 0) -> tuple[View, ...]:
+    ends = [0, *accumulate(piece.shape[dim] for piece in cx.results)]
+    return tuple(_picked(x, dim, range(start, end)) for start, end in pairwise(ends))
+
+
+@lowers(aten.unbind.int)
+def unbind(cx: Context, x: View, dim: int = 0) -> tuple[View, ...]:
+    return tuple(select(cx, x, dim, index) for index in range(x.shape[dim]))
+
+
+@lowers(operator.getitem)
+def getitem(cx: Context, views: Sequence[View], index: int) -> View:
+    return views[index]
+
+
+@lowers(aten.flip.default)
+def flip(cx: Context, x: View, dims: Sequence[int]) -> View:
+    for dim in dims if x.rank else ():
+        x = _picked(x, dim, range(x.shape[dim])[::-1])
+    return x
+
+
+@lowers(aten.repeat.default)
+def repeat(cx: Context, x: View, repeats: Sequence[int]) -> View:
+    def element(*i: Any) -> Any:
+        return x.at(*(index % extent for index, extent in zip(i[len(i) - x.rank :], x.shape, strict=True)))
+
+    return View.of(cx.out.shape, element)
+
+
+@lowers(aten._to_copy.default)
+def to_copy(cx: Context, x: View, **_: Any) -> View:
+    return x if x.dtype == cx.out.dtype else cx.define(x.to(cx.out.dtype))
+
+
+@lowers(aten.copy.default)
+def copy(cx: Context, x: View, source: View, non_blocking: bool = False) -> View:
+    return to_copy(cx, source).broadcast(x.shape)
+
+
+@lowers(aten.cat.default)
+def cat(cx: Context, pieces: Sequence[View], dim: int = 0) -> View:
+    pieces = [piece for piece in pieces if piece.size]
+    if len(pieces) == 1:
+        return to_copy(cx, pieces[0])
+    left, right = cat(cx, pieces[: len(pieces) // 2], dim), cat(cx, pieces[len(pieces) // 2 :], dim)
+    dim %= left.rank
+    extent = left.shape[dim] + right.shape[dim]
+    beyond = right.along(dim, extent, lambda i: (i - left.shape[dim]) % right.shape[dim])
+    return cx.define(left.padded(dim, 0, extent, beyond.element))
+
+
+@lowers(aten.stack.default)
+def stack(cx: Context, pieces: Sequence[View], dim: int = 0) -> View:
+    shape = list(cx.out.shape)
+    shape[dim] = 1
+    return cat(cx, [piece.reshape(shape) for piece in pieces], dim)
+
+
+@lowers(aten.constant_pad_nd.default)
+def constant_pad(cx: Context, x: View, pad: Sequence[int], value: Number = 0) -> View:
+    for axis, before in zip(reversed(range(x.rank)), pad[::2], strict=False):
+        x = x.padded(axis, before, cx.out.shape[axis], const(value, x.dtype))
+    return cx.define(x)
+
+
+@lowers(aten.arange.default, aten.arange.start, aten.arange.start_step)
+def arange(cx: Context, *bounds: Number, **_: Any) -> View:
+    start, step = bounds[0] if len(bounds) > 1 else 0, bounds[2] if len(bounds) > 2 else 1
+    if isinstance(start, int) and isinstance(step, int):
+        return View.of(cx.out.shape, lambda i: Position(i * step + start).to(cx.out.dtype))
+    return View.of(cx.out.shape, lambda i: (Position(i).to(torch.float64) * step + start).to(cx.out.dtype))
+
+
+@lowers(aten.zeros.default, aten.zeros_like.default, aten.new_zeros.default)
+@lowers(aten.empty.memory_format, aten.empty_like.default, aten.new_empty.default)
+def zeros(cx: Context, *_: Any, **__: Any) -> View:
+    return filled(0, cx.out.dtype, cx.out.shape)
+
+
+@lowers(aten.ones.default, aten.ones_like.default, aten.new_ones.default)
+def ones(cx: Context, *_: Any, **__: Any) -> View:
+    return filled(1, cx.out.dtype, cx.out.shape)
+
+
+@lowers(aten.full.default, aten.full_like.default, aten.new_full.default, aten.fill.Scalar, aten.scalar_tensor.default)
+def full(cx: Context, *args: Any, **_: Any) -> View:
+    return filled(args[-1], cx.out.dtype, cx.out.shape)

@@ -1,0 +1,195 @@
+"""Cuts an ATen graph into launches, around the ops that stay on ATen.
+
+Work proceeds in levels: a level's launch, then its ATen ops. Each op takes the first level that has its inputs, so
+launches are as few as the dependencies allow. A view belongs to no level: it is an index map in each launch that reads
+it, and a real view for ATen and for the caller.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections import defaultdict
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import fx
+from torch.utils._pytree import tree_leaves
+
+from ..ir.errors import Origin
+from ..ir.graph import Graph
+from .lowering import CannotLower
+from .sizes import Layout, Sizes
+from .translate import Translator, is_number, is_view, origin
+
+aten = torch.ops.aten
+
+Launch = Callable[..., Sequence[torch.Tensor]]
+
+
+@dataclass(frozen=True)
+class Fallback:
+    origin: Origin
+    reason: str
+
+
+@dataclass(frozen=True)
+class Segment:
+    """The ops of one launch."""
+
+    inputs: tuple[Layout, ...]  # as traced
+    outputs: tuple[Layout, ...]
+    mutated: tuple[int, ...]
+    unguarded: tuple[int, ...]  # inputs that ATen made, whose strides may not be the traced ones
+    _sizes: Sizes
+    _input_nodes: tuple[fx.Node, ...]
+    _nodes: tuple[fx.Node, ...]
+    _output_nodes: tuple[fx.Node, ...]
+
+    def lower(self, inputs: Sequence[Layout], misaligned: Collection[int]) -> Graph:
+        translator = Translator(self._sizes)
+        for position, (node, layout) in enumerate(zip(self._input_nodes, inputs, strict=True)):
+            translator.bind(node, layout, aligned=position not in misaligned)
+        for node in self._nodes:
+            translator.lower(node)
+        return translator.graph(list(zip(self._output_nodes, self.outputs, strict=True)))
+
+
+class Partition:
+    def __init__(self, module: fx.GraphModule, sizes: Sizes, hands_off: bool) -> None:
+        """With `hands_off`, ops that a library runs faster are left to it."""
+        self._module, self._sizes = module, sizes
+        self._calls = [
+            node
+            for node in module.graph.nodes
+            if node.op == "call_function" and not is_number(node, sizes) and node.target is not _METADATA_CHECK
+        ]
+        self.device = _device(module)
+        self._on_aten = self._try_lowering(hands_off)
+        self._levels = self._assign_levels()
+        self.fallbacks = tuple(
+            Fallback(origin(node), reason) for node, reason in self._on_aten.items() if node.target is not operator.getitem
+        )
+        launched = {level for node, level in self._levels.items() if node not in self._on_aten}
+        self._segments = {level: self._segment(level) for level in sorted(launched)}
+
+    @property
+    def segments(self) -> tuple[Segment, ...]:
+        return tuple(self._segments.values())
+
+    def _try_lowering(self, hands_off: bool) -> dict[fx.Node, str]:
+        translator, on_aten = Translator(self._sizes, hands_off), dict[fx.Node, str]()
+        aliased = set()  # inputs that ATen takes a view of: a launch could not tell that the two share memory
+        for node in self._calls:
+            try:
+                values = tree_leaves([other.meta.get("val") for other in (node, *node.all_input_nodes)])
+                if any(isinstance(value, torch.Tensor) and value.device != self.device for value in values):
+                    raise CannotLower(f"it has a tensor that is not on {self.device}")
+                if node.target is operator.getitem and node.args[0] in on_aten:
+                    raise CannotLower
+                if node.target is aten.copy_.default and (node.users or node.args[0] in aliased):
+                    raise CannotLower("it writes to a tensor that an op on ATen has a view of")
+                translator.lower(node)
+            except CannotLower as refusal:
+                on_aten[node] = str(refusal)
+                if is_view(node):
+                    aliased.add(_base(node))
+        return on_aten
+
+    def _is_index_map(self, node: fx.Node) -> bool:
+        return is_view(node) and node not in self._on_aten
+
+    def _source(self, node: fx.Node) -> fx.Node:
+        """The node that holds the data behind a chain of index maps."""
+        while self._is_index_map(node):
+            node = node.all_input_nodes[0]
+        return node
+
+    def _assign_levels(self) -> dict[fx.Node, int]:
+        levels: dict[fx.Node, int] = {}
+        readers: dict[fx.Node, list[fx.Node]] = defaultdict(list)
+        latest_aten = 0  # ATen's ops keep their order, which random numbers depend on
+        for node in self._calls:
+            if self._is_index_map(node):
+                continue
+            before = [self._source(arg) for arg in node.all_input_nodes]
+            if _mutates(node):
+                before += readers[_base(node.all_input_nodes[0])]
+            before = [other for other in before if other in levels]
+            if node in self._on_aten:
+                levels[node] = latest_aten = max([latest_aten, *(levels[other] for other in before)])
+            else:
+                levels[node] = max((levels[other] + (other in self._on_aten) for other in before), default=0)
+            for arg in node.all_input_nodes:
+                readers[_base(arg)].append(node)
+        return levels
+
+    def _segment(self, level: int) -> Segment:
+        own = {node: None for node, at in self._levels.items() if at == level and node not in self._on_aten}
+        needed, inputs = dict(own), dict[fx.Node, None]()
+        for arg in (arg for node in own for arg in node.all_input_nodes if not is_number(arg, self._sizes)):
+            while self._is_index_map(arg):
+                needed[arg] = None
+                arg = arg.all_input_nodes[0]
+            if arg not in own:
+                inputs[arg] = None
+
+        def escapes(node: fx.Node) -> bool:
+            users = (user for user in node.users if user in self._levels or user.op == "output" or is_view(user))
+            return any(escapes(user) if self._is_index_map(user) else user not in own for user in users)
+
+        outputs = tuple(filter(escapes, own))
+        written = {node.args[0] for node in own if _mutates(node)}
+        return Segment(
+            tuple(self._sizes.concrete(node.meta["val"]) for node in inputs),
+            tuple(self._sizes.concrete(node.meta["val"]) for node in outputs),
+            tuple(position for position, node in enumerate(inputs) if node in written),
+            tuple(position for position, node in enumerate(inputs) if node in self._on_aten),
+            self._sizes,
+            tuple(inputs),
+            tuple(node for node in self._calls if node in needed),
+            outputs,
+        )
+
+    def stitch(self, launcher: Callable[[Segment], Launch]) -> Callable[..., Sequence[Any]]:
+        """A function with the graph's signature that calls the launches and the ATen ops in order."""
+        graph, values = fx.Graph(), dict[fx.Node, Any]()
+
+        def value(node: fx.Node) -> Any:
+            if node not in values:
+                known = node.op != "placeholder" and is_number(node, self._sizes)
+                values[node] = self._sizes.concrete(node.meta["val"]) if known else graph.node_copy(node, value)
+            return values[node]
+
+        for node in self._module.graph.find_nodes(op="placeholder"):
+            value(node)
+        for level in sorted(set(self._levels.values())):
+            if segment := self._segments.get(level):
+                call = graph.call_function(launcher(segment), tuple(map(value, segment._input_nodes)), name="launch")
+                for position, node in enumerate(segment._output_nodes):
+                    values[node] = graph.call_function(operator.getitem, (call, position))
+            for node in self._on_aten:
+                if self._levels[node] == level:
+                    value(node)
+        graph.output(fx.node.map_arg(self._module.graph.output_node().args[0], value))
+        return fx.GraphModule(self._module, graph).forward
+
+
+_METADATA_CHECK = aten._assert_tensor_metadata.default  # tracing has made it already
+
+
+def _base(node: fx.Node) -> fx.Node:
+    while is_view(node):
+        node = node.all_input_nodes[0]
+    return node
+
+
+def _mutates(node: fx.Node) -> bool:
+    return isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable
+
+
+def _device(module: fx.GraphModule) -> torch.device:
+    values = tree_leaves([node.meta.get("val") for node in module.graph.nodes])
+    devices = (value.device for value in values if isinstance(value, torch.Tensor))
+    return next((device for device in devices if device.type != "cpu"), torch.device("cpu"))

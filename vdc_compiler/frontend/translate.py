@@ -1,0 +1,123 @@
+"""Runs fx nodes through the lowering table."""
+
+from __future__ import annotations
+
+import operator
+import re
+from collections.abc import Collection, Sequence
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import fx
+from torch.utils._pytree import tree_leaves
+
+from ..ir.errors import Origin
+from ..ir.graph import Graph, Write
+from ..ir.index import axes
+from ..ir.scalar import DTYPES, Buffer, type_name
+from ..ir.view import Strided, View
+from .lowering import LOWERINGS, CannotLower, Context
+from .sizes import SYMBOLIC, Layout, Sizes, Unknown
+
+aten = torch.ops.aten
+
+_FRAME = re.compile(r'File "([^"]+)", line (\d+)')
+_TORCH = str(Path(torch.__file__).parent / "_")[:-1]
+
+
+def origin(node: fx.Node) -> Origin:
+    name = str(node.target) if isinstance(node.target, torch._ops.OpOverload) else getattr(node.target, "__name__", "")
+    return Origin(name.removesuffix(".default").replace("vdcores.", "aten."), _users_line(node.meta.get("stack_trace")))
+
+
+@lru_cache(maxsize=1024)
+def _users_line(stack_trace: str | None) -> str:
+    frames = _FRAME.findall(stack_trace or "")
+    own = [frame for frame in frames if not frame[0].startswith(_TORCH)] or frames
+    return ":".join(own[-1]) if own else "an unknown line"
+
+
+def is_view(node: fx.Node) -> bool:
+    """Whether the node's result shares memory with its first argument."""
+    if node.target is operator.getitem:
+        return is_view(node.all_input_nodes[0])
+    return node.target is aten._unsafe_view.default or getattr(node.target, "is_view", False)
+
+
+def is_number(node: fx.Node, sizes: Sizes) -> bool:
+    """Whether the node is arithmetic on sizes, and so a constant of this plan."""
+    value = node.meta.get("val")
+    try:
+        return isinstance(value, (*SYMBOLIC, int, float)) and sizes.concrete(value) is not None
+    except Unknown:
+        return False
+
+
+class Translator:
+    def __init__(self, sizes: Sizes, hands_off: bool = False) -> None:
+        self._sizes = sizes
+        self._context = Context("t", hands_off=hands_off)
+        self._values: dict[fx.Node, Any] = {}
+        self._inputs: list[Buffer] = []
+        self._writes: list[Write] = []
+
+    def bind(self, node: fx.Node, layout: Layout, aligned: bool = True) -> None:
+        """Make the node's value an input."""
+        buffer = Buffer(f"in{len(self._inputs)}", layout.dtype, layout.span, aligned)
+        self._inputs.append(buffer)
+        self._values[node] = Strided(buffer, layout.shape, layout.strides).view
+
+    def lower(self, node: fx.Node) -> None:
+        if node.target is not aten.copy_.default and node.target not in LOWERINGS:
+            raise CannotLower("it has no lowering")
+        try:
+            results = self._sizes.concrete(node.meta.get("val"))
+            args, kwargs = fx.node.map_arg((node.args, node.kwargs), self._value)
+        except Unknown:
+            raise CannotLower("it takes or gives a size, a number or a layout that is known only when it runs") from None
+        _check(node, tree_leaves(results), tree_leaves(args))
+        cx = self._context
+        cx.origin, cx.results = origin(node), results
+        if node.target is aten.copy_.default:
+            target, source = args[:2]
+            source = source.to(target.dtype).broadcast(target.shape)
+            self._writes.append(Write(target.strided, axes(target.shape), source, cx.origin))
+        else:
+            self._values[node] = LOWERINGS[node.target](cx, *args, **kwargs)
+
+    def _value(self, node: fx.Node) -> Any:
+        if node not in self._values:  # only while trying ops out: a segment binds its inputs first
+            value = self._sizes.concrete(node.meta.get("val"))
+            if not isinstance(value, Layout):
+                return value
+            self.bind(node, value)
+        return self._values[node]
+
+    def graph(self, outputs: Sequence[tuple[fx.Node, Layout]]) -> Graph:
+        cx, results = self._context, []
+        for node, layout in outputs:
+            in_memory = self._values[node].permute(memory_order(layout))
+            buffer = in_memory.buffer
+            if buffer is None or buffer in self._inputs or buffer in results:
+                cx.origin = origin(node)
+                buffer = cx.copy(in_memory).buffer
+            assert buffer
+            results.append(buffer)
+        return Graph(tuple(self._inputs), tuple(cx.nodes), tuple(self._writes), tuple(results))
+
+
+def memory_order(layout: Layout) -> list[int]:
+    return sorted(range(len(layout.shape)), key=lambda axis: -layout.strides[axis])
+
+
+def _check(node: fx.Node, results: Collection[Any], args: Collection[Any]) -> None:
+    for value in (*results, *args):
+        if isinstance(value, complex):
+            raise CannotLower("it takes a complex number")
+        if isinstance(value, Layout | View):
+            if value.dtype not in DTYPES:
+                raise CannotLower(f"it works on {type_name(value.dtype)}")
+            if 0 in value.shape and (isinstance(value, Layout) or node.target is not aten.cat.default):
+                raise CannotLower("it works on an empty tensor")

@@ -1,0 +1,65 @@
+"""Builds graph nodes from views."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from math import prod
+
+import torch
+
+from .errors import Origin
+from .graph import Map, Node
+from .index import Var, ceil_div
+from .scalar import Buffer, Reduce, Scalar, neutral
+from .view import View
+
+REDUCED = "r"
+"""The name of the variable that a reduction folds."""
+
+_REDUCTION_CHUNK = 8192  # longer rows are folded in two steps, so that many SMs share the first
+
+
+@dataclass
+class Builder:
+    """Collects nodes in order. A map that was built before is reused."""
+
+    prefix: str
+    origin: Origin = field(default_factory=lambda: Origin("output", "the graph's end"))
+    nodes: list[Node] = field(default_factory=list)
+    _maps: dict[View, View] = field(default_factory=dict)
+
+    def add(self, shape: Sequence[int], dtype: torch.dtype, node: Callable[[Buffer], Node]) -> View:
+        result = Buffer(f"{self.prefix}{len(self.nodes)}", dtype, prod(shape))
+        self.nodes.append(node(result))
+        return View.whole(result, shape)
+
+    def copy(self, value: View) -> View:
+        return self.add(value.shape, value.dtype, lambda result: Map(result, value, self.origin))
+
+    def define(self, value: View) -> View:
+        if value not in self._maps:
+            self._maps[value] = self.copy(value)
+        return self._maps[value]
+
+    def map(self, function: Callable[..., Scalar], *operands: View) -> View:
+        """Apply a function to each element of the operands, broadcast against each other."""
+        shape = tuple(torch.broadcast_shapes(*(operand.shape for operand in operands)))
+        return self.define(View(shape, function(*(operand.broadcast(shape).element for operand in operands))))
+
+    def reduce(self, op: str, value: View, dims: Sequence[int]) -> View:
+        """Fold the given axes, and keep each with size one."""
+        kept = [axis for axis in range(value.rank) if axis not in dims]
+        outer = [value.shape[axis] for axis in kept]
+        rows = value.permute([*kept, *dims]).reshape([*outer, value.size // prod(outer)])
+        if rows.shape[-1] > 4 * _REDUCTION_CHUNK:
+            rows = self._fold_rows(op, _chunked(rows, neutral(op, rows.dtype)))
+        return self._fold_rows(op, rows).reshape([1 if axis in dims else n for axis, n in enumerate(value.shape)])
+
+    def _fold_rows(self, op: str, rows: View) -> View:
+        var = Var(REDUCED, rows.shape[-1])
+        return self.define(View.of(rows.shape[:-1], lambda *i: Reduce(op, var, rows.at(*i, var))))
+
+
+def _chunked(rows: View, filler: Scalar) -> View:
+    chunks = ceil_div(rows.shape[-1], _REDUCTION_CHUNK)
+    padded = rows.padded(rows.rank - 1, 0, chunks * _REDUCTION_CHUNK, filler)
+    return padded.reshape([*rows.shape[:-1], chunks, _REDUCTION_CHUNK])

@@ -1,0 +1,85 @@
+"""Expressions: immutable, interned trees, so that equal ones are one object and `is` compares them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, TypeVar, cast
+from weakref import WeakValueDictionary
+
+if TYPE_CHECKING:
+    from .index import Index, Var
+
+_interned: WeakValueDictionary[Hashable, Any] = WeakValueDictionary()
+
+
+class _Interning(type):
+    def __call__(cls, *fields: Any) -> Any:
+        key = (cls, cast("type[Expr]", cls).identity(fields))
+        found = _interned.get(key)
+        return _interned.setdefault(key, super().__call__(*fields)) if found is None else found
+
+
+class Expr(metaclass=_Interning):
+    """An `Index` (where an element is) or a `Scalar` (what it holds). Each kind can contain the other."""
+
+    @staticmethod
+    def identity(fields: tuple[Any, ...]) -> Hashable:
+        return fields
+
+    @property
+    def children(self) -> tuple[Expr, ...]:
+        return ()
+
+    def rebuilt(self, *children: Any) -> Expr:
+        """The same operation on other children, simplified."""
+        return self
+
+    def show(self, *children: str) -> str:
+        raise NotImplementedError
+
+    def __str__(self) -> str:
+        return self.show(*map(str, self.children))
+
+    @cached_property
+    def free(self) -> frozenset[Var]:
+        """The variables that the value depends on."""
+        return frozenset().union(*[child.free for child in self.children])
+
+
+E = TypeVar("E", bound=Expr)
+
+
+def walk(*roots: Expr) -> Iterator[Expr]:
+    """Every distinct subexpression, children first."""
+    seen: set[Expr] = set()
+    stack = [(root, False) for root in reversed(roots)]
+    while stack:
+        expr, expanded = stack.pop()
+        if expanded:
+            yield expr
+        elif expr not in seen:
+            seen.add(expr)
+            stack.append((expr, True))
+            stack.extend((child, False) for child in reversed(expr.children))
+
+
+def rewrite(root: E, rule: Callable[[Any], Expr | None]) -> E:
+    """Replace subexpressions from the top down. Where `rule` returns None, its children are tried."""
+    done: dict[Expr, Expr] = {}
+
+    def visit(expr: Expr) -> Expr:
+        if expr not in done:
+            result = rule(expr)
+            if result is None:
+                children = tuple(map(visit, expr.children))
+                result = expr if children == expr.children else expr.rebuilt(*children)
+            done[expr] = result
+        return done[expr]
+
+    return cast(E, visit(root))
+
+
+def substitute(root: E, values: Mapping[Var, Index]) -> E:
+    """Replace free variables, all at once."""
+    return rewrite(root, lambda expr: expr if expr.free.isdisjoint(values) else values.get(expr))

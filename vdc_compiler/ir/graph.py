@@ -1,0 +1,118 @@
+"""The tensor graph: four kinds of node, each defining one buffer, and the writes that mutate inputs.
+
+Norms, RoPE, activations and masks are not node kinds. They are maps, some of whose elements are reductions.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from math import inf
+
+import torch
+
+from .errors import Origin
+from .expr import Expr
+from .index import Index
+from .scalar import Buffer, Scalar, apply
+from .view import Strided, View
+
+
+@dataclass(frozen=True)
+class Map:
+    """`result[i] = value[i]`. A reduction is a map whose element is a `Reduce`."""
+
+    result: Buffer
+    value: View
+    origin: Origin
+
+    @property
+    def exprs(self) -> tuple[Expr, ...]:
+        return (self.value.element,)
+
+
+@dataclass(frozen=True)
+class Product:
+    """`result[m, n] = sum(x[m, k] * weight[n, k])`, left in float32."""
+
+    result: Buffer
+    x: View
+    weight: View
+    origin: Origin
+
+    @property
+    def exprs(self) -> tuple[Expr, ...]:
+        return self.x.element, self.weight.element
+
+
+@dataclass(frozen=True)
+class FreshRows:
+    """Keys and values `[batch, head, token, :]` that take the place of the stored rows `positions[token]`."""
+
+    positions: View
+    key: View
+    value: View
+
+
+@dataclass(frozen=True)
+class Attention:
+    """Scaled dot-product attention over `[batch, head, token, :]`. Query heads may share a key head in groups."""
+
+    result: Buffer
+    query: View
+    key: View
+    value: View
+    mask: View | None  # [batch, query head, token, key]: true where live, or added to the score
+    scale: float
+    origin: Origin
+    fresh: FreshRows | None = None
+    span: View | None = None  # [batch, 3]: the first live key, the end of the live keys, whether all between are live
+
+    @property
+    def exprs(self) -> tuple[Expr, ...]:
+        fresh = (self.fresh.positions, self.fresh.key, self.fresh.value) if self.fresh else ()
+        views = (self.query, self.key, self.value, self.mask, self.span, *fresh)
+        return tuple(view.element for view in views if view)
+
+
+def is_live(mask: Scalar) -> Scalar:
+    return mask if mask.dtype == torch.bool else apply("ne", mask.to(torch.float32), -inf)
+
+
+@dataclass(frozen=True)
+class Scatter:
+    """`result = base`, then `result[coordinates[i]] = source[i]`."""
+
+    result: Buffer
+    base: View
+    coordinates: tuple[Index, ...]  # in the axes of `source`
+    source: View
+    origin: Origin
+
+    @property
+    def exprs(self) -> tuple[Expr, ...]:
+        return self.base.element, *self.coordinates, self.source.element
+
+
+@dataclass(frozen=True)
+class Write:
+    """`target[coordinates[i]] = source[i]`, on an input. Every read in the graph sees the input as it was before."""
+
+    target: Strided
+    coordinates: tuple[Index, ...]
+    source: View
+    origin: Origin
+
+    @property
+    def exprs(self) -> tuple[Expr, ...]:
+        return *self.coordinates, self.source.element
+
+
+Node = Map | Product | Attention | Scatter
+
+
+@dataclass(frozen=True)
+class Graph:
+    inputs: tuple[Buffer, ...]
+    nodes: tuple[Node, ...]  # in topological order
+    writes: tuple[Write, ...]
+    outputs: tuple[Buffer, ...]  # results of distinct nodes

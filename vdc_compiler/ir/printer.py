@@ -1,0 +1,122 @@
+"""Each level of the IR as stable text."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+from .effects import accesses
+from .expr import Expr, walk
+from .graph import Attention, Graph, Map, Node, Product
+from .index import ceil_div
+from .routines import Attend, LoadKeys, LoadWeights, Loop, Multiply, Panel, tiling
+from .scalar import Apply, Buffer, Cast, Reduce, type_name
+from .schedule import Engine, MicroOp, Schedule
+from .stages import Fused, MapStage, ProductStage
+from .target import PIECES
+
+
+def _typed(buffer: Buffer) -> str:
+    return f"{buffer}: {type_name(buffer.dtype)}[{buffer.size}]"
+
+
+def _range(values: range) -> str:
+    return f"{values[0]}-{values[-1]}" if len(values) > 1 else str(values[0])
+
+
+def _formula(root: Expr) -> str:
+    """With a name for each subexpression that is used twice, so that the text stays as small as the expression."""
+    uses = Counter(child for expr in walk(root) for child in expr.children)
+    texts: dict[Expr, str] = {}
+    named = []
+    for expr in walk(root):
+        texts[expr] = expr.show(*(texts[child] for child in expr.children))
+        if uses[expr] > 1 and isinstance(expr, Apply | Cast | Reduce):
+            named.append(f"v{len(named)} = {texts[expr]}")
+            texts[expr] = f"v{len(named) - 1}"
+    return texts[root] + (f" where {', '.join(named)}" if named else "")
+
+
+def _loop(loop: Loop) -> str:
+    ranges = ", ".join(f"{axis} < {axis.extent}" for axis in loop.axes if axis.extent > 1)
+    guards = "".join(f" if {guard.index} < {guard.limit}" for guard in loop.guards)
+    return f"{f'for {ranges}{guards}: ' if ranges else ''}{loop.target}[{_formula(loop.offset)}] = {_formula(loop.value)}"
+
+
+def _node(node: Node) -> str:
+    if isinstance(node, Map):
+        return f"map {list(node.value.shape)} {_formula(node.value.element)}"
+    kind = "product" if isinstance(node, Product) else "attention" if isinstance(node, Attention) else "scatter"
+    return f"{kind}({'; '.join(map(_formula, node.exprs))})"
+
+
+def graph(graph: Graph) -> str:
+    lines = [f"input {_typed(buffer)}" for buffer in graph.inputs]
+    lines += [f"{_typed(node.result)} = {_node(node)}  # {node.origin}" for node in graph.nodes]
+    lines += [f"write {w.target.buffer}({'; '.join(map(_formula, w.exprs))})  # {w.origin}" for w in graph.writes]
+    return "\n".join([*lines, f"output {', '.join(map(str, graph.outputs))}", ""])
+
+
+def stages(fused: Fused) -> str:
+    lines = []
+    for number, stage in enumerate(fused.stages):
+        lines.append(f"stage {number}  # {stage.origin}")
+        if isinstance(stage, MapStage):
+            lines.append(f"  {_loop(stage.loop)}")
+        elif isinstance(stage, ProductStage):
+            lines.append(f"  x {list(stage.x.shape)} = {_formula(stage.x.element)}")
+            for branch in stage.branches:
+                lines += [f"  {sums} = x @ {weight.buffer}{list(weight.shape)}.T" for sums, weight in branch.weights]
+                lines += [f"  {_loop(store)}" for store in branch.stores]
+        else:
+            lines.append(f"  {_typed(stage.result)} = {_node(stage)}")
+    return "\n".join([*lines, ""])
+
+
+def summary(op: MicroOp) -> str:
+    match op.routine:
+        case LoadWeights(panel, weight):
+            return f"{panel.share} rows of {weight.buffer}, {panel.depth_bytes} bytes each"
+        case LoadKeys(_, key, value, span):
+            return f"the rows of {key.buffer} and {value.buffer} that {span} says are live"
+        case Multiply(panel, rows, x, sums, _, accumulate):
+            return f"multiply {sums}[{rows}, {panel.share}] {'+=' if accumulate else '='} {x} @ tiles"
+        case Attend(blocks=blocks, query=query, result=result, rows=rows):
+            return f"attend {result} = {rows} rows of {query} over tiles, in up to {blocks.splits} splits"
+    sources = dict.fromkeys(str(access.region.buffer) for access in accesses(op) if not access.writes)
+    targets = (f"{'reduce' if isinstance(own.value, Reduce) else 'map'} {own.target}[{own.points}]" for own in op.routine.loops)
+    return ", ".join(targets) + (f" from {', '.join(sources)}" if sources else "")
+
+
+def _line(index: int, op: MicroOp, raisers: dict[int | None, int], detail: str) -> str:
+    waits = "".join(f"; after #{raisers[wait.signal]} (s{wait.signal} = {wait.count})" for wait in op.waits)
+    signal = "" if op.signal is None else f"; raises s{op.signal}"
+    return f"#{index:<5} stage {op.stage:<4} {op.kind:<8} {summary(op)}{detail}{waits}{signal}"
+
+
+def _raisers(ops: Sequence[MicroOp]) -> dict[int | None, int]:
+    return {op.signal: index for index, op in enumerate(ops)}
+
+
+def schedule(schedule: Schedule) -> str:
+    raisers = _raisers(schedule.ops)
+    lines = [str(schedule.target), str(schedule.ring)]
+    for index, op in enumerate(schedule.ops):
+        lines.append(_line(index, op, raisers, f"; parts {_range(op.parts)} on SMs {_range(op.sms)}"))
+        lines += [f"         {_loop(loop)}" for loop in getattr(op.routine, "loops", ())]
+    return "\n".join([*lines, ""])
+
+
+def stream(schedule: Schedule, engine: Engine, sm: int) -> Iterator[str]:
+    """One SM's view. Slots are numbered as if every key were live: the real count is known only on the device."""
+    raisers, tiles = _raisers(schedule.ops), 0
+    for index, op in enumerate(schedule.ops):
+        if op.engine != engine or sm not in op.sms:
+            continue
+        detail, part = "", op.part_on(sm)
+        if cut := tiling(op.routine):
+            if isinstance(cut, Panel):
+                count = ceil_div(len(cut.columns_of(part)), PIECES) * ceil_div(cut.depth_bytes, cut.piece_bytes)
+            else:
+                count = 2 * ceil_div(len(cut.keys_of(part, 0, cut.keys)[0]), cut.block_keys)
+            detail = f"; {'' if isinstance(cut, Panel) else 'up to '}{count} tiles from slot {tiles % schedule.ring.slots}"
+            tiles += count
+        yield _line(index, op, raisers, detail)

@@ -1,0 +1,125 @@
+"""What runs: instruction streams, and the one table that lays them out for the encoder, the simulator and CUDA."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from enum import IntEnum
+from functools import cached_property
+from itertools import accumulate
+from types import SimpleNamespace
+
+import numpy as np
+
+from .errors import CompileError
+from .routines import ComputeRoutine
+from .schedule import Engine, Ring
+
+INSTRUCTION_WORDS = 32
+"""A warp fetches an instruction with one word a lane."""
+MAX_WAITS = 3
+MAX_OPERANDS = 19
+MAX_POINTERS = 4064
+"""Inputs and outputs are kernel parameters, of which there are 32 KB."""
+
+SCRATCH_BIT = 1 << 31
+"""An operand is the number of a pointer or, with this bit, an offset into scratch memory in units of 16 bytes."""
+NO_SIGNAL = (1 << 32) - 1
+
+SIGNAL_BYTES = 128
+"""Scratch memory starts with the word that stops a launch, then the signals, each on a cache line of its own."""
+
+
+class Opcode(IntEnum):
+    HALT = 0
+    WAIT = 1  # carries the waits that did not fit into the next instruction
+    LOAD_WEIGHTS = 2
+    LOAD_KEYS = 3
+    RUN = 4  # and up: compute routine number `opcode - RUN`
+
+
+class Cause(IntEnum):
+    """Why a launch stopped."""
+
+    NONE = 0
+    BAD_INDEX = 1
+    SIGNAL_TIMEOUT = 2
+    SLOT_TIMEOUT = 3
+    QUEUE_TIMEOUT = 4
+
+
+@dataclass(frozen=True)
+class Fault:
+    cause: Cause
+    sm: int
+    engine: Engine
+    op: int
+    detail: int  # the bad index, or the signal
+
+
+@dataclass(frozen=True)
+class Format:
+    """Unsigned 32-bit fields, each an array if its length is above one. Operands fill the instruction's end."""
+
+    fields: Mapping[str, int]
+    operands: int
+
+    @cached_property
+    def places(self) -> list[tuple[str, int, int]]:
+        """Each field's name, first word and length."""
+        spare = INSTRUCTION_WORDS - sum(self.fields.values()) - self.operands
+        assert spare >= 0
+        lengths = {**self.fields, **({"spare": spare} if spare else {}), "operands": self.operands}
+        return list(zip(lengths, accumulate(lengths.values(), initial=0), lengths.values(), strict=False))
+
+    def encode(self, values: Mapping[str, int | Sequence[int]]) -> list[int]:
+        assert values.keys() <= {*self.fields, "operands"}
+        words = [0] * INSTRUCTION_WORDS
+        for name, start, length in self.places:
+            value = values.get(name, 0)
+            given = [value] if isinstance(value, int) else list(value)
+            if len(given) > length or not all(0 <= word < 1 << 32 for word in given):
+                raise CompileError(f"{value} overflows the instruction field {name!r}. Compile a smaller graph.")
+            words[start : start + len(given)] = given
+        return words
+
+    def decode(self, words: Sequence[int]) -> SimpleNamespace:
+        return SimpleNamespace(**{name: words[at] if n == 1 else words[at : at + n] for name, at, n in self.places})
+
+
+_HEADER = {"opcode": 1, "op": 1, "first_sm": 1, "sm_count": 1, "first_part": 1, "signals": MAX_WAITS, "counts": MAX_WAITS}
+_PANEL = {"columns": 1, "share": 1, "depth_bytes": 1, "piece_bytes": 1}
+_BLOCKS = {"heads": 1, "row_blocks": 1, "splits": 1, "keys": 1, "row_bytes": 1, "piece_keys": 1, "split_blocks": 1}
+_PLACES = {"starts": 2, "outer_strides": 2, "inner_strides": 2}  # of each source, in units of 16 bytes
+
+FORMATS: dict[Engine, Format] = {
+    "load": Format(_HEADER | _PANEL | _BLOCKS | _PLACES, operands=3),
+    "compute": Format(_HEADER | {"step": 1, "signal": 1}, operands=MAX_OPERANDS),
+}
+
+LAUNCH_FIELDS = (
+    "scratch", "mailbox", "kernel", "deadline_cycles", "load_stream", "load_length", "compute_stream", "compute_length",
+    "ring_start_bytes", "slots", "in_flight", "prefetch", "pace_cycles",
+)  # fmt: skip
+"""The kernel's parameter: these 64-bit words, then the pointers."""
+
+MAILBOX_FIELDS = ("cause", "kernel", "sm", "loading", "op", "detail")
+"""The 64-bit words, in host memory, through which a launch reports its fault."""
+
+
+@dataclass(frozen=True, eq=False)
+class Program:
+    """A schedule, encoded. All SMs read the same streams, and each skips the instructions that are not for it."""
+
+    streams: Mapping[Engine, np.ndarray]  # [instruction, word]
+    routines: tuple[ComputeRoutine, ...]  # each distinct one once; its buffers are named after their operand's number
+    sms: int
+    ring: Ring
+    pointers: int
+    scratch_bytes: int
+    reset_bytes: int  # this much of scratch memory is set to all ones before each launch
+
+    @property
+    def pointer_capacity(self) -> int:
+        """One of two sizes, so that the number of layers seldom shows in the kernel's source."""
+        return 768 if self.pointers <= 768 else MAX_POINTERS

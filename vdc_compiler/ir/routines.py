@@ -1,0 +1,166 @@
+"""What a micro-op does on one SM.
+
+A stage is cut into equal *parts*. A micro-op runs one routine on a range of SMs, each with its own value of the
+variable `part`. Where one routine serves several chunks of a long axis, the variable `step` says which.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from math import prod
+
+from .expr import Expr
+from .index import Index, Var, ceil_div
+from .scalar import Buffer, Local, Reduce, Scalar
+from .target import MAX_QUERY_ROWS, PIECES
+from .view import Strided
+
+PART = "part"
+STEP = "step"
+
+
+@dataclass(frozen=True)
+class Guard:
+    """Skips the points where `index >= limit`: those past the end of a last, shorter part."""
+
+    index: Index
+    limit: int
+
+
+@dataclass(frozen=True)
+class Loop:
+    """`target[offset] = value` at every point of `axes`. In a routine, only the top of `value` may be a `Reduce`."""
+
+    target: Buffer | Local
+    axes: tuple[Var, ...]
+    offset: Index
+    value: Scalar
+    guards: tuple[Guard, ...] = ()
+
+    @property
+    def exprs(self) -> tuple[Expr, ...]:
+        return self.offset, self.value
+
+    @property
+    def points(self) -> int:
+        return prod(axis.extent for axis in self.axes)
+
+    @property
+    def work(self) -> int:
+        return self.points * (self.value.var.extent if isinstance(self.value, Reduce) else 1)
+
+
+@dataclass(frozen=True)
+class Loops:
+    """Independent loops. Small ones run side by side, on different warps."""
+
+    loops: tuple[Loop, ...]
+
+
+@dataclass(frozen=True)
+class Panel:
+    """How a weight is cut into tiles. Each of its rows makes one column of the product.
+
+    A part takes `share` columns, in groups of eight; a group's `depth_bytes` arrive `piece_bytes` at a time.
+    """
+
+    columns: int
+    share: int
+    depth_bytes: int
+    piece_bytes: int
+
+    def columns_of(self, part: int) -> range:
+        first = part % ceil_div(self.columns, self.share) * self.share
+        return range(first, min(first + self.share, self.columns))
+
+
+@dataclass(frozen=True)
+class Blocks:
+    """How keys and values are cut into tiles. Parts count through request, key head, row block and split."""
+
+    heads: int
+    row_blocks: int
+    splits: int
+    keys: int
+    row_bytes: int
+    piece_keys: int
+    split_blocks: int  # the fewest blocks that are worth a split of their own
+
+    @property
+    def block_keys(self) -> int:
+        return PIECES * self.piece_keys
+
+    def keys_of(self, part: int, first: int, end: int) -> tuple[range, int]:
+        """This part's share of the live keys, and how many splits have a share. Mirrors `share_keys` in CUDA."""
+        blocks = ceil_div(max(end - first, 0), self.block_keys)
+        each = max(self.split_blocks, ceil_div(blocks, self.splits))
+        start = first + part % self.splits * each * self.block_keys
+        return range(start, min(start + each * self.block_keys, end)), max(ceil_div(blocks, each), 1)
+
+
+@dataclass(frozen=True)
+class LoadWeights:
+    """Streams a part's share of a weight through the ring."""
+
+    panel: Panel
+    weight: Strided  # [columns, depth]
+
+
+@dataclass(frozen=True)
+class LoadKeys:
+    """Streams a part's share of the live keys and values through the ring, alternately, a block at a time."""
+
+    blocks: Blocks
+    key: Strided
+    value: Strided
+    span: Buffer  # the trip count comes from here, at run time
+
+
+@dataclass(frozen=True)
+class Multiply:
+    """`sums[row, column] (+)= x[row, :] @ weight[column, :]`, the weight being popped from the ring."""
+
+    panel: Panel
+    rows: int
+    x: Local  # [rows, pitch]
+    sums: Local  # [rows, share]
+    partials: Local  # [warp, rows, some groups of columns]: the warps divide the depth
+    accumulate: bool
+
+
+@dataclass(frozen=True)
+class Attend:
+    """Attention of one block of query rows over the keys popped from the ring.
+
+    Where the live keys fill several splits, each leaves its sums in `partials` and takes a ticket; the last to do so
+    merges them all, in a fixed order.
+    """
+
+    blocks: Blocks
+    group: int
+    tokens: int
+    scale: float
+    query: Local  # [rows, pitch]
+    span: Local
+    fresh: tuple[Local, Local, Local] | None  # positions, keys, values
+    work: Local
+    result: Buffer
+    partials: Buffer
+    tickets: Buffer
+    mask: Strided | None
+
+    @property
+    def rows(self) -> int:
+        return min(self.group * self.tokens, MAX_QUERY_ROWS)
+
+
+LoadRoutine = LoadWeights | LoadKeys
+ComputeRoutine = Loops | Multiply | Attend
+Routine = LoadRoutine | ComputeRoutine
+
+
+def tiling(routine: Routine) -> Panel | Blocks | None:
+    """The tiles that a routine pushes into the ring or pops from it."""
+    if isinstance(routine, LoadWeights | Multiply):
+        return routine.panel
+    return None if isinstance(routine, Loops) else routine.blocks

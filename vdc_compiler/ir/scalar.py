@@ -1,0 +1,255 @@
+"""Scalar expressions: the arithmetic of one element, with every rounding spelled out as a cast."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from math import inf
+from typing import Any
+
+import torch
+
+from .expr import Expr, walk
+from .index import Index, Var
+
+Number = bool | int | float
+
+HALF_TYPES = (torch.bfloat16, torch.float16)
+"""Stored and cast, but never computed in."""
+
+DTYPES = (*HALF_TYPES, torch.float32, torch.float64, torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
+
+FLOAT_FUNCTIONS = (
+    "exp", "exp2", "expm1", "log", "log2", "log1p", "sqrt", "rsqrt", "sin", "cos", "tan", "tanh", "erf",
+    "floor", "ceil", "trunc", "round",
+)  # fmt: skip
+COMPARISONS = ("eq", "ne", "lt", "le")
+OPS = (
+    *FLOAT_FUNCTIONS, *COMPARISONS, "add", "sub", "mul", "div", "pow", "neg", "abs", "maximum", "minimum",
+    "bitwise_and", "bitwise_or", "bitwise_xor", "bitwise_not", "where",
+)  # fmt: skip
+"""Each means what the torch function of its name means."""
+
+
+@dataclass(frozen=True)
+class Buffer:
+    """A flat run of elements in global memory, or a value that fusion may keep from ever getting there."""
+
+    name: str
+    dtype: torch.dtype
+    size: int
+    aligned: bool = True  # to 16 bytes, as vector loads and bulk copies need
+
+    @property
+    def size_bytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+    def __str__(self) -> str:
+        return self.name
+
+
+@dataclass(frozen=True)
+class Local:
+    """A flat run of elements in one SM's arena, the shared memory outside the ring."""
+
+    start_bytes: int
+    dtype: torch.dtype
+    size: int
+    aligned = True
+
+    @property
+    def stop_bytes(self) -> int:
+        return self.start_bytes + self.size * self.dtype.itemsize
+
+    def __str__(self) -> str:
+        return f"arena@{self.start_bytes}"
+
+
+class Scalar(Expr):
+    dtype: torch.dtype
+
+    def to(self, dtype: torch.dtype) -> Scalar:
+        return self if dtype == self.dtype else Cast(self, dtype)
+
+    def __add__(self, other: Scalar | Number) -> Scalar:
+        return apply("add", self, other)
+
+    def __sub__(self, other: Scalar | Number) -> Scalar:
+        return apply("sub", self, other)
+
+    def __mul__(self, other: Scalar | Number) -> Scalar:
+        return apply("mul", self, other)
+
+    def __truediv__(self, other: Scalar | Number) -> Scalar:
+        return apply("div", self, other)
+
+    def __neg__(self) -> Scalar:
+        return apply("neg", self)
+
+
+@dataclass(frozen=True, eq=False)
+class Const(Scalar):
+    """Built by `const`, which rounds the value to the type."""
+
+    value: Number
+    dtype: torch.dtype
+
+    @staticmethod
+    def identity(fields: tuple[Any, ...]) -> Hashable:
+        return repr(fields)  # == would merge 0.0 with -0.0, and part NaN from itself
+
+    def to(self, dtype: torch.dtype) -> Scalar:
+        return const(self.value, dtype)
+
+    def show(self, *children: str) -> str:
+        return f"{self.value:g}"
+
+
+@dataclass(frozen=True, eq=False)
+class Position(Scalar):
+    """An index, as a value."""
+
+    index: Index
+    dtype = torch.int64
+
+    @property
+    def children(self) -> tuple[Expr, ...]:
+        return (self.index,)
+
+    def rebuilt(self, *children: Any) -> Expr:
+        return Position(*children)
+
+    def show(self, *children: str) -> str:
+        return f"({children[0]})"
+
+
+@dataclass(frozen=True, eq=False)
+class Read(Scalar):
+    source: Buffer | Local
+    offset: Index
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "dtype", self.source.dtype)
+
+    @property
+    def children(self) -> tuple[Expr, ...]:
+        return (self.offset,)
+
+    def rebuilt(self, *children: Any) -> Expr:
+        return Read(self.source, *children)
+
+    def show(self, *children: str) -> str:
+        return f"{self.source}[{children[0]}]"
+
+
+@dataclass(frozen=True, eq=False)
+class Cast(Scalar):
+    value: Scalar
+    dtype: torch.dtype
+
+    @property
+    def children(self) -> tuple[Expr, ...]:
+        return (self.value,)
+
+    def rebuilt(self, *children: Any) -> Expr:
+        return children[0].to(self.dtype)
+
+    def show(self, *children: str) -> str:
+        return f"{type_name(self.dtype)}({children[0]})"
+
+
+@dataclass(frozen=True, eq=False)
+class Apply(Scalar):
+    """Built by `apply`. The arguments have one type, apart from the condition of a `where`."""
+
+    op: str
+    args: tuple[Scalar, ...]
+    dtype: torch.dtype
+
+    @property
+    def children(self) -> tuple[Expr, ...]:
+        return self.args
+
+    def rebuilt(self, *children: Any) -> Expr:
+        return apply(self.op, *children)
+
+    def show(self, *children: str) -> str:
+        return f"{self.op}({', '.join(children)})"
+
+
+@dataclass(frozen=True, eq=False)
+class Reduce(Scalar):
+    """`body` folded over `var` by `add`, `mul`, `maximum` or `minimum`."""
+
+    op: str
+    var: Var
+    body: Scalar
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "dtype", self.body.dtype)
+
+    @property
+    def children(self) -> tuple[Expr, ...]:
+        return (self.body,)
+
+    def rebuilt(self, *children: Any) -> Expr:
+        return Reduce(self.op, self.var, *children)
+
+    @cached_property
+    def free(self) -> frozenset[Var]:
+        return self.body.free - {self.var}
+
+    def show(self, *children: str) -> str:
+        return f"{self.op}[{self.var} < {self.var.extent}]({children[0]})"
+
+
+def type_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def const(value: Number, dtype: torch.dtype) -> Const:
+    exact = torch.float64 if isinstance(value, float) else torch.int64
+    return Const(torch.tensor(value, dtype=exact, device="cpu").to(dtype).item(), dtype)
+
+
+def apply(op: str, *args: Scalar | Number) -> Scalar:
+    """Python numbers take the type of the scalars beside them."""
+    if op == "where" and isinstance(args[0], Const):
+        return _typed(args[1:])[0 if args[0].value else 1]
+    typed = (*_typed(args[:1]), *_typed(args[1:])) if op == "where" else _typed(args)
+    return Apply(op, typed, torch.bool if op in COMPARISONS else typed[-1].dtype)
+
+
+def _typed(args: tuple[Scalar | Number, ...]) -> tuple[Scalar, ...]:
+    (dtype,) = {arg.dtype for arg in args if isinstance(arg, Scalar)}
+    return tuple(arg if isinstance(arg, Scalar) else const(arg, dtype) for arg in args)
+
+
+def below(index: Index, limit: int) -> Scalar:
+    low, high = index.bounds
+    return const(high < limit, torch.bool) if high < limit or low >= limit else apply("lt", Position(index), limit)
+
+
+def folded(op: str, values: Sequence[Scalar]) -> Scalar:
+    half = len(values) // 2
+    return apply(op, folded(op, values[:half]), folded(op, values[half:])) if half else values[0]
+
+
+def neutral(op: str, dtype: torch.dtype) -> Const:
+    """The value that a reduction starts from."""
+    if op in ("add", "mul"):
+        return const(op == "mul", dtype)
+    if dtype == torch.bool:
+        return const(op == "minimum", dtype)
+    low, high = (-inf, inf) if dtype.is_floating_point else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
+    return const(low if op == "maximum" else high, dtype)
+
+
+def reads(*roots: Expr) -> Iterator[Read]:
+    return (expr for expr in walk(*roots) if isinstance(expr, Read))
+
+
+def buffers(*roots: Expr) -> list[Buffer]:
+    """The buffers that these expressions read, in the order of first use."""
+    return list(dict.fromkeys(read.source for read in reads(*roots) if isinstance(read.source, Buffer)))

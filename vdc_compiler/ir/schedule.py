@@ -1,0 +1,82 @@
+"""The schedule: micro-ops in one global order, which each engine of each SM follows."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+from .errors import Origin
+from .routines import LoadRoutine, Loops, Routine
+from .scalar import Buffer
+from .target import CONTROL_BYTES, SLOT_BYTES, Target
+
+Engine = Literal["load", "compute"]
+ENGINES: tuple[Engine, ...] = ("load", "compute")
+
+
+@dataclass(frozen=True)
+class Wait:
+    signal: int
+    count: int  # each SM of each micro-op that raises the signal adds one
+
+
+@dataclass(frozen=True)
+class MicroOp:
+    routine: Routine
+    stage: int
+    origin: Origin
+    parts: range
+    sms: range  # one for each part
+    step: int = 0
+    waits: tuple[Wait, ...] = ()
+    signal: int | None = None
+
+    @property
+    def kind(self) -> Literal["load", "compute", "store"]:
+        if isinstance(self.routine, LoadRoutine):
+            return "load"
+        stores = isinstance(self.routine, Loops) and any(isinstance(s.target, Buffer) for s in self.routine.loops)
+        return "store" if stores else "compute"
+
+    @property
+    def engine(self) -> Engine:
+        return "load" if isinstance(self.routine, LoadRoutine) else "compute"
+
+    def part_on(self, sm: int) -> int:
+        return self.parts[sm - self.sms.start]
+
+
+@dataclass(frozen=True)
+class Ring:
+    """The slots that tiles pass through, and how hard the load and prefetch engines may pull on memory."""
+
+    start_bytes: int
+    slots: int
+    in_flight: int  # tiles requested and not yet landed, at most
+    prefetch: int  # tiles pulled into L2 ahead of the load engine, at most
+    pace_cycles: int  # between two prefetches
+
+    @property
+    def arena_bytes(self) -> int:
+        return self.start_bytes - CONTROL_BYTES
+
+    @property
+    def stop_bytes(self) -> int:
+        return self.start_bytes + self.slots * SLOT_BYTES
+
+
+@dataclass(frozen=True)
+class Schedule:
+    target: Target
+    inputs: tuple[Buffer, ...]
+    outputs: tuple[Buffer, ...]
+    ops: tuple[MicroOp, ...]
+    ring: Ring
+
+    @property
+    def sms(self) -> int:
+        return max((op.sms.stop for op in self.ops), default=1)
+
+    @property
+    def signals(self) -> int:
+        return max((op.signal + 1 for op in self.ops if op.signal is not None), default=0)

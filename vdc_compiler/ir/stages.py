@@ -1,0 +1,63 @@
+"""The fused program. A stage reads and writes global memory only at its ends; between two stages lies a hop."""
+
+from dataclasses import dataclass
+
+from .errors import Origin
+from .expr import Expr
+from .graph import Attention
+from .routines import Loop
+from .scalar import Buffer
+from .view import Strided, View
+
+
+@dataclass(frozen=True)
+class MapStage:
+    loop: Loop
+    origin: Origin
+
+    @property
+    def exprs(self) -> tuple[Expr, ...]:
+        return self.loop.exprs
+
+
+@dataclass(frozen=True)
+class Branch:
+    """Products whose columns must meet on one SM, and the stores `[row, column]` that read their sums."""
+
+    weights: tuple[tuple[Buffer, Strided], ...]  # each under the name of its sums
+    stores: tuple[Loop, ...]
+
+    @property
+    def columns(self) -> int:
+        return self.weights[0][1].shape[0]
+
+
+@dataclass(frozen=True)
+class ProductStage:
+    """All the products of one input."""
+
+    x: View
+    branches: tuple[Branch, ...]
+    origin: Origin
+
+    @property
+    def exprs(self) -> tuple[Expr, ...]:
+        weights = [weight.view.element for branch in self.branches for _, weight in branch.weights]
+        return self.x.element, *weights, *(store.value for branch in self.branches for store in branch.stores)
+
+
+Stage = MapStage | ProductStage | Attention
+
+
+def results(stage: Stage) -> list[Buffer]:
+    if isinstance(stage, Attention):
+        return [stage.result]
+    stores = [stage.loop] if isinstance(stage, MapStage) else [s for branch in stage.branches for s in branch.stores]
+    return [store.target for store in stores if isinstance(store.target, Buffer)]
+
+
+@dataclass(frozen=True)
+class Fused:
+    inputs: tuple[Buffer, ...]
+    stages: tuple[Stage, ...]  # running them one after another gives the graph's meaning
+    outputs: tuple[Buffer, ...]

@@ -1,0 +1,60 @@
+"""What the compiler knows about a GPU, and the fixed geometry of the machine that it builds on one."""
+
+from dataclasses import dataclass, replace
+
+from .errors import CompileError
+
+COMPUTE_WARPS = 8
+COMPUTE_THREADS = 32 * COMPUTE_WARPS
+THREADS = COMPUTE_THREADS + 3 * 32  # a warp each to load, to prefetch and to decode
+
+PIECES = 8
+"""A tile is eight pieces, one bulk copy each: the eight columns of one tensor-core instruction."""
+PIECE_BYTES = 2048
+WEIGHT_PITCH_BYTES = PIECE_BYTES + 64  # pieces are spaced so that 16-byte reads meet no bank conflict
+KEY_PITCH_BYTES = PIECE_BYTES + 16  # the same, for ldmatrix
+SLOT_BYTES = PIECES * WEIGHT_PITCH_BYTES
+MAX_SLOTS = 16
+
+CONTROL_BYTES = 2560
+"""Shared memory starts with barriers and decoded instructions. The arena follows, then the ring."""
+
+MAX_PRODUCT_ROWS = 32
+"""The rows that one pass over a weight serves."""
+MAX_QUERY_ROWS = 16
+"""The query rows that one pass over the keys serves."""
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str
+    arch: int  # 90 for sm_90
+    sms: int
+    smem_bytes: int
+    clock_mhz: int
+    memory_bytes_per_us: float
+    memory_latency_us: float = 2.0  # of a bulk copy while the memory is saturated
+
+    def within(self, sms: int | None, smem_bytes: int | None) -> "Target":
+        """This GPU under the user's budgets."""
+        for option, asked, limit in (("sms", sms, self.sms), ("smem", smem_bytes, self.smem_bytes)):
+            if asked is not None and asked > limit:
+                raise CompileError(f"{option}={asked} is more than {self.name} has. Ask for at most {limit}.")
+        return replace(self, sms=sms or self.sms, smem_bytes=smem_bytes or self.smem_bytes)
+
+    @property
+    def sm_bytes_per_us(self) -> float:
+        """One SM's share of the memory's speed. A few SMs cannot take all of it."""
+        return min(self.memory_bytes_per_us / self.sms, 32.0 * self.clock_mhz)
+
+
+TARGETS = {
+    target.name: target
+    for target in (
+        Target("h100", 90, 132, 227 * 1024, 1980, 3.1e6),
+        Target("h200", 90, 132, 227 * 1024, 1980, 4.4e6),
+        Target("gh200", 90, 132, 227 * 1024, 1980, 3.7e6),
+        Target("rtx6000pro", 120, 188, 99 * 1024, 2600, 1.65e6),
+    )
+}
+"""For planning without a GPU. The H100's memory speed is measured; the others are 92% of the data sheet's."""

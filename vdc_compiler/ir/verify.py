@@ -1,0 +1,156 @@
+"""The verifier. No schedule runs without passing it.
+
+A schedule cannot deadlock if (a) all waits follow one order, (b) the ring is granted in the order of consumption,
+(c) the slots that an op holds at once fit, and (d) each wait counts exactly its producers: then the earliest
+unfinished tile can always proceed. It has no race if, besides, every two conflicting accesses are ordered.
+"""
+
+from collections import defaultdict
+from itertools import zip_longest
+
+import networkx as nx
+
+from .clocks import Clocks
+from .effects import accesses, arena_use, conflicts, consumers, intersect
+from .errors import ScheduleError
+from .routines import PART, Blocks, Loops, Panel, tiling
+from .scalar import Buffer, Local, reads
+from .schedule import MicroOp, Schedule
+from .target import MAX_SLOTS, PIECE_BYTES
+
+
+def verified(schedule: Schedule) -> Schedule:
+    _check_budgets(schedule)
+    _check_ring(schedule)
+    _check_arena(schedule)
+    _check_definitions(schedule)
+    raisers = _check_signals(schedule)
+    _check_races(schedule, raisers, _wait_order(schedule, raisers))
+    return schedule
+
+
+def _refuse(rule: str, index: int, op: MicroOp, problem: str) -> ScheduleError:
+    return ScheduleError(f"{rule}: micro-op {index} ({op.kind}, from {op.origin}) {problem}")
+
+
+def _check_budgets(schedule: Schedule) -> None:
+    ring, target = schedule.ring, schedule.target
+    if ring.stop_bytes > target.smem_bytes or ring.slots > MAX_SLOTS:
+        raise ScheduleError(f"budget: {ring.slots} slots end at byte {ring.stop_bytes} of {target.smem_bytes}")
+    if ring.slots and not 1 <= ring.in_flight <= ring.slots:
+        raise ScheduleError(f"budget: {ring.in_flight} tiles in flight, in a ring of {ring.slots}")
+    for index, op in enumerate(schedule.ops):
+        if not 0 <= op.sms.start < op.sms.stop <= target.sms or len(op.sms) != len(op.parts):
+            raise _refuse("budget", index, op, f"puts {len(op.parts)} parts on SMs {op.sms} of {target.sms}")
+
+
+def _check_ring(schedule: Schedule) -> None:
+    tiled = [(index, op) for index, op in enumerate(schedule.ops) if tiling(op.routine)]
+    flows = ([pair for pair in tiled if pair[1].engine == engine] for engine in ("load", "compute"))
+    for pushed, popped in zip_longest(*flows):
+        index, op = popped or pushed
+        if not (pushed and popped):
+            raise _refuse("slot lifetime", index, op, "has no partner at the ring's other end")
+        load, tiles = pushed[1], tiling(op.routine)
+        if (tiling(load.routine), load.parts, load.sms) != (tiles, op.parts, op.sms):
+            raise _refuse("slot lifetime", index, op, f"pops other tiles than micro-op {pushed[0]} pushes")
+        assert isinstance(tiles, Panel | Blocks)
+        held, piece_bytes = (1, tiles.piece_bytes) if isinstance(tiles, Panel) else (2, tiles.piece_keys * tiles.row_bytes)
+        if held > schedule.ring.slots or piece_bytes > PIECE_BYTES:
+            raise _refuse("slot lifetime", index, op, f"holds {held} tiles in pieces of {piece_bytes} bytes: no room")
+
+
+def _overlap(a: Local, b: Local) -> bool:
+    return intersect(range(a.start_bytes, a.stop_bytes), range(b.start_bytes, b.stop_bytes))
+
+
+def _check_arena(schedule: Schedule) -> None:
+    live: dict[Local, list[MicroOp]] = {}  # each local's writers, on disjoint SMs
+    for index, op in enumerate(schedule.ops):
+        read, written = arena_use(op.routine)
+        for local in read:
+            if not any((by.stage, by.parts, by.sms) == (op.stage, op.parts, op.sms) for by in live.get(local, ())):
+                raise _refuse("arena lifetime", index, op, f"reads {local}, which is unwritten or overwritten")
+        for local in written:
+            if local.stop_bytes > schedule.ring.arena_bytes:
+                raise _refuse("budget", index, op, f"writes {local} past the arena's end")
+            if any(other != local and _overlap(other, local) for other in read | written):
+                raise _refuse("arena lifetime", index, op, f"writes {local} over another of its locals")
+            for other in [other for other in live if _overlap(other, local)]:
+                live[other] = [by for by in live[other] if not intersect(by.sms, op.sms)]
+            live.setdefault(local, []).append(op)
+
+
+def _check_definitions(schedule: Schedule) -> None:
+    defined = set(schedule.inputs)
+    for index, op in enumerate(schedule.ops):
+        own = list(accesses(op))
+        for access in own:
+            if not access.writes and access.region.buffer not in defined:
+                raise _refuse("race", index, op, f"reads {access.region.buffer} before anything writes it")
+        defined.update(access.region.buffer for access in own if access.writes)
+        if isinstance(op.routine, Loops):
+            _check_own_stores(index, op, op.routine)
+    for output in set(schedule.outputs) - defined:
+        raise ScheduleError(f"race: nothing writes the output {output}")
+
+
+def _check_own_stores(index: int, op: MicroOp, routine: Loops) -> None:
+    """Nothing orders the threads and SMs of one op, so each may read only the element that it then writes."""
+    for store in routine.loops:
+        if not isinstance(store.target, Buffer):
+            continue
+        if len(op.sms) > 1 and all(var.name != PART for var in store.offset.free):
+            raise _refuse("race", index, op, f"writes the same elements of {store.target} from every SM")
+        for loop in routine.loops:
+            for read in reads(*loop.exprs):
+                if read.source == store.target and (loop is not store or read.offset is not store.offset):
+                    raise _refuse("race", index, op, f"reads elements of {store.target} that it also writes")
+
+
+def _check_signals(schedule: Schedule) -> dict[int, list[int]]:
+    raisers: dict[int, list[int]] = defaultdict(list)
+    for index, op in enumerate(schedule.ops):
+        if op.signal is not None:
+            if op.engine == "load":
+                raise _refuse("signal count", index, op, "has a signal, which the load engine cannot raise")
+            raisers[op.signal].append(index)
+    for index, op in enumerate(schedule.ops):
+        for wait in op.waits:
+            raised = sum(len(schedule.ops[raiser].sms) for raiser in raisers[wait.signal])
+            if raised != wait.count or not raised:
+                problem = f"waits for signal {wait.signal} to reach {wait.count}, but it is raised {raised} times"
+                raise _refuse("signal count", index, op, problem)
+    return raisers
+
+
+def _wait_order(schedule: Schedule, raisers: dict[int, list[int]]) -> list[int]:
+    """The ops in an order that respects every stream, signal and ring."""
+    graph = nx.DiGraph(consumers(schedule.ops).items())
+    last: dict[str, list[int | None]] = defaultdict(lambda: [None] * schedule.sms)
+    for index, op in enumerate(schedule.ops):
+        graph.add_node(index)
+        on_sms = slice(op.sms.start, op.sms.stop)
+        graph.add_edges_from((before, index) for before in set(last[op.engine][on_sms]) - {None})
+        last[op.engine][on_sms] = [index] * len(op.sms)
+        graph.add_edges_from((raiser, index) for wait in op.waits for raiser in raisers[wait.signal])
+    try:
+        return list(nx.topological_sort(graph))
+    except nx.NetworkXUnfeasible:
+        cycle = [index for index, _ in nx.find_cycle(graph)]
+        raise _refuse("wait cycle", cycle[0], schedule.ops[cycle[0]], f"waits for itself through {cycle}") from None
+
+
+def _check_races(schedule: Schedule, raisers: dict[int, list[int]], order: list[int]) -> None:
+    ops, clocks = schedule.ops, Clocks(schedule.sms)
+    conflicts_of = conflicts(ops)
+    for index in order:
+        op = ops[index]
+        for wait in op.waits:
+            for raiser in raisers[wait.signal]:
+                clocks.observe(op, raiser)
+        for conflict in conflicts_of[index]:
+            if not clocks.follows(op, conflict.earlier, ops[conflict.earlier]):
+                problem = f"and micro-op {conflict.earlier} touch {conflict.buffer} in no fixed order"
+                raise _refuse("race", index, op, problem)
+        clocks.finish(op, index)

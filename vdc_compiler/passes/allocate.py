@@ -1,0 +1,31 @@
+"""Divides shared memory between the arena and the ring, and sets how hard the ring pulls on memory."""
+
+from collections.abc import Sequence
+
+from ..ir.effects import arena_use
+from ..ir.errors import CompileError
+from ..ir.index import round_up
+from ..ir.routines import tiling
+from ..ir.schedule import MicroOp, Ring
+from ..ir.target import CONTROL_BYTES, MAX_SLOTS, PIECE_BYTES, PIECES, SLOT_BYTES, Target
+
+_MIN_SLOTS = 2  # a block of keys and its values
+_PREFETCH_TILES = 8
+_PREFETCH_PACE = 0.94  # of a tile's time at the SM's fair share: a prefetch must not fall behind the stream
+
+
+def allocate_slots(ops: Sequence[MicroOp], target: Target) -> Ring:
+    arena_bytes = max((local.stop_bytes for op in ops for local in arena_use(op.routine)[1]), default=0)
+    start_bytes = round_up(CONTROL_BYTES + arena_bytes, 128)
+    streams = any(tiling(op.routine) for op in ops)
+    needed = start_bytes + streams * _MIN_SLOTS * SLOT_BYTES
+    if needed > target.smem_bytes:
+        raise CompileError(
+            f"This graph needs {needed} bytes of shared memory on each SM, and the budget is {target.smem_bytes}. "
+            "Raise the option `smem`, or leave it out."
+        )
+    slots = streams * min((target.smem_bytes - start_bytes) // SLOT_BYTES, MAX_SLOTS)
+    # Just enough requests to cover the latency: a deeper queue slows the stream, and every hop that waits behind it.
+    tile_us = PIECES * PIECE_BYTES / target.sm_bytes_per_us
+    in_flight = min(max(round(target.memory_latency_us / tile_us), _MIN_SLOTS), slots)
+    return Ring(start_bytes, slots, in_flight, _PREFETCH_TILES, round(tile_us * target.clock_mhz * _PREFETCH_PACE))

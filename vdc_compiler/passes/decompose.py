@@ -1,0 +1,52 @@
+"""Turns stages into load, compute and store micro-ops, in rounds that each fit on the GPU at once."""
+
+from collections.abc import Iterator, Sequence
+
+from ..ir.graph import Attention
+from ..ir.scalar import Buffer, buffers
+from ..ir.schedule import MicroOp
+from ..ir.stages import Fused, MapStage, Stage, results
+from ..ir.target import Target
+from ..ir.view import View
+from .cut import cut_attention, cut_map, cut_product
+from .script import Script
+
+Round = tuple[MicroOp, ...]
+"""Micro-ops that are placed together. Their SMs count from zero."""
+
+
+def decompose(fused: Fused, target: Target) -> list[Round]:
+    rounds: list[Round] = []
+    producers: dict[Buffer, int] = {}
+
+    def awaited(main_input: View) -> list[Buffer]:
+        """The results of the last stage to contribute to it."""
+        latest = [producers[source] for source in buffers(main_input.element) if source in producers]
+        return results(fused.stages[max(latest)]) if latest else []
+
+    for index, stage in enumerate(fused.stages):
+        if isinstance(stage, MapStage):
+            scripts = [cut_map(stage, target)]
+        elif isinstance(stage, Attention):
+            scripts = [cut_attention(stage, awaited(stage.query), target)]
+        else:
+            scripts = cut_product(stage, awaited(stage.x), target)
+        rounds += _rounds(index, stage, scripts, target.sms)
+        producers.update(dict.fromkeys(results(stage), index))
+    return rounds
+
+
+def _rounds(index: int, stage: Stage, scripts: Sequence[Script], sms: int) -> Iterator[Round]:
+    ops: list[MicroOp] = []
+    free = 0
+    for script in scripts:
+        parts = range(script.parts)
+        while parts:
+            now, parts = parts[: sms - free], parts[sms - free :]
+            ops += [MicroOp(routine, index, stage.origin, now, range(free, free + len(now)), step) for routine, step in script.steps]
+            free += len(now)
+            if free == sms:
+                yield tuple(ops)
+                ops, free = [], 0
+    if ops:
+        yield tuple(ops)

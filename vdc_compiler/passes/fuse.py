@@ -1,0 +1,146 @@
+"""Fusion removes hops. Three rules do it, and none of them knows a model:
+
+1. A cheap value is recomputed by each consumer (`inline`).
+2. A pointwise consumer runs on the SM that holds a product's sums (`epilogues`).
+3. Products that share an input are one stage.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+import networkx as nx
+
+from ..ir.graph import Attention, FreshRows, Graph, Map, Node, Product, Scatter, Write
+from ..ir.index import Checked, Index, axes, flatten
+from ..ir.routines import Loop
+from ..ir.scalar import Buffer, Position, Read, Scalar, buffers, reads
+from ..ir.stages import Branch, Fused, MapStage, ProductStage, Stage, results
+from ..ir.view import View
+from .epilogues import Epilogue, find_epilogues
+from .inline import Inliner
+
+
+def fuse(graph: Graph) -> Fused:
+    needed = {*graph.outputs, *(source for write in graph.writes for source in buffers(*write.exprs))}
+    nodes = _live(graph.nodes, needed)
+    groups = find_epilogues(nodes, needed)
+    epilogues = [epilogue for group in groups for epilogue in group]
+    settled = {buffer for epilogue in epilogues for buffer in epilogue.maps}
+    stored = [*graph.outputs, *(buffer for epilogue in epilogues for buffer in epilogue.stored)]
+    inliner = Inliner(nodes, [*stored, *(buffer for node in nodes for buffer in _streamed(node))], settled)
+
+    writes = _ordered_writes([_write_stage(write, inliner) for write in graph.writes])
+    by_first_product = {group[0].products[0].result: group for group in groups}
+    stages: list[Stage] = []
+    for node in nodes:
+        if node.result in by_first_product:
+            stages.append(_product_stage(by_first_product[node.result], inliner))
+        elif isinstance(node, Attention):
+            stages.append(_attention_stage(node, inliner))
+        elif isinstance(node, Scatter):
+            offset = inliner.expand(flatten(node.coordinates, node.base.shape))
+            stages.append(MapStage(_store(node.result, inliner.view(node.base)), node.origin))
+            stages.append(MapStage(_store(node.result, inliner.view(node.source), offset), node.origin))
+    stages += _map_stages([node for node in nodes if isinstance(node, Map) and node.result not in settled], inliner)
+    position = {node.result: position for position, node in enumerate(nodes)}
+    in_graph_order = sorted(stages, key=lambda stage: position[results(stage)[0]])
+    return Fused(graph.inputs, (*_by_depth(in_graph_order), *writes), graph.outputs)
+
+
+def _live(nodes: Sequence[Node], needed: set[Buffer]) -> list[Node]:
+    live, kept = set(needed), []
+    for node in reversed(nodes):
+        if node.result in live:
+            live.update(buffers(*node.exprs))
+            kept.append(node)
+    return kept[::-1]
+
+
+def _streamed(node: Node) -> list[Buffer]:
+    """What a template takes from memory, not from generated code."""
+    if isinstance(node, Attention):
+        return buffers(*(view.element for view in (node.key, node.value, node.mask, node.span) if view))
+    return buffers(node.weight.element) if isinstance(node, Product) else []
+
+
+def _store(target: Buffer, value: View, offset: Index | None = None) -> Loop:
+    points = axes(value.shape)
+    return Loop(target, points, offset or flatten(points, value.shape), value.element)
+
+
+def _map_stages(maps: Sequence[Map], inliner: Inliner) -> Iterator[MapStage]:
+    for node in reversed(maps):  # consumers first: expanding one may decide that a producer is stored
+        if node.result in inliner.stored:
+            yield MapStage(_store(node.result, inliner.view(node.value)), node.origin)
+
+
+def _product_stage(group: Sequence[Epilogue], inliner: Inliner) -> ProductStage:
+    first = group[0].products[0]
+
+    def branch(epilogue: Epilogue) -> Branch:
+        shape = first.x.shape[0], epilogue.products[0].weight.shape[0]
+        values = [View(shape, inliner.expand(View.whole(kept, shape).element, epilogue.maps)) for kept in epilogue.stored]
+        weights = tuple((product.result, strided) for product in epilogue.products if (strided := product.weight.strided))
+        return Branch(weights, tuple(map(_store, epilogue.stored, values)))
+
+    return ProductStage(inliner.view(first.x), tuple(map(branch, group)), first.origin)
+
+
+def _attention_stage(node: Attention, inliner: Inliner) -> Attention:
+    fresh = node.fresh and FreshRows(*map(inliner.view, (node.fresh.positions, node.fresh.key, node.fresh.value)))
+    return replace(node, query=inliner.view(node.query), fresh=fresh)
+
+
+def _write_stage(write: Write, inliner: Inliner) -> MapStage:
+    inliner.lighten(*write.exprs)
+    offset = inliner.expand(write.target.offset_of(write.coordinates))
+    return MapStage(_store(write.target.buffer, inliner.view(write.source), offset), write.origin)
+
+
+def _by_depth(stages: Sequence[Stage]) -> list[Stage]:
+    """Each stage as early as its inputs allow, so that independent ones come together and share the GPU."""
+    writers: dict[Buffer, list[int]] = {}
+    for index, stage in enumerate(stages):
+        for buffer in results(stage):
+            writers.setdefault(buffer, []).append(index)
+    order = nx.DiGraph()
+    order.add_nodes_from(range(len(stages)))
+    for index, stage in enumerate(stages):
+        order.add_edges_from((w, index) for source in buffers(*stage.exprs) for w in writers.get(source, ()) if w != index)
+        order.add_edges_from((w, index) for buffer in results(stage) for w in writers[buffer] if w < index)
+    return [stages[index] for generation in nx.topological_generations(order) for index in sorted(generation)]
+
+
+def _ordered_writes(writes: Sequence[MapStage]) -> list[MapStage]:
+    """A write goes after those that read its target. Where no order serves, its value is first set aside."""
+    writer = {write.loop.target: index for index, write in enumerate(writes)}
+    order = nx.DiGraph()
+    order.add_nodes_from(range(len(writes)))
+    for index, write in enumerate(writes):
+        loop = write.loop
+        for read in reads(*loop.exprs):
+            own_element = read.source == loop.target and read.offset is loop.offset and not buffers(loop.offset)
+            if read.source in writer and not own_element:
+                order.add_edge(index, writer[read.source])
+    asides, writes = list[MapStage](), list(writes)
+    for tangle in list(nx.strongly_connected_components(order)):
+        for index in sorted(tangle):
+            if len(tangle) > 1 or order.has_edge(index, index):
+                *aside, writes[index] = _set_aside(writes[index])
+                asides += aside
+                order.remove_edges_from(list(order.out_edges(index)))
+    return [*asides, *(writes[index] for generation in nx.topological_generations(order) for index in sorted(generation))]
+
+
+def _set_aside(write: MapStage) -> list[MapStage]:
+    loop, stages = write.loop, []
+    shape = tuple(axis.extent for axis in loop.axes)
+
+    def kept(suffix: str, value: Scalar) -> Scalar:
+        buffer = Buffer(f"{loop.target}_{suffix}", value.dtype, loop.points)
+        stages.append(MapStage(_store(buffer, View(shape, value)), write.origin))
+        return Read(buffer, flatten(loop.axes, shape))
+
+    offset = Checked(kept("at", Position(loop.offset)), loop.target.size) if buffers(loop.offset) else loop.offset
+    loop = replace(loop, offset=offset, value=kept("new", loop.value))
+    return [*stages, MapStage(loop, write.origin)]

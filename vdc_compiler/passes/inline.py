@@ -1,0 +1,86 @@
+"""Recomputes cheap values inside their consumers. Whatever is not worth recomputing is stored."""
+
+from collections import Counter
+from collections.abc import Collection, Iterable, Sequence
+from math import prod
+
+from ..ir.builder import REDUCED
+from ..ir.expr import E, Expr, rewrite, walk
+from ..ir.graph import Map, Node
+from ..ir.index import Index, unflatten
+from ..ir.scalar import Buffer, Read, Reduce, Scalar, buffers, reads
+from ..ir.view import View
+
+MAX_SOURCES = 8
+"""The buffers that one inlined value may read."""
+
+_MAX_OPERATIONS = 128  # of one inlined value
+_MAX_READERS = 8  # a value that more nodes read, such as a rotary table, is worth a stage of its own
+_MAX_REDUCTION_RESULTS = 1024  # they stay in the arena
+_MAX_REDUCTION_WORK = 1 << 18  # each SM may have to repeat it all
+
+
+class Inliner:
+    def __init__(self, nodes: Sequence[Node], stored: Iterable[Buffer], settled: Collection[Buffer]) -> None:
+        """`settled` maps belong to an epilogue, which has decided for them."""
+        self.stored = set(stored)
+        self._maps: dict[object, Map] = {node.result: node for node in nodes if isinstance(node, Map)}
+        self._expanded: dict[tuple[Expr, frozenset[Buffer]], Expr] = {}
+        self._weights: dict[object, tuple[int, frozenset[object]]] = {}
+        readers = Counter(source for node in nodes for source in buffers(*node.exprs))
+        for node in nodes:
+            if isinstance(node, Map) and node.result not in settled:
+                if readers[node.result] > _MAX_READERS:
+                    self.stored.add(node.result)
+                self._weights[node.result] = self.lighten(node.value.element)
+
+    def _weight(self, source: object) -> tuple[int, frozenset[object]]:
+        """The operations that a read of `source` turns into, and the buffers that they read."""
+        if source in self.stored or source not in self._weights:
+            return 0, frozenset([source])
+        operations, sources = self._weights[source]
+        return operations, sources or frozenset([source])
+
+    def lighten(self, *exprs: Expr) -> tuple[int, frozenset[object]]:
+        """Store the heaviest values that these expressions read, until the rest is light enough to inline."""
+        own = [read.source for read in reads(*exprs)]
+        while True:
+            weights = [self._weight(source) for source in own]
+            operations = sum(isinstance(expr, Scalar) for expr in walk(*exprs)) + sum(count for count, _ in weights)
+            sources = frozenset().union(*(sources for _, sources in weights))
+            heaviest = max(own, key=lambda source: self._weight(source)[0], default=None)
+            if (operations <= _MAX_OPERATIONS and len(sources) <= MAX_SOURCES) or not self._weight(heaviest)[0]:
+                return operations, sources
+            self.stored.add(self._maps[heaviest].result)
+
+    def expand(self, expr: E, own: frozenset[Buffer] = frozenset()) -> E:
+        """Inline every map that is not stored, and those in `own` even so."""
+
+        def rule(read: Expr) -> Expr | None:
+            if not isinstance(read, Read):
+                return None
+            if (read, own) not in self._expanded:
+                self._expanded[read, own] = self._read(read.source, self.expand(read.offset, own), own)
+            return self._expanded[read, own]
+
+        return rewrite(expr, rule)
+
+    def view(self, view: View) -> View:
+        return View(view.shape, self.expand(view.element))
+
+    def _read(self, source: Buffer, offset: Index, own: frozenset[Buffer]) -> Scalar:
+        node = self._maps.get(source)
+        if node and not _is_recomputable(node, offset):
+            self.stored.add(source)
+        if node is None or (source in self.stored and source not in own):
+            return Read(source, offset)
+        return self.expand(node.value.at(*unflatten(offset, node.value.shape)), own)
+
+
+def _is_recomputable(node: Map, offset: Index) -> bool:
+    """An inlined reduction is computed once for each value of the variables that its position depends on."""
+    element, results = node.value.element, node.result.size
+    if not isinstance(element, Reduce):
+        return True
+    small = results <= _MAX_REDUCTION_RESULTS and results * element.var.extent <= _MAX_REDUCTION_WORK
+    return small and prod(var.extent for var in offset.free) <= results and all(var.name != REDUCED for var in offset.free)

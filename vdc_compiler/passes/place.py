@@ -1,0 +1,31 @@
+"""List scheduling: each round in turn takes the run of SMs that the cost model expects to be free first."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+from ..ir.effects import accesses
+from ..ir.scalar import Buffer
+from ..ir.schedule import MicroOp
+from ..ir.target import Target
+from .cost import HOP_US, duration_us
+from .decompose import Round
+
+
+def place(rounds: Sequence[Round], target: Target) -> tuple[MicroOp, ...]:
+    free_us = np.zeros(target.sms)
+    ready_us: dict[Buffer, float] = {}
+    placed = []
+    for ops in rounds:
+        windows = sliding_window_view(free_us, max(op.sms.stop for op in ops))
+        first = int(np.lexsort((windows.sum(axis=1), windows.max(axis=1)))[0])
+        for op in ops:
+            op = replace(op, sms=range(first + op.sms.start, first + op.sms.stop))
+            own, sms = list(accesses(op)), slice(op.sms.start, op.sms.stop)
+            inputs_us = max((ready_us.get(a.region.buffer, 0.0) for a in own if not a.writes), default=0.0)
+            free_us[sms] = np.maximum(free_us[sms], inputs_us) + duration_us(op, target)
+            ready_us.update((a.region.buffer, free_us[sms].max() + HOP_US) for a in own if a.writes)
+            placed.append(op)
+    return tuple(placed)

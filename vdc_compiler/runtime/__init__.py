@@ -1,0 +1,1 @@
+"""Compiles, caches, binds and launches. No other package calls NVRTC or the driver."""

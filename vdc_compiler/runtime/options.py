@@ -1,0 +1,46 @@
+"""The options of `torch.compile(..., backend="vdcores", options={...})`."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, fields
+from difflib import get_close_matches
+from typing import Any
+
+from ..ir.errors import CompileError
+from ..ir.target import TARGETS
+
+_FALLBACKS = ("aten", "error")
+
+
+@dataclass(frozen=True)
+class Options:
+    fallback: str = "aten"
+    target: str = "h100"
+    sms: int | None = None
+    smem: int | None = None
+    dump: str | os.PathLike[str] | None = None
+
+    @staticmethod
+    def parse(given: Mapping[str, Any] | None) -> Options:
+        given = given or {}
+        for name in given:
+            _check_choice("an option of vdcores", name, [field.name for field in fields(Options)])
+        options = Options(**{name: value for name, value in given.items() if value is not None})
+        _check_choice("a value of the option `fallback`", options.fallback, _FALLBACKS)
+        _check_choice("a known target", options.target, TARGETS)
+        for name, budget in (("sms", options.sms), ("smem", options.smem)):
+            if budget is not None and (type(budget) is not int or budget < 1):
+                raise CompileError(f"The option `{name}` must be a positive integer, not {budget!r}.")
+        if not isinstance(options.dump, str | os.PathLike | None):
+            raise CompileError(f"The option `dump` must be a folder's path, not {options.dump!r}.")
+        return options
+
+
+def _check_choice(what: str, value: object, choices: Iterable[str]) -> None:
+    choices = list(choices)
+    if value not in choices:
+        close = get_close_matches(str(value).lower(), choices, n=1)
+        hint = f"Did you mean {close[0]!r}?" if close else f"Choose from {', '.join(map(repr, choices))}."
+        raise CompileError(f"{value!r} is not {what}. {hint}")

@@ -1,0 +1,125 @@
+"""The compute engine: what each template means."""
+
+from collections.abc import Generator
+from math import inf
+from types import SimpleNamespace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..ir.program import NO_SIGNAL, Opcode
+from ..ir.routines import PART, STEP, Attend, Loops, Multiply
+from ..ir.scalar import Buffer, Local
+from ..ir.target import KEY_PITCH_BYTES, PIECES, WEIGHT_PITCH_BYTES
+from .engine import StreamEngine
+from .evaluate import Elements, run_loop
+from .state import POISON, Steps, Until
+
+_GO_ON = Until(lambda: True)
+
+
+class ComputeEngine(StreamEngine):
+    name = "compute"
+
+    def execute(self, instruction: SimpleNamespace, part: int) -> Steps:
+        def elements(memory: Buffer | Local) -> Tensor:
+            if isinstance(memory, Local):
+                return self.sm.local(memory)
+            return self.memory.operand(instruction.operands[int(memory.name)])[: memory.size_bytes].view(memory.dtype)
+
+        routine = self.program.routines[instruction.opcode - Opcode.RUN]
+        if isinstance(routine, Loops):
+            for loop in routine.loops:
+                run_loop(loop, {PART: part, STEP: instruction.step}, elements)
+        elif isinstance(routine, Multiply):
+            yield from self._multiply(routine, part)
+        else:
+            yield from self._attend(routine, part, elements)
+        yield _GO_ON
+        if instruction.signal != NO_SIGNAL:
+            self.memory.signals[instruction.signal] += 1
+
+    def _pop(self, into: np.ndarray, pitch_bytes: int) -> Steps:
+        slot, lap = self.sm.tile(self.tiles)
+        yield slot.landed.passing(lap)
+        into[:] = slot.pieces(pitch_bytes)[: into.shape[0], : into.shape[1]]
+        slot.data.fill(POISON)
+        slot.freed.phase += 1
+        self.tiles += 1
+
+    def _multiply(self, routine: Multiply, part: int) -> Steps:
+        panel, columns = routine.panel, len(routine.panel.columns_of(part))
+        popped = np.empty((columns, panel.depth_bytes), np.uint8)
+        for group in range(0, columns, PIECES):
+            for at in range(0, panel.depth_bytes, panel.piece_bytes):
+                yield from self._pop(popped[group : group + PIECES, at : at + panel.piece_bytes], WEIGHT_PITCH_BYTES)
+        weight = torch.from_numpy(popped).view(routine.x.dtype)
+        x = self.sm.local(routine.x).view(routine.rows, -1)[:, : weight.shape[1]]
+        sums = self.sm.local(routine.sums).view(routine.rows, -1)[:, :columns]
+        sums.copy_(x.float() @ weight.float().T + (sums if routine.accumulate else 0))
+
+    def _pop_rows(self, routine: Attend, keys: range) -> Generator[Until, None, tuple[Tensor, Tensor]]:
+        """The keys and the values, with this launch's fresh rows in place."""
+        blocks = routine.blocks
+        popped = np.empty((len(keys[:: blocks.block_keys]), 2, PIECES, blocks.piece_keys * blocks.row_bytes), np.uint8)
+        for tile in popped.reshape(-1, *popped.shape[2:]):
+            yield from self._pop(tile, KEY_PITCH_BYTES)
+        size = blocks.row_bytes // routine.query.dtype.itemsize
+        rows = torch.from_numpy(popped).view(routine.query.dtype).transpose(0, 1).reshape(2, -1, size)[:, : len(keys)]
+        if routine.fresh:
+            positions, *fresh = map(self.sm.local, routine.fresh)
+            for token, position in enumerate(positions.tolist()):
+                if position in keys:
+                    rows[:, position - keys.start] = torch.stack([own.view(-1, size)[token] for own in fresh])
+        return rows[0].float(), rows[1].float()
+
+    def _attend(self, routine: Attend, part: int, elements: Elements) -> Steps:
+        blocks, (first, end, dense) = routine.blocks, self.sm.local(routine.span).tolist()
+        (unit, split), (keys, live_splits) = divmod(part, blocks.splits), blocks.keys_of(part, first, end)
+        if split >= live_splits:
+            return
+        head, row_block = divmod(unit, blocks.row_blocks)
+        rows = torch.arange(routine.group * routine.tokens)[row_block * routine.rows :][: routine.rows]
+        size = blocks.row_bytes // routine.query.dtype.itemsize
+        partial = torch.zeros(len(rows), size + 2)  # the sums, the greatest score, the total weight
+        partial[:, size] = -inf
+        if keys:
+            key, value = yield from self._pop_rows(routine, keys)
+            query = self.sm.local(routine.query).view(routine.rows, -1)[: len(rows), :size]
+            bias = torch.zeros(len(rows), len(keys)) if dense else _bias(routine, head, rows, keys, elements)
+            scores = torch.where(bias == -inf, -inf, query.float() @ key.T * routine.scale + bias)
+            top = scores.amax(dim=1, keepdim=True)
+            weights = _weights(scores, top)
+            value = torch.where((bias == -inf).all(dim=0)[:, None], 0, value)
+            partial = torch.cat([weights.to(query.dtype).float() @ value, top, weights.sum(dim=1, keepdim=True)], dim=1)
+
+        partials = partial[None]
+        if live_splits > 1:
+            partials = elements(routine.partials).view(-1, blocks.splits, routine.rows, size + 4)
+            partials = partials[unit, :live_splits, : len(rows), : size + 2]
+            partials[split] = partial
+            yield _GO_ON
+            tickets = elements(routine.tickets)
+            tickets[unit] += 1
+            if tickets[unit] != live_splits - 1:
+                return
+        tops = partials[:, :, size, None]
+        merged = (partials * _weights(tops, tops.amax(dim=0))).sum(dim=0)
+        result = torch.where(merged[:, -1:] == 0, 0, merged[:, :size] / merged[:, -1:]).to(routine.result.dtype)
+        elements(routine.result).view(-1, routine.group * routine.tokens, size)[head, rows] = result
+
+
+def _weights(scores: Tensor, top: Tensor) -> Tensor:
+    return torch.where(scores == -inf, 0, (scores - top).exp())
+
+
+def _bias(routine: Attend, head: int, rows: Tensor, keys: range, elements: Elements) -> Tensor:
+    """What the mask adds to each score: minus infinity for a dead key."""
+    mask, (request, own_head) = routine.mask, divmod(head, routine.blocks.heads)
+    if mask is None:
+        raise AssertionError("without a mask, every span is dense")
+    memory = elements(mask.buffer)
+    whole = memory.as_strided(mask.shape, mask.strides, memory.storage_offset() + mask.offset)
+    entries = whole[request, own_head * routine.group + rows // routine.tokens, rows % routine.tokens, keys.start : keys.stop]
+    return torch.where(entries, 0.0, -inf) if entries.dtype == torch.bool else entries.float()

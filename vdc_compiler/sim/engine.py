@@ -1,0 +1,34 @@
+"""What the load and compute engines have in common: a stream to decode, and signals to wait for."""
+
+from types import SimpleNamespace
+
+from ..ir.program import FORMATS, Cause, Opcode, Program
+from ..ir.schedule import Engine
+from .state import Memory, Sm, Steps, Until
+
+
+class StreamEngine:
+    name: Engine
+
+    def __init__(self, program: Program, memory: Memory, sm: Sm) -> None:
+        self.program, self.memory, self.sm = program, memory, sm
+        self.op = 0
+        self.tiles = 0  # that have passed this end of the ring
+
+    def run(self) -> Steps:
+        for words in self.program.streams[self.name].tolist():
+            instruction = FORMATS[self.name].decode(words)
+            if not 0 <= self.sm.number - instruction.first_sm < instruction.sm_count:
+                continue
+            self.op = instruction.op
+            for signal, count in zip(instruction.signals, instruction.counts, strict=True):
+                if count:
+                    yield self._signalled(signal, count)
+            if instruction.opcode != Opcode.WAIT:
+                yield from self.execute(instruction, instruction.first_part + self.sm.number - instruction.first_sm)
+
+    def _signalled(self, signal: int, count: int) -> Until:
+        return Until(lambda: self.memory.signals[signal] >= count - 1, Cause.SIGNAL_TIMEOUT, signal)
+
+    def execute(self, instruction: SimpleNamespace, part: int) -> Steps:
+        raise NotImplementedError

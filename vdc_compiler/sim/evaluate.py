@@ -1,0 +1,71 @@
+"""Runs a loop of scalar code at all of its points at once."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..ir.expr import Expr, walk
+from ..ir.index import Affine, Checked, Quotient, Remainder, Var
+from ..ir.routines import Loop
+from ..ir.scalar import Apply, Buffer, Cast, Const, Local, Position, Read, Reduce
+from .state import BadIndex
+
+Elements = Callable[[Buffer | Local], Tensor]
+
+_FOLDS: dict[str, Any] = {"add": torch.sum, "mul": torch.prod, "maximum": torch.amax, "minimum": torch.amin}
+
+
+def run_loop(loop: Loop, scalars: Mapping[str, int], elements: Elements) -> None:
+    """Points lie along the first axis of every value, and a reduction's terms along the second."""
+    variables = {name: torch.tensor([[value]]) for name, value in scalars.items()}
+    grid = torch.meshgrid([torch.arange(axis.extent) for axis in loop.axes], indexing="ij") if loop.axes else ()
+    points = {axis.name: values.reshape(-1, 1) for axis, values in zip(loop.axes, grid, strict=True)}
+    for guard in loop.guards:
+        (index,) = _evaluate([guard.index], variables | points, elements)
+        points = {name: values[(index < guard.limit).expand_as(values)].reshape(-1, 1) for name, values in points.items()}
+    offset, value = torch.broadcast_tensors(*_evaluate([loop.offset, loop.value], variables | points, elements))
+    elements(loop.target)[_addresses(offset)] = value
+
+
+def _addresses(offset: Tensor) -> Tensor:
+    if offset.numel() and offset.min() < 0:  # torch would wrap it around; it refuses one that is too great
+        raise IndexError(f"generated code addresses element {int(offset.min())}")
+    return offset
+
+
+def _evaluate(roots: list[Expr], variables: Mapping[str, Tensor], elements: Elements) -> list[Tensor]:
+    values: dict[Expr, Tensor] = {}
+    for expr in walk(*roots):
+        values[expr] = _value(expr, [values[child] for child in expr.children], variables, elements)
+    return [values[root] for root in roots]
+
+
+def _value(expr: Expr, args: list[Tensor], variables: Mapping[str, Tensor], elements: Elements) -> Tensor:
+    match expr:
+        case Apply(op):
+            return getattr(torch, op)(*args)
+        case Cast(dtype=dtype):
+            return args[0].to(dtype)
+        case Read(source):
+            return elements(source)[_addresses(args[0])]
+        case Const(value, dtype):
+            return torch.full((1, 1), value, dtype=dtype)
+        case Var(name, extent):
+            return variables[name] if name in variables else torch.arange(extent).reshape(1, -1)
+        case Affine(terms, constant):
+            return sum((arg * factor for arg, (_, factor) in zip(args, terms, strict=True)), torch.tensor([[constant]]))
+        case Quotient(divisor=divisor):
+            return args[0] // divisor
+        case Remainder(divisor=divisor):
+            return args[0] % divisor
+        case Position():
+            return args[0]
+        case Checked(extent=extent):
+            if len(bad := args[0][(args[0] < 0) | (args[0] >= extent)]):
+                raise BadIndex(int(bad[0]))
+            return args[0]
+        case Reduce(op, var):
+            return _FOLDS[op](args[0].expand(-1, var.extent), dim=1, keepdim=True).to(expr.dtype)
+    raise AssertionError(expr)

@@ -1,0 +1,74 @@
+"""The load engine. A copy reads its source when it lands, which may be long after it was issued."""
+
+from collections.abc import Iterator
+from dataclasses import fields
+from functools import partial
+from types import SimpleNamespace
+from typing import TypeVar
+
+import numpy as np
+
+from ..ir.program import Opcode
+from ..ir.routines import Blocks, Panel
+from ..ir.target import KEY_PITCH_BYTES, PIECES, WEIGHT_PITCH_BYTES
+from .engine import StreamEngine
+from .state import Slot, Steps
+
+Tile = tuple[list[np.ndarray], int]
+"""Its pieces, and their pitch in the slot."""
+T = TypeVar("T", Panel, Blocks)
+
+
+class LoadEngine(StreamEngine):
+    name = "load"
+
+    def execute(self, instruction: SimpleNamespace, part: int) -> Steps:
+        tiles = self._weight_tiles if instruction.opcode == Opcode.LOAD_WEIGHTS else self._key_tiles
+        for tile in tiles(instruction, part):
+            if (oldest := self.tiles - self.program.ring.in_flight) >= 0:
+                slot, lap = self.sm.tile(oldest)
+                yield slot.landed.passing(lap)
+            slot, lap = self.sm.tile(self.tiles)
+            yield slot.freed.passing(lap + 1)
+            self.sm.copies.append(partial(_land, slot, *tile))
+            self.tiles += 1
+
+    def _source(self, load: SimpleNamespace, which: int, outer: int = 0, inner: int = 0) -> np.ndarray:
+        place = load.starts[which] + outer * load.outer_strides[which] + inner * load.inner_strides[which]
+        return self.memory.operand(load.operands[which]).numpy()[16 * place :]
+
+    def _weight_tiles(self, load: SimpleNamespace, part: int) -> Iterator[Tile]:
+        panel, weight, stride = _tiling(Panel, load), self._source(load, 0), 16 * load.outer_strides[0]
+        columns = panel.columns_of(part)
+        for group in range(0, len(columns), PIECES):
+            rows = [_exactly(weight, column * stride, panel.depth_bytes) for column in columns[group : group + PIECES]]
+            for at in range(0, panel.depth_bytes, panel.piece_bytes):
+                yield [row[at : at + panel.piece_bytes] for row in rows], WEIGHT_PITCH_BYTES
+
+    def _key_tiles(self, load: SimpleNamespace, part: int) -> Iterator[Tile]:
+        blocks = _tiling(Blocks, load)
+        request, head = divmod(part // blocks.splits // blocks.row_blocks, blocks.heads)
+        first, end = self.memory.operand(load.operands[2]).numpy().view(np.int32)[3 * request : 3 * request + 2].tolist()
+        keys, _ = blocks.keys_of(part, first, end)
+        piece_bytes = blocks.piece_keys * blocks.row_bytes
+        for key in keys[:: blocks.block_keys]:
+            size_bytes = min(blocks.block_keys, keys.stop - key) * blocks.row_bytes
+            for which in range(2):
+                block = _exactly(self._source(load, which, request, head), key * blocks.row_bytes, size_bytes)
+                yield [block[at : at + piece_bytes] for at in range(0, size_bytes, piece_bytes)], KEY_PITCH_BYTES
+
+
+def _tiling(kind: type[T], load: SimpleNamespace) -> T:
+    return kind(*(getattr(load, field.name) for field in fields(kind)))
+
+
+def _exactly(source: np.ndarray, start: int, size_bytes: int) -> np.ndarray:
+    if start < 0 or start + size_bytes > len(source) or start % 16 or size_bytes % 16:
+        raise IndexError(f"a bulk copy of {size_bytes} bytes from byte {start} of {len(source)}")
+    return source[start : start + size_bytes]
+
+
+def _land(slot: Slot, pieces: list[np.ndarray], pitch_bytes: int) -> None:
+    for number, piece in enumerate(pieces):
+        slot.data[number * pitch_bytes : number * pitch_bytes + len(piece)] = piece
+    slot.landed.phase += 1

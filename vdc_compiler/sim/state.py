@@ -1,0 +1,83 @@
+"""The simulated machine's memory and barriers. Whatever has not been written holds all ones, a NaN in every type."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..ir.program import SCRATCH_BIT, SIGNAL_BYTES, Cause, Program
+from ..ir.scalar import Local
+from ..ir.target import PIECES, SLOT_BYTES
+
+POISON = 0xFF
+
+
+class Until(NamedTuple):
+    """What an engine yields to wait, or just to let the others run."""
+
+    ready: Callable[[], bool]
+    cause: Cause = Cause.SLOT_TIMEOUT
+    detail: int = 0
+
+
+Steps = Iterator[Until]
+
+
+class BadIndex(Exception):
+    pass
+
+
+class Memory:
+    """Global memory, as bytes."""
+
+    def __init__(self, program: Program, tensors: Sequence[Tensor]) -> None:
+        self._scratch = torch.full((program.scratch_bytes,), POISON, dtype=torch.uint8, device="cpu")
+        self._pointers = [_bytes(tensor) for tensor in tensors]
+        self.signals = self._scratch.numpy().view(np.int32)[SIGNAL_BYTES // 4 :: SIGNAL_BYTES // 4]
+
+    def operand(self, word: int) -> Tensor:
+        return self._scratch[(word ^ SCRATCH_BIT) * 16 :] if word & SCRATCH_BIT else self._pointers[word]
+
+
+def _bytes(tensor: Tensor) -> Tensor:
+    span = 1 + sum((extent - 1) * stride for extent, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return tensor.detach().as_strided((span if tensor.numel() else 0,), (1,)).view(torch.uint8)
+
+
+@dataclass
+class Barrier:
+    """As in hardware, a waiter sees only the parity of the phase."""
+
+    phase: int = 0
+
+    def passing(self, lap: int) -> Until:
+        return Until(lambda: self.phase % 2 != lap % 2)
+
+
+@dataclass
+class Slot:
+    data: np.ndarray = field(default_factory=lambda: np.full(SLOT_BYTES, POISON, np.uint8))
+    landed: Barrier = field(default_factory=Barrier)
+    freed: Barrier = field(default_factory=Barrier)
+
+    def pieces(self, pitch_bytes: int) -> np.ndarray:
+        return self.data[: PIECES * pitch_bytes].reshape(PIECES, pitch_bytes)
+
+
+class Sm:
+    def __init__(self, number: int, program: Program) -> None:
+        self.number = number
+        self.slots = [Slot() for _ in range(program.ring.slots)]
+        self.copies: list[Callable[[], None]] = []  # issued, and yet to land
+        self._arena = torch.full((program.ring.arena_bytes,), POISON, dtype=torch.uint8, device="cpu")
+
+    def tile(self, count: int) -> tuple[Slot, int]:
+        """The slot that the ring grants to tile number `count`, and on which lap."""
+        lap, slot = divmod(count, len(self.slots))
+        return self.slots[slot], lap
+
+    def local(self, local: Local) -> Tensor:
+        return self._arena[local.start_bytes : local.stop_bytes].view(local.dtype)

@@ -1,0 +1,61 @@
+// The compute engine, and the warp that decodes its instructions ahead of it.
+#pragma once
+#include "machine.cuh"
+
+struct Compute : Engine {
+  const Decoded<ComputeInstruction>* instruction = nullptr;
+  Cursor ring;
+
+  DEVICE static void sync() { ptx::sync_threads<COMPUTE_THREADS>(); }
+
+  // Every warp takes and frees every tile, in the order of the load stream.
+  DEVICE const u8* next_tile() const { return slot(ring.slot); }
+  DEVICE void await_tile() { await(control().landed[ring.slot], ring.parity, SLOT_TIMEOUT); }
+  DEVICE void free_tile() {
+    ptx::fence_shared_for_bulk();  // our reads, before the slot's refill
+    __syncwarp();
+    if (lane() == 0) control().freed[ring.slot].arrive();
+    ring.advance(launch.slots);
+  }
+
+  // An index that is data. A bad one stops the launch, and stands in as zero until then.
+  DEVICE i64 checked(i64 index, i64 extent) {
+    if (u64(index) < u64(extent)) return index;
+    if (!failed) report(launch, BAD_INDEX, loading, op, index);
+    failed = true;
+    return 0;
+  }
+};
+
+// Generated: a switch over the routines of the program.
+DEVICE void run_routine(Compute& engine, u32 routine);
+
+DEVICE void run_compute_engine(const Launch& launch) {
+  Compute engine{{launch, false}};
+  for (Cursor queue;; queue.advance(QUEUE_SLOTS)) {
+    engine.await(control().decoded[queue.slot], queue.parity, QUEUE_TIMEOUT);
+    const auto& instruction = *(engine.instruction = &control().queue[queue.slot]);
+    if (!engine.failed) engine.op = instruction.op, engine.await_signals(instruction, threadIdx.x);
+    // This barrier and the next are where all threads agree to stop. No signal follows a fault.
+    if (ptx::sync_threads_or<COMPUTE_THREADS>(engine.failed) || instruction.opcode == HALT) return;
+    if (instruction.opcode >= RUN) run_routine(engine, instruction.opcode - RUN);
+    if (ptx::sync_threads_or<COMPUTE_THREADS>(engine.failed)) return;
+    if (threadIdx.x == COMPUTE_THREADS - 32) {  // the last warp is the likeliest to have no work in the next routine
+      const u32 signal = instruction.signal;
+      control().retired[queue.slot].arrive();
+      if (signal != NO_SIGNAL) ptx::increment_release(signal_word(launch, signal));
+    }
+  }
+}
+
+DEVICE void run_decoder(const Launch& launch) {
+  Engine engine{launch, false};
+  Reader<ComputeInstruction> reader(launch, launch.compute_stream, launch.compute_length);
+  bool more = true;
+  for (Cursor queue; more; queue.advance(QUEUE_SLOTS)) {
+    engine.await(control().retired[queue.slot], queue.parity ^ 1, QUEUE_TIMEOUT);
+    if (!engine.warp_is_sound()) return;
+    more = reader.read(control().queue[queue.slot]);
+    if (lane() == 0) control().decoded[queue.slot].arrive();
+  }
+}

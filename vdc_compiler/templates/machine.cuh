@@ -1,0 +1,153 @@
+// What the engines of one SM share: barriers, rings, signals, and waits that cannot last for ever.
+#pragma once
+#include "layout.cuh"
+#include "scalar.cuh"
+
+constexpr int QUEUE_SLOTS = 6;
+
+// An instruction, with its operands turned into addresses.
+template <class Instruction> struct Decoded : Instruction {
+  u8* addresses[Instruction::OPERANDS];
+
+  DEVICE int part() const { return this->first_part + blockIdx.x - this->first_sm; }
+
+  template <class T> DEVICE T* operand(int index) const {
+    T* address = reinterpret_cast<T*>(addresses[index]);
+    __builtin_assume(__isGlobal(address));
+    return address;
+  }
+};
+
+struct Control {
+  ptx::Barrier landed[MAX_SLOTS], freed[MAX_SLOTS];         // the ring of tiles
+  ptx::Barrier decoded[QUEUE_SLOTS], retired[QUEUE_SLOTS];  // the compute engine's queue of instructions
+  Decoded<ComputeInstruction> queue[QUEUE_SLOTS];
+  Decoded<LoadInstruction> loading, prefetching;
+  volatile u32 tiles_issued;
+};
+static_assert(sizeof(Control) <= CONTROL_BYTES);
+
+extern __shared__ __align__(128) u8 shared_memory[];
+
+DEVICE Control& control() { return *reinterpret_cast<Control*>(shared_memory); }
+template <class T> DEVICE T* arena(int start_bytes) {
+  return reinterpret_cast<T*>(shared_memory + CONTROL_BYTES + start_bytes);
+}
+DEVICE int lane() { return threadIdx.x % 32; }
+DEVICE int warp() { return threadIdx.x / 32; }
+
+// A position in a ring. Barriers tell laps apart by parity alone, so no party may lead another by a whole lap.
+struct Cursor {
+  u32 slot = 0, parity = 0;
+
+  DEVICE void advance(u32 slots) {
+    if (++slot == slots) slot = 0, parity ^= 1;
+  }
+};
+
+// The stop word, signals and tickets all start a launch at -1.
+DEVICE int* stop_word(const Launch& launch) { return reinterpret_cast<int*>(launch.scratch); }
+DEVICE int* signal_word(const Launch& launch, u32 signal) {
+  return reinterpret_cast<int*>(launch.scratch + u64(signal + 1) * SIGNAL_BYTES);
+}
+
+// Stops the launch. The first fault goes to the host's mailbox, unless an earlier launch's is still there.
+__device__ __noinline__ void report(const Launch& launch, Cause cause, bool loading, u32 op, i64 detail) {
+  volatile Mailbox& mailbox = *reinterpret_cast<Mailbox*>(launch.mailbox);
+  if (atomicExch(stop_word(launch), 0) == 0 || mailbox.cause) return;
+  mailbox.kernel = launch.kernel;
+  mailbox.sm = blockIdx.x;
+  mailbox.loading = loading;
+  mailbox.op = op;
+  mailbox.detail = detail;
+  __threadfence_system();  // the fields, before the cause that announces them
+  mailbox.cause = cause;
+}
+
+// Each thread of an engine has one. Once it has failed, its waits fall through and its engine winds down.
+struct Engine {
+  const Launch& launch;
+  const bool loading;
+  u32 op = 0;
+  bool failed = false;
+
+  template <class Ready> DEVICE void await(Ready ready, Cause cause, u32 detail = 0) {
+    constexpr i64 PATIENCE_CYCLES = 1 << 20;  // a wait this short pays no attention to the stop word
+    if (ready() || failed) return;
+    for (const i64 start = clock64(); !ready();) {
+      const i64 waited = clock64() - start;
+      if (waited < PATIENCE_CYCLES) continue;
+      // A lost signal stalls every ring behind it. Those wait longer, so that the report names the cause.
+      const bool expired = waited > launch.deadline_cycles * (cause == SIGNAL_TIMEOUT ? 1 : 2);
+      if (expired) report(launch, cause, loading, op, detail);
+      if ((failed = expired || ptx::load_acquire(stop_word(launch)) == 0)) return;
+    }
+  }
+
+  DEVICE void await(ptx::Barrier& barrier, u32 parity, Cause cause) {
+    await([&] { return barrier.passed(parity); }, cause);
+  }
+
+  // One thread waits for each signal. The caller's barrier passes on what they have acquired.
+  template <class Instruction> DEVICE void await_signals(const Instruction& instruction, u32 thread) {
+    if (thread >= MAX_WAITS || !instruction.counts[thread]) return;
+    const u32 signal = instruction.signals[thread];
+    const int last = instruction.counts[thread] - 1;
+    await([&] { return ptx::load_acquire(signal_word(launch, signal)) >= last; }, SIGNAL_TIMEOUT, signal);
+  }
+
+  // For the engines that are one warp: its lanes must agree before they act together.
+  DEVICE bool warp_is_sound() { return !(failed = __any_sync(ALL_LANES, failed)); }
+
+  DEVICE u8* slot(u32 index) const { return shared_memory + u32(launch.ring_start_bytes) + index * SLOT_BYTES; }
+};
+
+// A warp's view of a stream: the instructions for this SM, each fetched while the one before it is in use.
+template <class Instruction> struct Reader {
+  const Launch& launch;
+  const Instruction* stream;
+  const int length;
+  int page = -32;  // the warp looks through 32 instructions at a time
+  u32 ours = 0, word;
+
+  DEVICE Reader(const Launch& launch, u64 stream, u64 length)
+      : launch(launch), stream(reinterpret_cast<const Instruction*>(stream)), length(length) {
+    fetch();
+  }
+
+  DEVICE void fetch() {
+    while (!ours && (page += 32) < length) {
+      const Instruction& seen = stream[min(page + lane(), length - 1)];
+      const bool covers = blockIdx.x - __ldg(&seen.first_sm) < __ldg(&seen.sm_count);
+      ours = __ballot_sync(ALL_LANES, covers && page + lane() < length);
+    }
+    word = ours ? __ldg(reinterpret_cast<const u32*>(stream + page + __ffs(ours) - 1) + lane()) : u32(HALT);
+    ours &= ours - 1;
+  }
+
+  // False at the stream's end.
+  DEVICE bool read(Decoded<Instruction>& into) {
+    __syncwarp();  // every lane is done with the instruction before
+    reinterpret_cast<u32*>(&into)[lane()] = word;
+    if (const int operand = lane() - (32 - Instruction::OPERANDS); operand >= 0) {
+      const u64 address = word & SCRATCH_BIT ? launch.scratch + u64(word ^ SCRATCH_BIT) * 16 : launch.pointers[word];
+      into.addresses[operand] = reinterpret_cast<u8*>(address);
+    }
+    const bool more = __shfl_sync(ALL_LANES, word, 0) != HALT;
+    __syncwarp();
+    fetch();
+    return more;
+  }
+};
+
+// One split's share of a request's live keys. The load engine and the compute engine both count blocks by it.
+struct KeyShare {
+  int first, end, live_splits;
+};
+
+DEVICE KeyShare share_keys(int first, int end, int split, int splits, int block_keys, int split_blocks) {
+  const int blocks = ceil_div(max(end - first, 0), block_keys);
+  const int each = max(split_blocks, ceil_div(blocks, splits));
+  const int start = first + split * each * block_keys;
+  return {start, min(start + each * block_keys, end), max(ceil_div(blocks, each), 1)};
+}

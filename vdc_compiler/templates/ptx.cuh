@@ -1,0 +1,146 @@
+// All the inline PTX. NVRTC comes with no headers, so the basic types are here too.
+#pragma once
+
+#define DEVICE __device__ __forceinline__
+
+using u8 = unsigned char;
+using u16 = unsigned short;
+using u32 = unsigned int;
+using u64 = unsigned long long;
+using i64 = long long;
+
+struct bf16 { u16 bits; };
+struct f16 { u16 bits; };
+
+template <class A, class B> constexpr bool same_type = false;
+template <class A> constexpr bool same_type<A, A> = true;
+
+constexpr u32 ALL_LANES = ~0u;
+
+namespace ptx {
+
+DEVICE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
+
+// Conversions, all to nearest even.
+
+DEVICE float widen(bf16 value) { return __uint_as_float(u32(value.bits) << 16); }
+DEVICE float widen(f16 value) {
+  float result;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(result) : "h"(value.bits));
+  return result;
+}
+
+template <class T> DEVICE T narrow(float value) {
+  T result;
+  if constexpr (same_type<T, bf16>) asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(result.bits) : "f"(value));
+  else asm("cvt.rn.f16.f32 %0, %1;" : "=h"(result.bits) : "f"(value));
+  return result;
+}
+
+template <class T> DEVICE u32 narrow_pair(float low, float high) {
+  u32 result;
+  if constexpr (same_type<T, bf16>) asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(result) : "f"(high), "f"(low));
+  else asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(result) : "f"(high), "f"(low));
+  return result;
+}
+
+// Barriers in shared memory. Arriving releases, and a successful wait acquires, within the SM.
+
+struct Barrier {
+  u64 state;
+
+  DEVICE void init(u32 arrivals) {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(arrivals) : "memory");
+  }
+  DEVICE void arrive() {
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
+  }
+  DEVICE void arrive_expecting(u32 bytes) {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)), "r"(bytes)
+                 : "memory");
+  }
+  // Whether the phase of this parity is over. May sleep for a moment, never for long.
+  DEVICE bool passed(u32 parity) {
+    u32 result;
+    asm volatile("{ .reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
+                 : "=r"(result) : "r"(shared_address(this)), "r"(parity) : "memory");
+    return result;
+  }
+};
+
+template <int THREADS> DEVICE void sync_threads() { asm volatile("bar.sync 1, %0;" ::"n"(THREADS) : "memory"); }
+
+template <int THREADS> DEVICE bool sync_threads_or(bool flag) {
+  u32 result;
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %1, 0; bar.red.or.pred p, 1, %2, p; selp.u32 %0, 1, 0, p; }"
+               : "=r"(result) : "r"(u32(flag)), "n"(THREADS) : "memory");
+  return result;
+}
+
+// Ordering between SMs.
+
+DEVICE int load_acquire(const int* counter) {
+  int result;
+  asm volatile("ld.acquire.gpu.global.s32 %0, [%1];" : "=r"(result) : "l"(counter) : "memory");
+  return result;
+}
+DEVICE void increment_release(int* counter) {
+  asm volatile("red.release.gpu.global.add.s32 [%0], 1;" ::"l"(counter) : "memory");
+}
+DEVICE int increment_acquire_release(int* counter) {
+  int before;
+  asm volatile("atom.acq_rel.gpu.global.add.s32 %0, [%1], 1;" : "=r"(before) : "l"(counter) : "memory");
+  return before;
+}
+
+// Bulk copies. They bypass the order of ordinary accesses: each fence puts those before it ahead of later copies.
+
+DEVICE void fence_shared_for_bulk() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+DEVICE void fence_global_for_bulk() { asm volatile("fence.proxy.async.global;" ::: "memory"); }
+
+DEVICE u64 evict_first_policy() {
+  u64 policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+  return policy;
+}
+DEVICE void bulk_load(void* to, const void* from, u32 bytes, Barrier& landed, u64 policy) {
+  asm volatile(
+      "cp.async.bulk.shared::cta.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;"
+      ::"r"(shared_address(to)), "l"(from), "r"(bytes), "r"(shared_address(&landed)), "l"(policy) : "memory");
+}
+DEVICE void bulk_prefetch(const void* from, u32 bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes) : "memory");
+}
+
+// Tensor cores. A lane holds the columns 2 * (lane % 4) and the next, of the rows lane / 4 and eight further.
+
+template <class T> DEVICE void mma(float (&d)[4], uint4 a, uint2 b) {
+#define VDC_MMA(TYPE)                                                                                               \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." TYPE "." TYPE ".f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, "         \
+      "{%0,%1,%2,%3};"                                                                                              \
+      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3]) : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b.x), "r"(b.y))
+  if constexpr (same_type<T, bf16>) VDC_MMA("bf16");
+  else VDC_MMA("f16");
+#undef VDC_MMA
+}
+
+// Each lane names one 16-byte row; eight rows make a matrix.
+DEVICE uint4 load_matrices_4(u32 row) {
+  uint4 m;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
+               : "=r"(m.x), "=r"(m.y), "=r"(m.z), "=r"(m.w) : "r"(row) : "memory");
+  return m;
+}
+DEVICE uint2 load_matrices_2(u32 row) {
+  uint2 m;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x2.shared.b16 {%0,%1}, [%2];" : "=r"(m.x), "=r"(m.y) : "r"(row) : "memory");
+  return m;
+}
+DEVICE uint2 load_matrices_2_transposed(u32 row) {
+  uint2 m;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x2.trans.shared.b16 {%0,%1}, [%2];"
+               : "=r"(m.x), "=r"(m.y) : "r"(row) : "memory");
+  return m;
+}
+
+}  // namespace ptx

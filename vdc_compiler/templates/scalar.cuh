@@ -1,0 +1,38 @@
+// The scalar operations that generated code needs beyond C's, with PyTorch's meaning.
+#pragma once
+#include "ptx.cuh"
+
+template <class T> constexpr bool is_half = same_type<T, bf16> || same_type<T, f16>;
+template <class T> constexpr bool is_float = same_type<T, float> || same_type<T, double>;
+
+template <class To, class From> DEVICE To cast(From value) {
+  if constexpr (same_type<To, From>) return value;
+  else if constexpr (is_half<From>) return cast<To>(ptx::widen(value));
+  else if constexpr (is_half<To>) return ptx::narrow<To>(float(value));
+  else if constexpr (is_float<From> && !same_type<To, bool> && sizeof(To) < 4) return To(i64(value));  // wraps
+  else return To(value);
+}
+
+// NaN wins, unlike in fmax and fmin.
+template <class T> DEVICE T maximum(T a, T b) { return a > b || a != a ? a : b; }
+template <class T> DEVICE T minimum(T a, T b) { return a < b || a != a ? a : b; }
+
+template <class T> DEVICE T absolute(T value) {
+  if constexpr (is_float<T>) return fabs(value);
+  else return value > 0 ? value : T(-value);
+}
+
+template <class T> DEVICE T complement(T value) {
+  if constexpr (same_type<T, bool>) return !value;
+  else return T(~value);
+}
+
+__host__ __device__ constexpr int ceil_div(int count, int unit) { return (count + unit - 1) / unit; }
+
+// N neighbouring elements that move as one.
+template <class T, int N> struct alignas(N * sizeof(T) < 16 ? N * sizeof(T) : 16) Pack {
+  T at[N];
+};
+
+template <int N, class T> DEVICE Pack<T, N> read(const T* from) { return *reinterpret_cast<const Pack<T, N>*>(from); }
+template <int N, class T> DEVICE void write(T* to, Pack<T, N> pack) { *reinterpret_cast<Pack<T, N>*>(to) = pack; }
