@@ -35,6 +35,10 @@ def emit_cuda(program: Program) -> str:
     return _with_includes("\n".join(lines) + "\n", {"layout.cuh": "\n".join(_layout(program)) + "\n"})
 
 
+def standalone(template: str) -> str:
+    return _with_includes(_template(template), {})
+
+
 @cache
 def _template(name: str) -> str:
     return (files("vdc_compiler") / "templates" / name).read_text(encoding="utf-8")

@@ -88,7 +88,7 @@ class Partition:
                     raise CannotLower(f"it has a tensor that is not on {self.device}")
                 if node.target is operator.getitem and node.args[0] in on_aten:
                     raise CannotLower
-                if node.target is aten.copy_.default and (node.users or node.args[0] in aliased):
+                if node.target is aten.copy_.default and node.args[0] in aliased:
                     raise CannotLower("it writes to a tensor that an op on ATen has a view of")
                 translator.lower(node)
             except CannotLower as refusal:
@@ -139,7 +139,7 @@ class Partition:
             users = (user for user in node.users if user in self._levels or user.op == "output" or is_view(user))
             return any(escapes(user) if self._is_index_map(user) else user not in own for user in users)
 
-        outputs = tuple(filter(escapes, own))
+        outputs = tuple(node for node in own if not _mutates(node) and escapes(node))
         written = {node.args[0] for node in own if _mutates(node)}
         return Segment(
             tuple(self._sizes.concrete(node.meta["val"]) for node in inputs),
@@ -157,6 +157,8 @@ class Partition:
         graph, values = fx.Graph(), dict[fx.Node, Any]()
 
         def value(node: fx.Node) -> Any:
+            if node.target is aten.copy_.default and node not in self._on_aten:
+                return value(node.all_input_nodes[0])  # only the graph's outputs refer to it
             if node not in values:
                 known = node.op != "placeholder" and is_number(node, self._sizes)
                 values[node] = self._sizes.concrete(node.meta["val"]) if known else graph.node_copy(node, value)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
@@ -10,7 +11,7 @@ import torch
 from cuda.bindings import driver
 
 from ..ir.errors import CompileError, LaunchError
-from ..ir.target import THREADS, Target
+from ..ir.target import Target
 from .nvrtc import MIN_ARCH
 
 _SUSTAINED = 0.925  # of the memory's peak speed, which is what a plain read reaches on an H100
@@ -56,32 +57,34 @@ def _primary_context(index: int) -> Any:
     return _checked(driver.cuDevicePrimaryCtxRetain(_device(index)))
 
 
+@dataclass(frozen=True)
+class Stream:
+    handle: int
+
+    def fill_with_ones(self, address: int, size_bytes: int) -> None:
+        _checked(driver.cuMemsetD32Async(address, 0xFFFFFFFF, size_bytes // 4, self.handle))
+
+    def launch(self, function: Any, blocks: int, threads: int, smem_bytes: int, parameter: np.ndarray) -> None:
+        """Cooperatively: every block is resident, or the launch is refused."""
+        parameters = np.array([parameter.ctypes.data], np.uint64)
+        grid = (blocks, 1, 1, threads, 1, 1)
+        _checked(driver.cuLaunchCooperativeKernel(function, *grid, smem_bytes, self.handle, parameters.ctypes.data))
+
+
 @contextmanager
-def _on_device(index: int) -> Iterator[None]:
-    """The calling thread may have another device's context, or none."""
+def current_stream(index: int) -> Iterator[Stream]:
+    """Torch's stream on a device, and its context: the calling thread may have another device's, or none."""
     _checked(driver.cuCtxPushCurrent(_primary_context(index)))
     try:
-        yield
+        yield Stream(torch._C._cuda_getCurrentRawStream(index))
     finally:
         driver.cuCtxPopCurrent()
 
 
 @cache
-def load_function(cubin: bytes, index: int) -> Any:
-    with _on_device(index):
-        function = _checked(driver.cuModuleGetFunction(_checked(driver.cuModuleLoadData(cubin)), b"vdcores"))
+def load_function(cubin: bytes, name: str, index: int) -> Any:
+    with current_stream(index):
+        function = _checked(driver.cuModuleGetFunction(_checked(driver.cuModuleLoadData(cubin)), name.encode()))
         limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
         _checked(driver.cuFuncSetAttribute(function, limit, target_of(index).smem_bytes))
     return function
-
-
-def launch(
-    function: Any, index: int, blocks: int, smem_bytes: int, parameter: np.ndarray, reset: tuple[int, int]
-) -> None:
-    """On torch's current stream, set the `reset` (address, bytes) to all ones, then launch with every block resident."""
-    stream = torch._C._cuda_getCurrentRawStream(index)
-    parameters = np.array([parameter.ctypes.data], np.uint64)
-    with _on_device(index):
-        _checked(driver.cuMemsetD32Async(reset[0], 0xFFFFFFFF, reset[1] // 4, stream))
-        grid = (blocks, 1, 1, THREADS, 1, 1)
-        _checked(driver.cuLaunchCooperativeKernel(function, *grid, smem_bytes, stream, parameters.ctypes.data))

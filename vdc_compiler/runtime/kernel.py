@@ -16,6 +16,7 @@ import torch
 
 from ..ir.errors import LaunchError
 from ..ir.program import LAUNCH_FIELDS, MAILBOX_FIELDS, Cause, Fault, Program
+from ..ir.target import THREADS
 from . import driver
 
 _numbers = count(1)
@@ -46,7 +47,7 @@ class Kernel:
     ) -> None:
         self.describe = describe
         self._program, self._device = program, device
-        self._function = driver.load_function(cubin, device.index)
+        self._function = driver.load_function(cubin, "vdcores", device.index)
         self._streams = {name: torch.from_numpy(words.view(np.int32)).to(device) for name, words in program.streams.items()}
         number, ring = next(_numbers), program.ring
         _reporters[number] = self
@@ -74,8 +75,9 @@ class Kernel:
         parameter = self._parameter.copy()
         parameter[_SCRATCH] = address = scratch.data_ptr()
         parameter[len(LAUNCH_FIELDS) : len(LAUNCH_FIELDS) + len(pointers)] = pointers
-        reset = address, program.reset_bytes
-        driver.launch(self._function, self._device.index, program.sms, program.ring.stop_bytes, parameter, reset)
+        with driver.current_stream(self._device.index) as stream:
+            stream.fill_with_ones(address, program.reset_bytes)
+            stream.launch(self._function, program.sms, THREADS, program.ring.stop_bytes, parameter)
 
 
 _SCRATCH = LAUNCH_FIELDS.index("scratch")

@@ -1,7 +1,7 @@
 """CUDA C to machine code. It needs no GPU."""
 
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any
 
 from cuda.bindings import nvrtc
@@ -18,6 +18,7 @@ class Binary:
     log: str  # with ptxas's count of registers and spills
 
 
+@lru_cache(maxsize=64)
 def compile_cuda(source: str, arch: int) -> Binary:
     # Contracting a * b + c would drop a rounding that the graph states. Templates ask for an fma where they want one.
     flags = (f"--gpu-architecture=sm_{arch}", "--std=c++17", "--fmad=false", "--ptxas-options=--verbose")

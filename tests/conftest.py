@@ -1,0 +1,41 @@
+"""Tests that take `device` run twice: on the simulator, and (marked `gpu`) on the GPU."""
+
+import pytest
+import torch
+
+from vdc_compiler.runtime.launcher import Variant
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return request.param
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("VDC_CACHE_DIR", str(tmp_path_factory.mktemp("kernels")))
+        yield
+
+
+@pytest.fixture(autouse=True)
+def fresh_start(request):
+    if request.node.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.fail("this test needs a GPU", pytrace=False)
+    torch._dynamo.reset()
+    torch.manual_seed(0)
+    torch.set_num_threads(1)
+    with torch.no_grad():
+        yield
+
+
+@pytest.fixture(autouse=True)
+def simulated_kernels_compile(monkeypatch):
+    """Whatever a test runs on the simulator also goes through NVRTC, for want of a GPU to run it on."""
+    simulate = Variant.simulate
+
+    def compile_and_simulate(self, tensors):
+        assert self.plan.binary.cubin.startswith(b"\x7fELF")
+        simulate(self, tensors)
+
+    monkeypatch.setattr(Variant, "simulate", compile_and_simulate)

@@ -1,0 +1,56 @@
+"""What the tests share: compiling strictly, comparing with eager, and small decoders."""
+
+from copy import deepcopy
+
+import torch
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from vdc_compiler import explain
+from vdc_compiler.cli.gate import judge
+from vdc_compiler.cli.models import Shape, build, randomised, static_cache
+
+LLAMA = Shape("llama", 576, 200, 2, 9, 3, 64, 211, True, {"attention_bias": True, "mlp_bias": True})
+QWEN3 = Shape("qwen3", 96, 1544, 2, 4, 2, 128, 333, False)
+
+
+def compiled(function, device="cpu", **options):
+    """A few SMs keep the simulator quick."""
+    budget = {"sms": 7} if device == "cpu" else {}
+    return torch.compile(function, backend="vdcores", options={"fallback": "error"} | budget | options)
+
+
+def decoder(shape, device="cpu", dtype=torch.bfloat16):
+    model = build(shape.config(), dtype, device)
+    return model if device == "meta" else randomised(model)
+
+
+def explain_step(shape, batch=1, capacity=1024, **options):
+    model = decoder(shape, "meta")
+    token = torch.zeros(batch, 1, dtype=torch.int64, device="meta")
+    return explain(model, token, past_key_values=static_cache(model, batch, capacity), options=options)
+
+
+def assert_matches_eager(function, *inputs, device="cpu", **options):
+    """Results and mutated inputs: exactly if they are not floats, and through the accuracy gate if they are."""
+
+    def run(function, convert):
+        own = tree_map_only(torch.Tensor, convert, deepcopy(inputs))
+        return tree_leaves([function(*own), own])
+
+    def precise(x):
+        return x.double() if x.is_floating_point() else x
+
+    on_device = deepcopy(function).to(device) if isinstance(function, torch.nn.Module) else function
+    in_double = deepcopy(function).double() if isinstance(function, torch.nn.Module) else function
+    results = run(compiled(on_device, device, **options), lambda x: x.to(device))
+    for ours, eager, reference in zip(results, run(function, lambda x: x), run(in_double, precise), strict=True):
+        if not isinstance(eager, torch.Tensor):
+            assert ours == eager
+            continue
+        ours = ours.cpu()
+        assert (ours.shape, ours.dtype) == (eager.shape, eager.dtype)
+        finite = eager.isfinite() & eager.is_floating_point()
+        torch.testing.assert_close(ours[~finite], eager[~finite], rtol=0, atol=0, equal_nan=True)
+        if finite.any():
+            verdict = judge(ours[finite], eager[finite], reference[finite])
+            assert verdict.passed, verdict

@@ -1,0 +1,86 @@
+"""Attention: its masks, its splits, and the cache rows that it must and must not see."""
+
+import pytest
+import torch
+from support import assert_matches_eager, compiled
+from torch.nn.functional import scaled_dot_product_attention as sdpa
+
+
+def inputs(batch, heads, key_heads, tokens, keys, size, dtype=torch.bfloat16):
+    query = torch.randn(batch, heads, tokens, size) * 2
+    return [x.to(dtype) for x in (query, *torch.randn(2, batch, key_heads, keys, size))]
+
+
+def grouped(query, key, value, mask=None):
+    return sdpa(query, key, value, mask, enable_gqa=True)
+
+
+@pytest.mark.parametrize(
+    "sizes",
+    [
+        (1, 4, 1, 1, 1500, 128),  # several splits
+        (1, 2, 2, 3, 900, 64, torch.float16),
+        (3, 8, 1, 4, 70, 32),  # two blocks of query rows
+        (2, 10, 2, 4, 333, 80),  # a short last block of query rows
+        (1, 2, 1, 2, 300, 256),
+        (9, 2, 2, 1, 1, 16),
+        (2, 4, 2, 3, 50, 24, torch.float32),  # written out as reductions
+    ],
+    ids=str,
+)
+def test_sizes(device, sizes):
+    assert_matches_eager(grouped, *inputs(*sizes), device=device)
+
+
+def masks(kind, batch, heads, tokens, keys):
+    holes = torch.rand(batch, heads, tokens, keys) < 0.7
+    window = (torch.arange(keys) >= 130 * torch.arange(batch).view(-1, 1, 1, 1)) & (torch.arange(keys) < keys - 45)
+    return {
+        "window": window,
+        "holes": holes & window,
+        "additive": torch.randn(holes.shape).masked_fill(~holes, float("-inf")).bfloat16(),
+    }[kind]
+
+
+@pytest.mark.parametrize("kind", ["window", "holes", "additive"])
+def test_masks(device, kind):
+    query, key, value = inputs(2, 4, 1, 2, 700, 128)
+
+    def masked(query, key, value, mask):
+        return grouped(query, key, value, mask)
+
+    assert_matches_eager(masked, query, key, value, masks(kind, 2, 4, 2, 700), device=device)
+
+
+def test_causal(device):
+    assert_matches_eager(lambda *qkv: sdpa(*qkv, is_causal=True, scale=0.1), *inputs(1, 2, 2, 40, 40, 64), device=device)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_dead_keys_reach_nothing(device, dtype):
+    query, key, value = (x.to(device) for x in inputs(3, 2, 1, 2, 200, 64, dtype))
+    live = (torch.rand(3, 1, 1, 200, device=device) < 0.5).repeat(1, 1, 2, 1)
+    dead = ~live[:, :, 0, :, None]
+    live[1], live[2, :, 1] = False, False
+    attend = compiled(grouped, device)
+    clean = attend(query, key, value, live)
+    poisoned = attend(query, key.masked_fill(dead, float("nan")), value.masked_fill(dead, float("nan")), live)
+    assert torch.equal(clean, poisoned)
+    assert clean[0].all() and not clean[1].any() and not clean[2, :, 1].any()
+
+
+def test_rows_written_in_the_same_launch_are_seen(device):
+    def step(query, keys, values, new_key, new_value, at):
+        keys[:, :, at], values[:, :, at] = new_key * 2, new_value
+        return grouped(query, keys, values)
+
+    _, new_key, new_value = inputs(2, 4, 2, 3, 3, 128)
+    at = torch.tensor([499, 7, -200])
+    assert_matches_eager(step, *inputs(2, 4, 2, 3, 500, 128), new_key, new_value, at, device=device)
+
+
+def test_keys_that_the_launch_computes(device):
+    def attend(query, key, value):
+        return sdpa(query, key.flip(2).tanh(), value.transpose(2, 3))
+
+    assert_matches_eager(attend, *inputs(2, 2, 2, 2, 64, 64), device=device)

@@ -1,0 +1,1 @@
+"""The `vdc` command. Only this package knows the names and sizes of models."""

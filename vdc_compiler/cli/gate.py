@@ -1,0 +1,75 @@
+"""The accuracy gate: against a reference in higher precision, we may err about as much as eager does, and no more."""
+
+from collections.abc import Callable
+from copy import deepcopy
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .models import static_cache
+
+_RMSE_FACTOR, _WORST_FACTOR = 1.5, 3.0
+_CHAOS = 0.1  # where eager's own relative error is above this, even zeros would pass
+_FLOAT64_PARAMETERS = 2e9
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """Errors relative to the reference's root mean square."""
+
+    rmse: float
+    eager_rmse: float
+    worst: float
+    eager_worst: float
+    floor: float  # for where eager is exact
+
+    @property
+    def passed(self) -> bool:
+        return (
+            self.eager_rmse <= _CHAOS
+            and self.rmse <= max(_RMSE_FACTOR * self.eager_rmse, self.floor)
+            and self.worst <= max(_WORST_FACTOR * self.eager_worst, 4 * self.floor)
+        )
+
+
+def judge(ours: Tensor, eager: Tensor, reference: Tensor) -> Verdict:
+    def rms(values: Tensor) -> float:
+        return float(values.square().mean().sqrt())
+
+    scale = rms(reference.double()) or 1.0
+    errors = [(result.double() - reference).abs() / scale for result in (ours, eager)]
+    return Verdict(*map(rms, errors), *(float(error.max()) for error in errors), floor=2 * torch.finfo(torch.float32).eps)
+
+
+@dataclass(frozen=True)
+class Decoding:
+    """Forced steps after a prompt. The first request has no padding; each next one has `padding` tokens more."""
+
+    batch: int = 1
+    tokens: int = 1
+    prompt: int = 128
+    steps: int = 32
+    capacity: int = 1024
+    padding: int = 0
+
+    @torch.no_grad()
+    def run(self, model: Any, step: Callable[..., Any]) -> dict[str, Tensor]:
+        length = self.prompt + self.steps * self.tokens
+        ids = torch.randint(model.config.vocab_size, (self.batch, length), generator=torch.Generator().manual_seed(0))
+        mask = torch.arange(self.capacity) >= self.padding * torch.arange(self.batch)[:, None]
+        ids, mask, cache = ids.to(model.device), mask.to(model.device), static_cache(model, self.batch, self.capacity)
+        inputs = {"past_key_values": cache} | ({"attention_mask": mask} if self.padding else {})
+        model(ids[:, : self.prompt], **inputs, logits_to_keep=1)
+        news = ids[:, self.prompt :].split(self.tokens, dim=1)
+        logits = [step(new.clone(memory_format=torch.contiguous_format), **inputs).logits for new in news]
+        rows = [rows[:, :, self.prompt : length] for layer in cache.layers for rows in (layer.keys, layer.values)]
+        return {"logits": torch.stack(logits), "cache": torch.stack(rows)}
+
+    def judge(self, model: Any, step: Callable[..., Any]) -> dict[str, Verdict]:
+        """`step` stands in for the model. Its logits and the rows that it adds to the cache are both judged."""
+        ours, eager = self.run(model, step), self.run(model, model)
+        precise = deepcopy(model).to(torch.float64 if model.num_parameters() < _FLOAT64_PARAMETERS else torch.float32)
+        reference = self.run(precise, precise)
+        return {name: judge(ours[name], eager[name], reference[name]) for name in ours}

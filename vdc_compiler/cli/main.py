@@ -1,0 +1,61 @@
+"""The command line."""
+
+import argparse
+import os
+import sys
+from collections.abc import Callable, Sequence
+
+from ..ir.errors import CompileError, LaunchError
+from ..ir.target import TARGETS
+from . import bench
+from .dump import dump
+from .models import SHAPES, UsageError
+
+_MODEL = f"a shape ({', '.join(SHAPES)}), a name on the Hugging Face Hub, or a local folder"
+
+
+def _at_least(least: int) -> Callable[[str], int]:
+    def integer(text: str) -> int:
+        if int(text) < least:
+            raise argparse.ArgumentTypeError(f"must be at least {least}")
+        return int(text)
+
+    return integer
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser("vdc", description="Inspect and time the vdcores backend of torch.compile.")
+    commands = parser.add_subparsers(dest="command", required=True)
+    dumping = commands.add_parser("dump", help="print the schedule of one decode step; needs no GPU and no weights")
+    timing = commands.add_parser("bench", help="time one decode step against tuned Inductor and the memory's floor")
+    for command in (dumping, timing):
+        command.add_argument("--batch", type=_at_least(1), default=1, help="requests in the step (default: 1)")
+
+    dumping.add_argument("model", metavar="MODEL", help=_MODEL)
+    dumping.add_argument("--context", type=_at_least(1), default=1024, help="the cache's capacity (default: 1024)")
+    dumping.add_argument("--target", choices=TARGETS, default="h100", help="the GPU to plan for (default: h100)")
+    dumping.add_argument("--sms", type=_at_least(1), help="the budget of SMs (default: all)")
+    dumping.add_argument("--sm", type=_at_least(0), default=0, help="the SM whose streams the text shows (default: 0)")
+    dumping.add_argument("--format", choices=("text", "json", "cuda"), default="text")
+
+    timing.add_argument("models", metavar="MODEL", nargs="*", default=["llama-3.2-1b", "llama-3.1-8b"], help=_MODEL)
+    timing.add_argument("--no-inductor", action="store_true", help="skip the baseline, which compiles for minutes")
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    args = _parser().parse_args(argv)
+    try:
+        if args.command == "dump":
+            options = {"target": args.target, "sms": args.sms}
+            print(dump(args.model, args.batch, args.context, options, args.format, args.sm), flush=True)
+            return 0
+        rows = bench.measure(args.models, args.batch, inductor=not args.no_inductor)
+        print(bench.table(rows), flush=True)
+        return 0 if all(row.accurate for row in rows) else 1
+    except (UsageError, CompileError, LaunchError) as error:
+        print(f"vdc: {error}", file=sys.stderr)
+        return 1
+    except BrokenPipeError:  # `vdc dump ... | head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 0
