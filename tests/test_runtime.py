@@ -74,20 +74,25 @@ def test_a_bad_index_is_reported_and_nothing_is_written(device):
     assert cache.sum(1).tolist() == [0, 0, 0, 8]
 
 
-def test_a_lost_signal_is_a_report_and_not_a_hang(device, monkeypatch):
+@pytest.mark.parametrize(("polled_bytes", "awaited"), [(0, "signal"), (1 << 16, "another SM's data")])
+def test_a_lost_store_is_a_report_and_not_a_hang(device, monkeypatch, polled_bytes, awaited):
     plan = passes.plan
 
-    def lose_signal(graph, target):
+    def lose_store(graph, target):
         fused, schedule = plan(graph, target)
-        return fused, replace(schedule, ops=tuple(replace(op, signal=None) if op.signal == 0 else op for op in schedule.ops))
+        lost = next(op for op in schedule.ops if op.kind == "store")
+        ops = tuple(replace(op, sms=op.sms[1:], parts=op.parts[1:]) if op is lost else op for op in schedule.ops)
+        return fused, replace(schedule, ops=ops)
 
     model = nn.Sequential(*(nn.Linear(2048, 2048) for _ in range(4))).to(device)  # more weights than the rings hold
     x = torch.randn(1, 2048, device=device)
     with monkeypatch.context() as patch:
-        patch.setattr(passes, "plan", lose_signal)
+        patch.setattr(passes, "plan", lose_store)
+        patch.setattr(passes.hand_over, "_MAX_POLLED_BYTES", polled_bytes)
         patch.setattr(launcher, "_MIN_DEADLINE_US", 2e5)
         broken = compiled(model, device)
-        assert "gave up waiting for signal" in fault_of(lambda: broken(x), device)
+        message = fault_of(lambda: broken(x), device)
+        assert f"gave up waiting for {awaited}" in message
     torch._dynamo.reset()
     torch.testing.assert_close(compiled(model, device)(x), model(x))
 

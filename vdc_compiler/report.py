@@ -10,6 +10,7 @@ import torch
 from .frontend.capture import AtenGraph, Boxed, capture
 from .frontend.partition import Fallback
 from .ir import printer
+from .ir.effects import hand_overs
 from .passes.cost import loaded_bytes
 from .runtime.executable import Executable
 from .runtime.launcher import Launcher
@@ -76,10 +77,11 @@ def _schedule(plan: Plan) -> dict[str, Any]:
                 "sm_count": len(op.sms),
                 "waits": [{"signal": wait.signal, "count": wait.count} for wait in op.waits],
                 "signal": op.signal,
+                "after": list(sources),
                 "op": op.origin.op,
                 "line": op.origin.line,
             }
-            for op in schedule.ops
+            for op, sources in zip(schedule.ops, hand_overs(schedule), strict=True)
         ],
     }
 

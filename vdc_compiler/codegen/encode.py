@@ -1,6 +1,6 @@
 """Encodes a schedule. Buffers become operands, so routines that differ only in them (one layer from the next) merge."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import asdict, replace
 from typing import Any
 
@@ -26,7 +26,7 @@ def encode(schedule: Schedule) -> Program:
         if isinstance(op.routine, LoadRoutine):
             fields, operands = _load_fields(op.routine)
         else:
-            routine, operands = _abstracted(op.routine)
+            routine, operands = _abstracted(op.routine, schedule.polled)
             opcode = Opcode.RUN + routines.setdefault(routine, len(routines))
             fields = {"opcode": opcode, "step": op.step, "signal": NO_SIGNAL if op.signal is None else op.signal}
         fields["operands"] = [memory.operand(buffer) for buffer in operands]
@@ -57,6 +57,8 @@ class _Memory:
         for op in schedule.ops:
             if isinstance(op.routine, Attend):
                 self.operand(op.routine.tickets)
+        for buffer in sorted(schedule.polled, key=str):
+            self.operand(buffer)
         self.reset_bytes = self.scratch_bytes
 
     def operand(self, buffer: Buffer) -> int:
@@ -95,12 +97,12 @@ def _load_fields(routine: LoadRoutine) -> tuple[Fields, list[Buffer]]:
     return fields, [routine.key.buffer, routine.value.buffer, routine.span]
 
 
-def _abstracted(routine: ComputeRoutine) -> tuple[ComputeRoutine, list[Buffer]]:
+def _abstracted(routine: ComputeRoutine, polled: Collection[Buffer]) -> tuple[ComputeRoutine, list[Buffer]]:
     """The routine with each buffer named after its operand's number, and the buffers in that order."""
     numbered: dict[Buffer, Buffer] = {}
 
     def operand(buffer: Buffer) -> Buffer:
-        return numbered.setdefault(buffer, replace(buffer, name=str(len(numbered))))
+        return numbered.setdefault(buffer, replace(buffer, name=str(len(numbered)), polled=buffer in polled))
 
     def rule(expr: Expr) -> Read | None:
         if isinstance(expr, Read) and isinstance(expr.source, Buffer):

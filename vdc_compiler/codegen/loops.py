@@ -58,7 +58,7 @@ def _map(loop: Loop, widest: int, first: int) -> tuple[list[str], int]:
     body = _body(loop, lanes[0], [substitute(loop.value, lane) for lane in lanes])
     count, item_type = _counter(items)
     unroll = _unroll(ceil_div(items, COMPUTE_THREADS), body)
-    call = f"map<{count}, {first}, {unroll}>(engine, {pointer(loop.target)}, [&]({item_type} item)"
+    call = f"map<{count}, {first}, {unroll}>(engine, {_target(loop)}, [&]({item_type} item, bool& early)"
     return _call(call, loop, width, body), items
 
 
@@ -73,8 +73,12 @@ def _reduce(loop: Loop, reduce: Reduce, first: int) -> tuple[list[str], int]:
     shape = f"{count}, {term.extent}, {lanes}, {first}, {_unroll(ceil_div(term.extent, lanes), body)}"
     fold = f"[]({c_type} a, {c_type} b) -> {c_type} {{ return {operation(reduce.op, 'a', 'b')}; }}"
     start = literal(neutral(reduce.op, reduce.dtype))
-    call = f"reduce<{shape}>(engine, {pointer(loop.target)}, {start}, {fold}, [&]({item_type} item, int term)"
+    call = f"reduce<{shape}>(engine, {_target(loop)}, {start}, {fold}, [&]({item_type} item, int term, bool& early)"
     return _call(call, loop, 1, body), loop.points * lanes
+
+
+def _target(loop: Loop) -> str:
+    return f"Polled<{C_TYPES[loop.target.dtype]}>{{{pointer(loop.target)}}}" if loop.target.polled else pointer(loop.target)
 
 
 def _counter(items: int) -> tuple[str, str]:

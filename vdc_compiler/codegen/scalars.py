@@ -106,16 +106,17 @@ class Block:
     def _read(self, read: Read, present: set[Read]) -> str:
         """Read the widest aligned pack that holds this element and none that is not wanted."""
         source, offset = read.source, read.offset
-        for width in (8, 4, 2) if source.aligned else ():
+        for width in (8, 4, 2, 1) if source.aligned else (1,):
             lane = offset.constant % width
-            if is_multiple(offset - lane, width):
-                pack = [Read(source, offset + (other - lane)) for other in range(width)]
-                if present.issuperset(pack):
-                    if pack[0] not in self._packs:
-                        address = f"{pointer(source)} + ({self._name(pack[0].offset)})"
-                        self._packs[pack[0]] = self._define("auto", f"read<{width}>({address})")
-                    return f"{self._packs[pack[0]]}.at[{lane}]"
-        return self._define(C_TYPES[read.dtype], f"{pointer(source)}[{self._name(offset)}]")
+            pack = (Read(source, offset + (other - lane)) for other in range(width))
+            if is_multiple(offset - lane, width) and present.issuperset(pack):
+                break
+        first = Read(source, offset - lane)
+        if first not in self._packs:
+            address = f"{pointer(source)} + ({self._name(first.offset)})"
+            code = f"poll<{width}>({address}, early)" if source.polled else f"read<{width}>({address})"
+            self._packs[first] = self._define("auto", code)
+        return f"{self._packs[first]}.at[{lane}]"
 
 
 def is_multiple(index: Index, unit: int) -> bool:

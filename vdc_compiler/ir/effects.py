@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 
-from .expr import substitute
-from .index import Index, Var, fixed
+import torch
+
+from .expr import substitute, walk
+from .index import Checked, Index, Var, fixed
 from .routines import PART, STEP, Attend, LoadKeys, LoadWeights, Loops, Multiply, Routine, tiling
-from .scalar import Buffer, Local, reads
-from .schedule import MicroOp
+from .scalar import HALF_TYPES, Buffer, Local, buffers, reads
+from .schedule import MicroOp, Schedule, Wait
 
 
 @dataclass(frozen=True)
@@ -37,22 +40,32 @@ def intersect(a: range, b: range) -> bool:
     return max(a.start, b.start) < min(a.stop, b.stop)
 
 
-def accesses(op: MicroOp) -> Iterator[Access]:
+def accesses(op: MicroOp) -> tuple[Access, ...]:
     """The global memory that all of an op's SMs touch together."""
-    match op.routine:
+    return _distinct_accesses(op.routine, op.parts, op.step)
+
+
+@lru_cache(maxsize=1 << 13)  # every pass from placing on asks
+def _distinct_accesses(routine: Routine, parts: range, step: int) -> tuple[Access, ...]:
+    return tuple(dict.fromkeys(_accesses(routine, parts, step)))
+
+
+def _accesses(routine: Routine, parts: range, step: int) -> Iterator[Access]:
+    own = {PART: Var(PART, len(parts)) + parts.start, STEP: fixed(step)}
+    match routine:
         case Loops(loops):
             for loop in loops:
                 for read in reads(*loop.exprs):
                     if isinstance(read.source, Buffer):
-                        yield Access(_region(read.source, read.offset, op), writes=False)
+                        yield Access(_region(read.source, read.offset, own), writes=False)
                 if isinstance(loop.target, Buffer):
-                    yield Access(_region(loop.target, loop.offset, op), writes=True)
+                    yield Access(_region(loop.target, loop.offset, own), writes=True)
         case LoadWeights(weight=weight):
             yield _whole(weight.buffer)
         case LoadKeys(key=key, value=value, span=span):
             yield from map(_whole, (key.buffer, value.buffer, span))
         case Attend() as attend:
-            yield Access(Region(attend.result, _attended(attend, op.parts)), writes=True)
+            yield Access(Region(attend.result, _attended(attend, parts)), writes=True)
             if attend.mask:
                 yield _whole(attend.mask.buffer)
 
@@ -61,8 +74,7 @@ def _whole(buffer: Buffer) -> Access:
     return Access(Region(buffer, range(buffer.size)), writes=False)
 
 
-def _region(buffer: Buffer, offset: Index, op: MicroOp) -> Region:
-    own = {PART: Var(PART, len(op.parts)) + op.parts.start, STEP: fixed(op.step)}
+def _region(buffer: Buffer, offset: Index, own: Mapping[str, Index]) -> Region:
     offset = substitute(offset, {var: own[var.name] for var in offset.free if var.name in own})
     pitch = max((abs(factor) for _, factor in offset.terms), default=1)
     (low, high), (left, right) = offset.bounds, (offset % pitch).bounds
@@ -77,6 +89,22 @@ def _attended(attend: Attend, parts: range) -> range:
         return (head * head_rows + row_block * attend.rows) * blocks.row_bytes // attend.result.dtype.itemsize
 
     return range(start(parts[0] // blocks.splits), start(parts[-1] // blocks.splits + 1))
+
+
+def pollable(ops: Sequence[MicroOp]) -> set[Buffer]:
+    """Buffers of floats that one stage writes and only generated code reads, never to compute an address."""
+    writers: dict[Buffer, set[int]] = defaultdict(set)
+    barred: set[Buffer] = set()
+    for op in ops:
+        for access in accesses(op):
+            if access.writes:
+                writers[access.region.buffer].add(op.stage)
+            elif not isinstance(op.routine, Loops):
+                barred.add(access.region.buffer)
+        for loop in op.routine.loops if isinstance(op.routine, Loops) else ():
+            barred.update(buffers(*(expr for expr in walk(*loop.exprs) if isinstance(expr, Checked))))
+    floats = (*HALF_TYPES, torch.float32)
+    return {buffer for buffer, stages in writers.items() if len(stages) == 1 and buffer.dtype in floats} - barred
 
 
 def arena_use(routine: Routine) -> tuple[set[Local], set[Local]]:
@@ -106,9 +134,10 @@ class Conflict:
 
     earlier: int
     buffer: Buffer
+    polls: bool  # the later op sees to that itself, by waiting for the data
 
 
-def conflicts(ops: Sequence[MicroOp]) -> list[list[Conflict]]:
+def conflicts(ops: Sequence[MicroOp], polled: Collection[Buffer]) -> list[list[Conflict]]:
     """For each op, the earlier ops that touch the same memory where either writes, latest first.
 
     A load is known to be over only when its tiles are used, so its consumer stands in for it.
@@ -117,9 +146,9 @@ def conflicts(ops: Sequence[MicroOp]) -> list[list[Conflict]]:
     history: dict[Buffer, list[tuple[int, Access]]] = defaultdict(list)
     result = []
     for index, op in enumerate(ops):
-        own = list(dict.fromkeys(accesses(op)))
+        own = accesses(op)
         found = dict.fromkeys(
-            Conflict(earlier, access.region.buffer)
+            Conflict(earlier, access.region.buffer, polls=not access.writes and access.region.buffer in polled)
             for access in own
             for earlier, other in history[access.region.buffer]
             if (access.writes or other.writes) and access.region.overlaps(other.region)
@@ -128,3 +157,12 @@ def conflicts(ops: Sequence[MicroOp]) -> list[list[Conflict]]:
         for access in own:
             history[access.region.buffer].append((consumer.get(index, index), access))
     return result
+
+
+def hand_overs(schedule: Schedule) -> list[dict[int, Wait | None]]:
+    """For each op, those that it waits for: through a signal, or else by polling their data."""
+    raisers = {op.signal: index for index, op in enumerate(schedule.ops)}
+    return [
+        {conflict.earlier: None for conflict in own if conflict.polls} | {raisers[wait.signal]: wait for wait in op.waits}
+        for op, own in zip(schedule.ops, conflicts(schedule.ops, schedule.polled), strict=True)
+    ]

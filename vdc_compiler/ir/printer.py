@@ -1,15 +1,15 @@
 """Each level of the IR as stable text."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping
 
-from .effects import accesses
+from .effects import accesses, hand_overs
 from .expr import Expr, walk
 from .graph import Attention, Graph, Map, Node, Product
 from .index import ceil_div
 from .routines import Attend, LoadKeys, LoadWeights, Loop, Multiply, Panel, tiling
 from .scalar import Apply, Buffer, Cast, Reduce, type_name
-from .schedule import Engine, MicroOp, Schedule
+from .schedule import Engine, MicroOp, Schedule, Wait
 from .stages import Fused, MapStage, ProductStage
 from .target import PIECES
 
@@ -86,28 +86,25 @@ def summary(op: MicroOp) -> str:
     return ", ".join(targets) + (f" from {', '.join(sources)}" if sources else "")
 
 
-def _line(index: int, op: MicroOp, raisers: dict[int | None, int], detail: str) -> str:
-    waits = "".join(f"; after #{raisers[wait.signal]} (s{wait.signal} = {wait.count})" for wait in op.waits)
+def _line(index: int, op: MicroOp, sources: Mapping[int, Wait | None], detail: str) -> str:
+    ways = (f"#{source} ({f's{wait.signal} = {wait.count}' if wait else 'polled'})" for source, wait in sources.items())
+    waits = f"; after {', '.join(ways)}" if sources else ""
     signal = "" if op.signal is None else f"; raises s{op.signal}"
     return f"#{index:<5} stage {op.stage:<4} {op.kind:<8} {summary(op)}{detail}{waits}{signal}"
 
 
-def _raisers(ops: Sequence[MicroOp]) -> dict[int | None, int]:
-    return {op.signal: index for index, op in enumerate(ops)}
-
-
 def schedule(schedule: Schedule) -> str:
-    raisers = _raisers(schedule.ops)
+    sources = hand_overs(schedule)
     lines = [str(schedule.target), str(schedule.ring)]
     for index, op in enumerate(schedule.ops):
-        lines.append(_line(index, op, raisers, f"; parts {_range(op.parts)} on SMs {_range(op.sms)}"))
+        lines.append(_line(index, op, sources[index], f"; parts {_range(op.parts)} on SMs {_range(op.sms)}"))
         lines += [f"         {_loop(loop)}" for loop in getattr(op.routine, "loops", ())]
     return "\n".join([*lines, ""])
 
 
 def stream(schedule: Schedule, engine: Engine, sm: int) -> Iterator[str]:
     """One SM's view. Slots are numbered as if every key were live: the real count is known only on the device."""
-    raisers, tiles = _raisers(schedule.ops), 0
+    sources, tiles = hand_overs(schedule), 0
     for index, op in enumerate(schedule.ops):
         if op.engine != engine or sm not in op.sms:
             continue
@@ -119,4 +116,4 @@ def stream(schedule: Schedule, engine: Engine, sm: int) -> Iterator[str]:
                 count = 2 * ceil_div(len(cut.keys_of(part, 0, cut.keys)[0]), cut.block_keys)
             detail = f"; {'' if isinstance(cut, Panel) else 'up to '}{count} tiles from slot {tiles % schedule.ring.slots}"
             tiles += count
-        yield _line(index, op, raisers, detail)
+        yield _line(index, op, sources[index], detail)

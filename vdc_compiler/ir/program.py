@@ -44,8 +44,9 @@ class Cause(IntEnum):
     NONE = 0
     BAD_INDEX = 1
     SIGNAL_TIMEOUT = 2
-    SLOT_TIMEOUT = 3
-    QUEUE_TIMEOUT = 4
+    DATA_TIMEOUT = 3
+    SLOT_TIMEOUT = 4
+    QUEUE_TIMEOUT = 5
 
 
 @dataclass(frozen=True)

@@ -40,6 +40,7 @@ class Buffer:
     dtype: torch.dtype
     size: int
     aligned: bool = True  # to 16 bytes, as vector loads and bulk copies need
+    polled: bool = False  # set on a program's operands; see `Schedule.polled`
 
     @property
     def size_bytes(self) -> int:
@@ -57,6 +58,7 @@ class Local:
     dtype: torch.dtype
     size: int
     aligned = True
+    polled = False
 
     @property
     def stop_bytes(self) -> int:

@@ -72,6 +72,7 @@ class Schedule:
     outputs: tuple[Buffer, ...]
     ops: tuple[MicroOp, ...]
     ring: Ring
+    polled: frozenset[Buffer]  # all ones until written, so that a reader can wait for the data and needs no signal
 
     @property
     def sms(self) -> int:

@@ -11,12 +11,15 @@ from itertools import zip_longest
 import networkx as nx
 
 from .clocks import Clocks
-from .effects import accesses, arena_use, conflicts, consumers, intersect
+from .effects import Conflict, accesses, arena_use, conflicts, consumers, intersect, pollable
 from .errors import ScheduleError
 from .routines import PART, Blocks, Loops, Panel, tiling
 from .scalar import Buffer, Local, reads
 from .schedule import MicroOp, Schedule
 from .target import MAX_SLOTS, PIECE_BYTES
+
+Raisers = dict[int, list[int]]
+"""For each signal, the ops that raise it."""
 
 
 def verified(schedule: Schedule) -> Schedule:
@@ -25,7 +28,8 @@ def verified(schedule: Schedule) -> Schedule:
     _check_arena(schedule)
     _check_definitions(schedule)
     raisers = _check_signals(schedule)
-    _check_races(schedule, raisers, _wait_order(schedule, raisers))
+    conflicts_of = conflicts(schedule.ops, schedule.polled)
+    _check_races(schedule, raisers, conflicts_of, _wait_order(schedule, raisers, conflicts_of))
     return schedule
 
 
@@ -84,13 +88,15 @@ def _check_arena(schedule: Schedule) -> None:
 def _check_definitions(schedule: Schedule) -> None:
     defined = set(schedule.inputs)
     for index, op in enumerate(schedule.ops):
-        own = list(accesses(op))
+        own = accesses(op)
         for access in own:
             if not access.writes and access.region.buffer not in defined:
                 raise _refuse("race", index, op, f"reads {access.region.buffer} before anything writes it")
         defined.update(access.region.buffer for access in own if access.writes)
         if isinstance(op.routine, Loops):
             _check_own_stores(index, op, op.routine)
+    for buffer in schedule.polled - (pollable(schedule.ops) - {*schedule.inputs, *schedule.outputs}):
+        raise ScheduleError(f"race: {buffer} is polled, but all ones in it need not mean that it is unwritten")
     for output in set(schedule.outputs) - defined:
         raise ScheduleError(f"race: nothing writes the output {output}")
 
@@ -108,8 +114,8 @@ def _check_own_stores(index: int, op: MicroOp, routine: Loops) -> None:
                     raise _refuse("race", index, op, f"reads elements of {store.target} that it also writes")
 
 
-def _check_signals(schedule: Schedule) -> dict[int, list[int]]:
-    raisers: dict[int, list[int]] = defaultdict(list)
+def _check_signals(schedule: Schedule) -> Raisers:
+    raisers: Raisers = defaultdict(list)
     for index, op in enumerate(schedule.ops):
         if op.signal is not None:
             if op.engine == "load":
@@ -124,8 +130,8 @@ def _check_signals(schedule: Schedule) -> dict[int, list[int]]:
     return raisers
 
 
-def _wait_order(schedule: Schedule, raisers: dict[int, list[int]]) -> list[int]:
-    """The ops in an order that respects every stream, signal and ring."""
+def _wait_order(schedule: Schedule, raisers: Raisers, conflicts_of: list[list[Conflict]]) -> list[int]:
+    """The ops in an order that respects every stream, signal, poll and ring."""
     graph = nx.DiGraph(consumers(schedule.ops).items())
     last: dict[str, list[int | None]] = defaultdict(lambda: [None] * schedule.sms)
     for index, op in enumerate(schedule.ops):
@@ -134,6 +140,7 @@ def _wait_order(schedule: Schedule, raisers: dict[int, list[int]]) -> list[int]:
         graph.add_edges_from((before, index) for before in set(last[op.engine][on_sms]) - {None})
         last[op.engine][on_sms] = [index] * len(op.sms)
         graph.add_edges_from((raiser, index) for wait in op.waits for raiser in raisers[wait.signal])
+        graph.add_edges_from((conflict.earlier, index) for conflict in conflicts_of[index] if conflict.polls)
     try:
         return list(nx.topological_sort(graph))
     except nx.NetworkXUnfeasible:
@@ -141,16 +148,15 @@ def _wait_order(schedule: Schedule, raisers: dict[int, list[int]]) -> list[int]:
         raise _refuse("wait cycle", cycle[0], schedule.ops[cycle[0]], f"waits for itself through {cycle}") from None
 
 
-def _check_races(schedule: Schedule, raisers: dict[int, list[int]], order: list[int]) -> None:
+def _check_races(schedule: Schedule, raisers: Raisers, conflicts_of: list[list[Conflict]], order: list[int]) -> None:
     ops, clocks = schedule.ops, Clocks(schedule.sms)
-    conflicts_of = conflicts(ops)
     for index in order:
         op = ops[index]
         for wait in op.waits:
             for raiser in raisers[wait.signal]:
                 clocks.observe(op, raiser)
         for conflict in conflicts_of[index]:
-            if not clocks.follows(op, conflict.earlier, ops[conflict.earlier]):
+            if not conflict.polls and not clocks.follows(op, conflict.earlier, ops[conflict.earlier]):
                 problem = f"and micro-op {conflict.earlier} touch {conflict.buffer} in no fixed order"
                 raise _refuse("race", index, op, problem)
         clocks.finish(op, index)

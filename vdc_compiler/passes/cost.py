@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ..ir.effects import hand_overs
 from ..ir.index import ceil_div
 from ..ir.routines import Attend, LoadKeys, LoadWeights, Loops, Multiply
 from ..ir.scalar import buffers
@@ -12,6 +13,7 @@ from ..ir.target import PIECE_BYTES, PIECES, Target
 
 LAUNCH_US = 5.0
 HOP_US = 1.2  # from the last store of a producer until its consumers have seen the signal
+_POLL_US = 0.4
 _DISPATCH_US = 0.15
 _L2_READ_US = 0.6
 _ELEMENTS_PER_US = 16_000  # of generated code, on one SM
@@ -53,16 +55,16 @@ def predict(schedule: Schedule) -> Prediction:
     lead_us = (ring.slots + ring.prefetch) * PIECES * PIECE_BYTES / target.sm_bytes_per_us
     free = {engine: np.full(schedule.sms, LAUNCH_US) for engine in ENGINES}
     hops = np.zeros(schedule.sms, int)
-    raised: dict[int | None, tuple[float, int]] = {}
-    for op in schedule.ops:
+    ends: list[tuple[float, int]] = []  # when each op is over, and after how many hops
+    for op, sources in zip(schedule.ops, hand_overs(schedule), strict=True):
         sms = slice(op.sms.start, op.sms.stop)
-        ready = max((raised[wait.signal][0] for wait in op.waits), default=0.0)
+        ready = max((ends[source][0] + (HOP_US if wait else _POLL_US) for source, wait in sources.items()), default=0.0)
         start = np.maximum(free[op.engine][sms], ready)
         if op.engine == "load":  # it runs ahead of its consumer by as much as the ring and L2 hold
             start = np.maximum(start, free["compute"][sms] - lead_us)
         free[op.engine][sms] = start + duration_us(op, target)
         if isinstance(op.routine, Multiply | Attend):
             free["compute"][sms] = np.maximum(free["compute"][sms], free["load"][sms])
-        hops[sms] = np.maximum(hops[sms], max((raised[wait.signal][1] for wait in op.waits), default=0))
-        raised[op.signal] = float(free[op.engine][sms].max()) + HOP_US, int(hops[sms].max()) + 1
+        hops[sms] = np.maximum(hops[sms], max((ends[source][1] + 1 for source in sources), default=0))
+        ends.append((float(free[op.engine][sms].max()), int(hops[sms].max())))
     return Prediction(float(free["compute"].max()), int(hops.max()))

@@ -81,7 +81,7 @@ def _chunking(x: View, rows: int, target: Target) -> tuple[int, int]:
 def _cut_branch(x: View, branch: Branch, rows: int, share: int, awaited: Collection[Buffer], target: Target) -> Script:
     (all_rows, depth), itemsize = x.shape, x.dtype.itemsize
     grid = ceil_div(all_rows, rows), ceil_div(branch.columns, share)
-    script = Script(prod(grid), awaited, early_bytes=target.smem_bytes // 20)
+    script = Script(prod(grid), awaited, spare_bytes=target.smem_bytes // 13)
     row_block, column_block = unflatten(Var(PART, script.parts) + 0, grid)
     chunk_bytes, piece_bytes = _chunking(x, rows, target)
     chunk, pitch = chunk_bytes // itemsize, (round_up(chunk_bytes, 128) + 64) // itemsize  # no bank conflicts
@@ -128,7 +128,7 @@ def cut_attention(stage: Attention, awaited: Collection[Buffer], target: Target)
     splits = max(min(target.sms // units, ceil_div(keys, _SPLIT_BLOCKS * PIECES * piece_keys)), 1)
     blocks = Blocks(heads, row_blocks, splits, keys, row_bytes, piece_keys, _SPLIT_BLOCKS)
 
-    script = Script(units * splits, awaited, early_bytes=target.smem_bytes // 20)
+    script = Script(units * splits, awaited, spare_bytes=target.smem_bytes // 13)
     request, head, row_block, _ = unflatten(Var(PART, script.parts) + 0, (batch, heads, row_blocks, splits))
     loops: list[Loop] = []
 

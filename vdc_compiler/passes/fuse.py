@@ -44,7 +44,7 @@ def fuse(graph: Graph) -> Fused:
     stages += _map_stages([node for node in nodes if isinstance(node, Map) and node.result not in settled], inliner)
     position = {node.result: position for position, node in enumerate(nodes)}
     in_graph_order = sorted(stages, key=lambda stage: position[results(stage)[0]])
-    return Fused(graph.inputs, (*_by_depth(in_graph_order), *writes), graph.outputs)
+    return Fused(graph.inputs, _with_writes(_by_depth(in_graph_order), writes), graph.outputs)
 
 
 def _live(nodes: Sequence[Node], needed: set[Buffer]) -> list[Node]:
@@ -109,6 +109,16 @@ def _by_depth(stages: Sequence[Stage]) -> list[Stage]:
         order.add_edges_from((w, index) for source in buffers(*stage.exprs) for w in writers.get(source, ()) if w != index)
         order.add_edges_from((w, index) for buffer in results(stage) for w in writers[buffer] if w < index)
     return [stages[index] for generation in nx.topological_generations(order) for index in sorted(generation)]
+
+
+def _with_writes(stages: Sequence[Stage], writes: Sequence[MapStage]) -> tuple[Stage, ...]:
+    """Writes go last, or just before the last product: its weights stream in meanwhile, which hides their latency."""
+    last = max((index for index, stage in enumerate(stages) if isinstance(stage, ProductStage)), default=len(stages))
+    written = {buffer for write in writes for buffer in results(write)}
+    needed = {buffer for write in writes for buffer in buffers(*write.exprs)}
+    if any(written.intersection(buffers(*late.exprs)) or needed.intersection(results(late)) for late in stages[last:]):
+        last = len(stages)
+    return (*stages[:last], *writes, *stages[last:])
 
 
 def _ordered_writes(writes: Sequence[MapStage]) -> list[MapStage]:

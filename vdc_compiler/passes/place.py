@@ -23,7 +23,7 @@ def place(rounds: Sequence[Round], target: Target) -> tuple[MicroOp, ...]:
         first = int(np.lexsort((windows.sum(axis=1), windows.max(axis=1)))[0])
         for op in ops:
             op = replace(op, sms=range(first + op.sms.start, first + op.sms.stop))
-            own, sms = list(accesses(op)), slice(op.sms.start, op.sms.stop)
+            own, sms = accesses(op), slice(op.sms.start, op.sms.stop)
             inputs_us = max((ready_us.get(a.region.buffer, 0.0) for a in own if not a.writes), default=0.0)
             free_us[sms] = np.maximum(free_us[sms], inputs_us) + duration_us(op, target)
             ready_us.update((a.region.buffer, free_us[sms].max() + HOP_US) for a in own if a.writes)

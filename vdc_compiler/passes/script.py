@@ -27,11 +27,12 @@ class Script:
 
     parts: int
     awaited: Collection[Buffer] = ()
-    early_bytes: int = 0  # of the arena, for values that are fetched early
+    spare_bytes: int = 0  # of the arena, for copies that only save time
     _steps: list[tuple[Routine, int]] = field(default_factory=list)
     _early: list[Loop] = field(default_factory=list)
     _pending: list[Loop] = field(default_factory=list)
     _hoisted: dict[Scalar, Scalar] = field(default_factory=dict)
+    _copies: dict[Buffer | Local, Buffer | Local] = field(default_factory=dict)
     _used_bytes: int = 0
 
     @property
@@ -58,7 +59,7 @@ class Script:
             if isinstance(loop.target, Local) and self._is_early(loop.value):
                 self._early.append(loop)
             else:
-                finals.append(self._without_reductions(replace(loop, value=self._fetch_early(loop.value, loop.guards))))
+                finals.append(self._without_reductions(replace(loop, value=self._fetch_once(self._fetch_early(loop.value, loop.guards)))))
         depths: dict[object, int] = {}
         for loop in self._pending:
             depths[loop.target] = 1 + max((depths.get(read.source, 0) for read in reads(*loop.exprs)), default=0)
@@ -88,10 +89,22 @@ class Script:
             widens = isinstance(expr, Cast) and expr.dtype.itemsize > expr.value.dtype.itemsize
             if expr not in self._hoisted and not widens and self._is_early(expr):
                 size_bytes = prod(var.extent for var in _loop_vars(expr.free)) * expr.dtype.itemsize
-                if size_bytes <= self.early_bytes:
-                    self.early_bytes -= size_bytes
+                if size_bytes <= self.spare_bytes:
+                    self.spare_bytes -= size_bytes
                     self._hoisted[expr] = self._hoist(expr, guards, self._early)
             return self._hoisted.get(expr, expr if isinstance(expr, Read | Reduce | Index) else None)
+
+        return rewrite(value, rule)
+
+    def _fetch_once(self, value: Scalar) -> Scalar:
+        """Copy a small awaited buffer into the arena if a reduction reads it: whatever uses the result reads it again."""
+        for source in buffers(*(expr for expr in walk(value) if isinstance(expr, Reduce))):
+            if source in self.awaited and source not in self._copies and source.size_bytes <= self.spare_bytes:
+                self.spare_bytes -= source.size_bytes
+                self._copies[source] = self._hoist(Read(source, Var("element", source.size) + 0), (), self._pending).source
+
+        def rule(expr: Expr) -> Read | None:
+            return Read(self._copies[expr.source], expr.offset) if isinstance(expr, Read) and expr.source in self._copies else None
 
         return rewrite(value, rule)
 

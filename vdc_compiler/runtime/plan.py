@@ -44,6 +44,7 @@ class Plan:
         what = {
             Cause.BAD_INDEX: f"met the index {fault.detail}, which is out of range",
             Cause.SIGNAL_TIMEOUT: f"gave up waiting for signal {fault.detail}",
+            Cause.DATA_TIMEOUT: "gave up waiting for another SM's data",
             Cause.SLOT_TIMEOUT: "gave up waiting for a slot of the ring",
             Cause.QUEUE_TIMEOUT: "gave up waiting for its next instruction",
         }[fault.cause]

@@ -1,6 +1,7 @@
 """The compute engine: what each template means."""
 
-from collections.abc import Generator
+from collections.abc import Callable, Generator
+from functools import partial
 from math import inf
 from types import SimpleNamespace
 
@@ -14,7 +15,7 @@ from ..ir.scalar import Buffer, Local
 from ..ir.target import KEY_PITCH_BYTES, PIECES, WEIGHT_PITCH_BYTES
 from .engine import StreamEngine
 from .evaluate import Elements, run_loop
-from .state import POISON, Steps, Until
+from .state import POISON, Early, Steps, Until, publishable
 
 _GO_ON = Until(lambda: True)
 
@@ -31,7 +32,7 @@ class ComputeEngine(StreamEngine):
         routine = self.program.routines[instruction.opcode - Opcode.RUN]
         if isinstance(routine, Loops):
             for loop in routine.loops:
-                run_loop(loop, {PART: part, STEP: instruction.step}, elements)
+                yield from _when_written(partial(run_loop, loop, {PART: part, STEP: instruction.step}, elements))
         elif isinstance(routine, Multiply):
             yield from self._multiply(routine, part)
         else:
@@ -71,7 +72,7 @@ class ComputeEngine(StreamEngine):
             positions, *fresh = map(self.sm.local, routine.fresh)
             for token, position in enumerate(positions.tolist()):
                 if position in keys:
-                    rows[:, position - keys.start] = torch.stack([own.view(-1, size)[token] for own in fresh])
+                    rows[:, position - keys.start] = torch.stack([new.view(-1, size)[token] for new in fresh])
         return rows[0].float(), rows[1].float()
 
     def _attend(self, routine: Attend, part: int, elements: Elements) -> Steps:
@@ -82,8 +83,8 @@ class ComputeEngine(StreamEngine):
         head, row_block = divmod(unit, blocks.row_blocks)
         rows = torch.arange(routine.group * routine.tokens)[row_block * routine.rows :][: routine.rows]
         size = blocks.row_bytes // routine.query.dtype.itemsize
-        partial = torch.zeros(len(rows), size + 2)  # the sums, the greatest score, the total weight
-        partial[:, size] = -inf
+        own = torch.zeros(len(rows), size + 2)  # the sums, the greatest score, the total weight
+        own[:, size] = -inf
         if keys:
             key, value = yield from self._pop_rows(routine, keys)
             query = self.sm.local(routine.query).view(routine.rows, -1)[: len(rows), :size]
@@ -92,13 +93,13 @@ class ComputeEngine(StreamEngine):
             top = scores.amax(dim=1, keepdim=True)
             weights = _weights(scores, top)
             value = torch.where((bias == -inf).all(dim=0)[:, None], 0, value)
-            partial = torch.cat([weights.to(query.dtype).float() @ value, top, weights.sum(dim=1, keepdim=True)], dim=1)
+            own = torch.cat([weights.to(query.dtype).float() @ value, top, weights.sum(dim=1, keepdim=True)], dim=1)
 
-        partials = partial[None]
+        partials = own[None]
         if live_splits > 1:
             partials = elements(routine.partials).view(-1, blocks.splits, routine.rows, size + 4)
             partials = partials[unit, :live_splits, : len(rows), : size + 2]
-            partials[split] = partial
+            partials[split] = own
             yield _GO_ON
             tickets = elements(routine.tickets)
             tickets[unit] += 1
@@ -107,7 +108,15 @@ class ComputeEngine(StreamEngine):
         tops = partials[:, :, size, None]
         merged = (partials * _weights(tops, tops.amax(dim=0))).sum(dim=0)
         result = torch.where(merged[:, -1:] == 0, 0, merged[:, :size] / merged[:, -1:]).to(routine.result.dtype)
-        elements(routine.result).view(-1, routine.group * routine.tokens, size)[head, rows] = result
+        elements(routine.result).view(-1, routine.group * routine.tokens, size)[head, rows] = publishable(result)
+
+
+def _when_written(run: Callable[[], None]) -> Steps:
+    while True:
+        try:
+            return run()
+        except Early as early:
+            yield early.args[0]
 
 
 def _weights(scores: Tensor, top: Tensor) -> Tensor:

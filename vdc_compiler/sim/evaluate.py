@@ -1,6 +1,7 @@
 """Runs a loop of scalar code at all of its points at once."""
 
 from collections.abc import Callable, Mapping
+from operator import getitem
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ from ..ir.expr import Expr, walk
 from ..ir.index import Affine, Checked, Quotient, Remainder, Var
 from ..ir.routines import Loop
 from ..ir.scalar import Apply, Buffer, Cast, Const, Local, Position, Read, Reduce
-from .state import BadIndex
+from .state import BadIndex, poll, publishable
 
 Elements = Callable[[Buffer | Local], Tensor]
 
@@ -26,7 +27,7 @@ def run_loop(loop: Loop, scalars: Mapping[str, int], elements: Elements) -> None
         (index,) = _evaluate([guard.index], variables | points, elements)
         points = {name: values[(index < guard.limit).expand_as(values)].reshape(-1, 1) for name, values in points.items()}
     offset, value = torch.broadcast_tensors(*_evaluate([loop.offset, loop.value], variables | points, elements))
-    elements(loop.target)[_addresses(offset)] = value
+    elements(loop.target)[_addresses(offset)] = publishable(value) if loop.target.polled else value
 
 
 def _addresses(offset: Tensor) -> Tensor:
@@ -49,7 +50,7 @@ def _value(expr: Expr, args: list[Tensor], variables: Mapping[str, Tensor], elem
         case Cast(dtype=dtype):
             return args[0].to(dtype)
         case Read(source):
-            return elements(source)[_addresses(args[0])]
+            return (poll if source.polled else getitem)(elements(source), _addresses(args[0]))
         case Const(value, dtype):
             return torch.full((1, 1), value, dtype=dtype)
         case Var(name, extent):

@@ -54,6 +54,6 @@ def _advance(actor: _Actor, steps: int) -> None:
 
 
 def _deadlock(actors: Sequence[_Actor]) -> Fault:
-    """A missing signal stalls the rings behind it, so the earliest wait for one is the likeliest cause."""
+    """A lost hand-over stalls the rings behind it, so the earliest wait for one is the likeliest cause."""
     faults = [actor.fault(actor.until.cause, actor.until.detail) for actor in actors if actor.until]
-    return min(faults, key=lambda fault: (fault.cause != Cause.SIGNAL_TIMEOUT, fault.op))
+    return min(faults, key=lambda fault: (fault.cause > Cause.DATA_TIMEOUT, fault.op))

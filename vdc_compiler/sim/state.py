@@ -1,4 +1,4 @@
-"""The simulated machine's memory and barriers. Whatever has not been written holds all ones, a NaN in every type."""
+"""The simulated machine's memory and barriers. Whatever has not been written holds garbage."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -30,11 +30,34 @@ class BadIndex(Exception):
     pass
 
 
+class Early(Exception):
+    """A read of a polled buffer found elements unwritten. Its argument is what to wait for."""
+
+
+def _bits(values: Tensor) -> Tensor:
+    return values.view(torch.int16 if values.dtype.itemsize == 2 else torch.int32)
+
+
+def poll(elements: Tensor, offsets: Tensor) -> Tensor:
+    def written() -> bool:
+        return not (_bits(elements)[offsets] == -1).any()
+
+    if not written():
+        raise Early(Until(written, Cause.DATA_TIMEOUT))
+    return elements[offsets]
+
+
+def publishable(values: Tensor) -> Tensor:
+    """With another NaN in place of the one that means "unwritten"."""
+    return torch.where(_bits(values) == -1, -2, _bits(values)).view(values.dtype)
+
+
 class Memory:
     """Global memory, as bytes."""
 
     def __init__(self, program: Program, tensors: Sequence[Tensor]) -> None:
         self._scratch = torch.full((program.scratch_bytes,), POISON, dtype=torch.uint8, device="cpu")
+        self._scratch[program.reset_bytes :] = POISON - 1  # huge in every type, and no poll would wait on it
         self._pointers = [_bytes(tensor) for tensor in tensors]
         self.signals = self._scratch.numpy().view(np.int32)[SIGNAL_BYTES // 4 :: SIGNAL_BYTES // 4]
 

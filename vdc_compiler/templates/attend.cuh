@@ -179,7 +179,7 @@ template <class A> struct Attend {
   DEVICE void store(int row, int column, Pack<float, 2> sum, float total) const {
     const float scale = total == 0 ? 0.f : 1.f / total;
     T* to = result + (i64(head) * A::GROUP * A::TOKENS + first_row + row) * SIZE + column;
-    *reinterpret_cast<u32*>(to) = ptx::narrow_pair<T>(sum.at[0] * scale, sum.at[1] * scale);
+    write(Polled<T>{to}, Pack<T, 2>{cast<T>(sum.at[0] * scale), cast<T>(sum.at[1] * scale)});  // serves plain readers too
   }
 
   DEVICE void finish() const {

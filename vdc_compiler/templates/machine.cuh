@@ -1,6 +1,7 @@
 // What the engines of one SM share: barriers, rings, signals, and waits that cannot last for ever.
 #pragma once
 #include "layout.cuh"
+#include "pack.cuh"
 #include "scalar.cuh"
 
 constexpr int QUEUE_SLOTS = 6;
@@ -64,6 +65,13 @@ __device__ __noinline__ void report(const Launch& launch, Cause cause, bool load
   mailbox.cause = cause;
 }
 
+// For a wait that has gone on unusually long. A lost hand-over stalls every ring behind it, so those wait longer, and the
+// report names the cause.
+__device__ __noinline__ bool give_up(const Launch& launch, i64 waited, Cause cause, bool loading, u32 op, u32 detail) {
+  if (waited > launch.deadline_cycles * (cause <= DATA_TIMEOUT ? 1 : 2)) report(launch, cause, loading, op, detail);
+  return ptx::load_acquire(stop_word(launch)) == 0;
+}
+
 // Each thread of an engine has one. Once it has failed, its waits fall through and its engine winds down.
 struct Engine {
   const Launch& launch;
@@ -72,15 +80,11 @@ struct Engine {
   bool failed = false;
 
   template <class Ready> DEVICE void await(Ready ready, Cause cause, u32 detail = 0) {
-    constexpr i64 PATIENCE_CYCLES = 1 << 20;  // a wait this short pays no attention to the stop word
-    if (ready() || failed) return;
-    for (const i64 start = clock64(); !ready();) {
-      const i64 waited = clock64() - start;
-      if (waited < PATIENCE_CYCLES) continue;
-      // A lost signal stalls every ring behind it. Those wait longer, so that the report names the cause.
-      const bool expired = waited > launch.deadline_cycles * (cause == SIGNAL_TIMEOUT ? 1 : 2);
-      if (expired) report(launch, cause, loading, op, detail);
-      if ((failed = expired || ptx::load_acquire(stop_word(launch)) == 0)) return;
+    constexpr i64 PATIENCE_CYCLES = 1 << 20;
+    for (i64 start = 0; !ready() && !failed;) {
+      const i64 now = clock64();
+      if (!start) start = now;
+      if (now - start > PATIENCE_CYCLES) failed = give_up(launch, now - start, cause, loading, op, detail);
     }
   }
 

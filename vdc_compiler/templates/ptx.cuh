@@ -93,6 +93,26 @@ DEVICE int increment_acquire_release(int* counter) {
   return before;
 }
 
+// Accesses that may race with another SM's. They go to L2, order nothing, and never tear an element.
+
+template <int BYTES> DEVICE uint4 load_relaxed(const void* from) {
+  uint4 v{};
+  if constexpr (BYTES == 2) asm volatile("ld.relaxed.gpu.global.u16 %0, [%1];" : "=r"(v.x) : "l"(from));
+  if constexpr (BYTES == 4) asm volatile("ld.relaxed.gpu.global.u32 %0, [%1];" : "=r"(v.x) : "l"(from));
+  if constexpr (BYTES == 8) asm volatile("ld.relaxed.gpu.global.v2.u32 {%0,%1}, [%2];" : "=r"(v.x), "=r"(v.y) : "l"(from));
+  if constexpr (BYTES == 16)
+    asm volatile("ld.relaxed.gpu.global.v4.u32 {%0,%1,%2,%3}, [%4];" : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w) : "l"(from));
+  return v;
+}
+
+template <int BYTES> DEVICE void store_relaxed(void* to, uint4 v) {
+  if constexpr (BYTES == 2) asm volatile("st.relaxed.gpu.global.u16 [%0], %1;" ::"l"(to), "r"(v.x));
+  if constexpr (BYTES == 4) asm volatile("st.relaxed.gpu.global.u32 [%0], %1;" ::"l"(to), "r"(v.x));
+  if constexpr (BYTES == 8) asm volatile("st.relaxed.gpu.global.v2.u32 [%0], {%1,%2};" ::"l"(to), "r"(v.x), "r"(v.y));
+  if constexpr (BYTES == 16)
+    asm volatile("st.relaxed.gpu.global.v4.u32 [%0], {%1,%2,%3,%4};" ::"l"(to), "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w));
+}
+
 // Bulk copies. They bypass the order of ordinary accesses: each fence puts those before it ahead of later copies.
 
 DEVICE void fence_shared_for_bulk() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }

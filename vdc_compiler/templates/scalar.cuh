@@ -28,11 +28,3 @@ template <class T> DEVICE T complement(T value) {
 }
 
 __host__ __device__ constexpr int ceil_div(int count, int unit) { return (count + unit - 1) / unit; }
-
-// N neighbouring elements that move as one.
-template <class T, int N> struct alignas(N * sizeof(T) < 16 ? N * sizeof(T) : 16) Pack {
-  T at[N];
-};
-
-template <int N, class T> DEVICE Pack<T, N> read(const T* from) { return *reinterpret_cast<const Pack<T, N>*>(from); }
-template <int N, class T> DEVICE void write(T* to, Pack<T, N> pack) { *reinterpret_cast<Pack<T, N>*>(to) = pack; }
