@@ -53,7 +53,9 @@ def test_masks(device, kind):
 
 
 def test_causal(device):
-    assert_matches_eager(lambda *qkv: sdpa(*qkv, is_causal=True, scale=0.1), *inputs(1, 2, 2, 40, 40, 64), device=device)
+    assert_matches_eager(
+        lambda *qkv: sdpa(*qkv, is_causal=True, scale=0.1), *inputs(1, 2, 2, 40, 40, 64), device=device
+    )
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])

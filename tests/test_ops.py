@@ -77,7 +77,12 @@ def gathers(x, i):
 
 
 def scatters(x, i, y):
-    return x.index_copy(0, i, y) * 2, x.index_put((i,), y[0]), x.scatter(0, i[:, None], 1.5), x.slice_scatter(y, 0, 1, 4)
+    return (
+        x.index_copy(0, i, y) * 2,
+        x.index_put((i,), y[0]),
+        x.scatter(0, i[:, None], 1.5),
+        x.slice_scatter(y, 0, 1, 4),
+    )
 
 
 def products(a, b):

@@ -16,7 +16,7 @@ def vdcores(
     parsed = Options.parse(options)
     if needs_gradients(module):
         warnings.warn(
-            "vdcores: this graph needs gradients, so it runs in eager mode. For inference, call it under torch.no_grad().",
+            "vdcores: this graph needs gradients, so it runs in eager mode. For inference, use torch.no_grad().",
             stacklevel=1,
         )
         return module.forward

@@ -2,12 +2,15 @@
 
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from contextlib import suppress
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
 
-from .frontend.capture import AtenGraph, Boxed, capture
+from .frontend.capture import AtenGraph, capture
 from .frontend.partition import Fallback
 from .ir import printer
 from .ir.effects import hand_overs
@@ -54,7 +57,9 @@ class Report:
         }
         if self._plans:
             target = self._plans[0].schedule.target
-            rows = {"target": f"{target.name}, {target.sms} SMs, {target.smem_bytes} bytes of shared memory each"} | rows
+            rows = {
+                "target": f"{target.name}, {target.sms} SMs, {target.smem_bytes} bytes of shared memory each"
+            } | rows
         lines = [f"{name:<10} {value}" for name, value in (rows | {"fallbacks": len(self._fallbacks)}).items()]
         lines += [f"  {n} x {kind.origin}: {kind.reason}" for kind, n in Counter(self._fallbacks).items()]
         return "\n".join(lines)
@@ -90,41 +95,54 @@ class _Planned(Exception):
     """Leaves the traced call before it has any effect."""
 
 
+@dataclass
+class _Findings:
+    options: Options
+    whole: bool = True  # whether the call is one graph
+    plans: list[Plan] = field(default_factory=list)
+    fallbacks: list[Fallback] = field(default_factory=list)
+
+
+_findings: ContextVar[_Findings] = ContextVar("explain")
+
+
+def _planning_backend(module: AtenGraph, inputs: Sequence[Any]) -> Any:
+    """One function for every `explain`, since Dynamo compiles each frame anew for each backend, a few times at most."""
+    return capture(module, inputs, lambda graph: partial(_plan_call, graph))
+
+
+def _plan_call(graph: AtenGraph, inputs: list[Any]) -> Sequence[Any]:
+    findings = _findings.get()
+    partition = Executable(graph, findings.options).partition(inputs)
+    findings.fallbacks += partition.fallbacks
+    findings.plans += [Launcher(own, partition.device, findings.options).variant().plan for own in partition.segments]
+    if findings.whole:
+        raise _Planned
+    return graph(*inputs)
+
+
 def explain(fn: Callable[..., Any], /, *args: Any, options: Mapping[str, Any] | None = None, **kwargs: Any) -> Report:
     """Plan `fn(*args, **kwargs)` for inference, and run none of it. Tensors may be on the meta device.
 
     The exception is a function with graph breaks. Its later graphs can be reached only by running the earlier ones,
     so it runs once, in eager mode.
     """
-    parsed = Options.parse(options)
-    plans: list[Plan] = []
-    fallbacks: list[Fallback] = []
-
-    def planner(graph: AtenGraph) -> Boxed:
-        def plan_call(inputs: list[Any]) -> Sequence[Any]:
-            partition = Executable(graph, parsed).partition(inputs)
-            fallbacks.extend(partition.fallbacks)
-            plans.extend(Launcher(segment, partition.device, parsed).variant().plan for segment in partition.segments)
-            if whole:
-                raise _Planned
-            return graph(*inputs)
-
-        return plan_call
+    findings = _Findings(Options.parse(options))
 
     def call() -> Any:
         return fn(*args, **kwargs)
 
-    for whole in (True, False):
-        call.__code__ = call.__code__.replace()  # Dynamo keeps its results, and its limits, with the code object
-        compiled = torch.compile(call, backend=lambda m, i: capture(m, i, planner), fullgraph=whole, dynamic=False)
-        try:
-            with torch.no_grad():
-                compiled()
-        except _Planned:
-            pass
-        except (torch._dynamo.exc.Unsupported, torch._dynamo.exc.UserError):
-            if whole:
-                continue
-            raise
-        break
-    return Report(plans, fallbacks)
+    def trace() -> None:
+        call.__code__ = call.__code__.replace()  # Dynamo keeps its results, and counts them, with the code object
+        with torch.no_grad(), torch._dynamo.config.patch(recompile_limit=256), suppress(_Planned):
+            torch.compile(call, backend=_planning_backend, fullgraph=findings.whole, dynamic=False)()
+
+    token = _findings.set(findings)
+    try:
+        trace()
+    except (torch._dynamo.exc.Unsupported, torch._dynamo.exc.UserError):
+        findings.whole = False
+        trace()
+    finally:
+        _findings.reset(token)
+    return Report(findings.plans, findings.fallbacks)

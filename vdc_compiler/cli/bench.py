@@ -125,12 +125,15 @@ def table(rows: Sequence[Row]) -> str:
     lines = [["model", "batch", "floor", "vdcores", "of floor", "Inductor", "speed-up", "wall", "error", "gate"]]
     for row in rows:
         ours = [f"{row.floor_ms:.3f}", f"{row.device_ms:.3f}", f"{row.floor_ms / row.device_ms:.1%}"]
-        theirs = [f"{row.inductor_ms:.3f}", f"{row.inductor_ms / row.device_ms:.2f}x"] if row.inductor_ms else ["-", "-"]
+        theirs = (
+            [f"{row.inductor_ms:.3f}", f"{row.inductor_ms / row.device_ms:.2f}x"] if row.inductor_ms else ["-", "-"]
+        )
         gate = [f"{row.error:.2f}x", "pass" if row.accurate else "FAIL"]
         lines.append([row.model, str(row.batch), *ours, *theirs, f"{row.wall_ms:.3f}", *gate])
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     heading = (
-        f"{torch.cuda.get_device_name()}, torch {torch.__version__}. Milliseconds a step; all but `wall` are device time.\n"
+        f"{torch.cuda.get_device_name()}, torch {torch.__version__}\n"
+        "Milliseconds a step: device time, except for `wall`.\n"
         "Inductor is tuned by coordinate descent. `error` is our logits' RMSE over eager's.\n"
     )
     return "\n".join([heading, *("  ".join(map(str.rjust, line, widths)) for line in lines)])

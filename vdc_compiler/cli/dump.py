@@ -22,7 +22,9 @@ def dump(model_name: str, batch: int, context: int, options: dict[str, Any], for
         return json.dumps(report.to_dict(), indent=1)
     if form == "cuda":
         return "\n// The next kernel, a file of its own.\n".join(dict.fromkeys(plan.cuda for plan in report._plans))
-    return "\n".join([f"{'model':<10} {model_name}, batch {batch}, cache of {context}", str(report), *_streams(report, sm)])
+    return "\n".join(
+        [f"{'model':<10} {model_name}, batch {batch}, cache of {context}", str(report), *_streams(report, sm)]
+    )
 
 
 def _streams(report: Report, sm: int) -> Iterator[str]:

@@ -11,6 +11,7 @@ from torch import Tensor
 from .models import static_cache
 
 _RMSE_FACTOR, _WORST_FACTOR = 1.5, 3.0
+_FLOOR = 2 * torch.finfo(torch.float32).eps  # for where eager is exact
 _CHAOS = 0.1  # where eager's own relative error is above this, even zeros would pass
 _FLOAT64_PARAMETERS = 2e9
 
@@ -23,14 +24,13 @@ class Verdict:
     eager_rmse: float
     worst: float
     eager_worst: float
-    floor: float  # for where eager is exact
 
     @property
     def passed(self) -> bool:
         return (
             self.eager_rmse <= _CHAOS
-            and self.rmse <= max(_RMSE_FACTOR * self.eager_rmse, self.floor)
-            and self.worst <= max(_WORST_FACTOR * self.eager_worst, 4 * self.floor)
+            and self.rmse <= max(_RMSE_FACTOR * self.eager_rmse, _FLOOR)
+            and self.worst <= max(_WORST_FACTOR * self.eager_worst, 4 * _FLOOR)
         )
 
 
@@ -39,8 +39,8 @@ def judge(ours: Tensor, eager: Tensor, reference: Tensor) -> Verdict:
         return float(values.square().mean().sqrt())
 
     scale = rms(reference.double()) or 1.0
-    errors = [(result.double() - reference).abs() / scale for result in (ours, eager)]
-    return Verdict(*map(rms, errors), *(float(error.max()) for error in errors), floor=2 * torch.finfo(torch.float32).eps)
+    own, eagers = ((result.double() - reference).abs() / scale for result in (ours, eager))
+    return Verdict(rms(own), rms(eagers), float(own.max()), float(eagers.max()))
 
 
 @dataclass(frozen=True)

@@ -70,7 +70,9 @@ def find_config(model: str) -> Any:
         cause = " ".join(str(error).split())[:200]
         if local.exists():
             raise UsageError(f"cannot read the model in {model}: {cause}") from None
-        raise UsageError(f"{model!r} is no folder, no shape ({', '.join(SHAPES)}), and not on the Hub: {cause}") from None
+        raise UsageError(
+            f"{model!r} is no folder, no shape ({', '.join(SHAPES)}), and not on the Hub: {cause}"
+        ) from None
 
 
 def build(config: Any, dtype: torch.dtype, device: str) -> Any:
@@ -86,7 +88,9 @@ def randomised(model: Any, seed: int = 0) -> Any:
     """Weights under which a fault shows. The default ones have norms of one, no bias, and nearly uniform attention."""
     generator = torch.Generator(model.device).manual_seed(seed)
     for name, weight in model.named_parameters():
-        sharp = 2**0.5 if any(part in name for part in ("q_proj", "k_proj", "q_norm", "k_norm")) else 1  # scores of about 2
+        sharp = (
+            2**0.5 if any(part in name for part in ("q_proj", "k_proj", "q_norm", "k_norm")) else 1
+        )  # scores of about 2
         if weight.dim() == 1:
             weight.normal_(0 if "bias" in name else sharp, 0.2, generator=generator)
         else:

@@ -75,8 +75,12 @@ def _layout(program: Program) -> Iterator[str]:
         yield f"enum {enum.__name__} : u32 {{ {', '.join(f'{member.name} = {member.value}' for member in enum)} }};"
     for engine, form in FORMATS.items():
         members = [f"u32 {name}" + (f"[{length}]" if length > 1 else "") for name, _, length in form.places]
-        yield from _struct(f"{engine.title()}Instruction", [f"static constexpr int OPERANDS = {form.operands}", *members])
-    yield from _struct("Launch", [*(f"u64 {name}" for name in LAUNCH_FIELDS), f"u64 pointers[{program.pointer_capacity}]"])
+        yield from _struct(
+            f"{engine.title()}Instruction", [f"static constexpr int OPERANDS = {form.operands}", *members]
+        )
+    yield from _struct(
+        "Launch", [*(f"u64 {name}" for name in LAUNCH_FIELDS), f"u64 pointers[{program.pointer_capacity}]"]
+    )
     yield from _struct("Mailbox", (f"i64 {name}" for name in MAILBOX_FIELDS))
 
 

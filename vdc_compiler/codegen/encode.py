@@ -9,7 +9,17 @@ import numpy as np
 from ..ir.errors import CompileError
 from ..ir.expr import E, Expr, rewrite
 from ..ir.index import round_up
-from ..ir.program import FORMATS, INSTRUCTION_WORDS, MAX_POINTERS, MAX_WAITS, NO_SIGNAL, SCRATCH_BIT, SIGNAL_BYTES, Opcode, Program
+from ..ir.program import (
+    FORMATS,
+    INSTRUCTION_WORDS,
+    MAX_POINTERS,
+    MAX_WAITS,
+    NO_SIGNAL,
+    SCRATCH_BIT,
+    SIGNAL_BYTES,
+    Opcode,
+    Program,
+)
 from ..ir.routines import Attend, ComputeRoutine, LoadRoutine, LoadWeights, Loop, Loops
 from ..ir.scalar import Buffer, Read
 from ..ir.schedule import ENGINES, MicroOp, Schedule

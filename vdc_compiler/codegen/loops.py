@@ -27,7 +27,9 @@ def emit_loops(routine: Loops) -> list[str]:
     widest = next(filter(fits, _WIDTHS), _WIDTHS[-1])
     lines, first = [], 0
     for loop in routine.loops:
-        code, threads = _reduce(loop, loop.value, first) if isinstance(loop.value, Reduce) else _map(loop, widest, first)
+        code, threads = (
+            _reduce(loop, loop.value, first) if isinstance(loop.value, Reduce) else _map(loop, widest, first)
+        )
         lines += code
         first = round_up(first + threads, 32) % COMPUTE_THREADS
     return lines
@@ -78,7 +80,11 @@ def _reduce(loop: Loop, reduce: Reduce, first: int) -> tuple[list[str], int]:
 
 
 def _target(loop: Loop) -> str:
-    return f"Polled<{C_TYPES[loop.target.dtype]}>{{{pointer(loop.target)}}}" if loop.target.polled else pointer(loop.target)
+    return (
+        f"Polled<{C_TYPES[loop.target.dtype]}>{{{pointer(loop.target)}}}"
+        if loop.target.polled
+        else pointer(loop.target)
+    )
 
 
 def _counter(items: int) -> tuple[str, str]:

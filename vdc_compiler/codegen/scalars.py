@@ -80,7 +80,9 @@ class Block:
         if not isinstance(expr, Affine):
             return self._names[expr]
         suffix = "ll" if index_type(expr) == "i64" else ""
-        terms = [self._names[atom] + (f" * {factor}{suffix}" if suffix or factor != 1 else "") for atom, factor in expr.terms]
+        terms = [
+            self._names[atom] + (f" * {factor}{suffix}" if suffix or factor != 1 else "") for atom, factor in expr.terms
+        ]
         return " + ".join([*terms, f"{expr.constant}{suffix}"] if expr.constant or not terms else terms)
 
     def _value(self, expr: Expr) -> str:
@@ -91,7 +93,10 @@ class Block:
             case Const():
                 return literal(expr)
             case Division(dividend, divisor):
-                unsigned, sign = "u32" if index_type(dividend) == "int" else "u64", "/" if isinstance(expr, Quotient) else "%"
+                unsigned, sign = (
+                    "u32" if index_type(dividend) == "int" else "u64",
+                    "/" if isinstance(expr, Quotient) else "%",
+                )
                 return self._define(index_type(expr), f"{unsigned}({args[0]}) {sign} {divisor}")
             case Checked(extent=extent):
                 return self._define(index_type(expr), f"engine.checked({args[0]}, {extent})")

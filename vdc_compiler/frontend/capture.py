@@ -77,7 +77,7 @@ def attention(
     result = scaled_dot_product_attention(query, key, value, mask, 0.0, is_causal, scale=scale, enable_gqa=enable_gqa)
     if result.permute(tuple(order)).is_contiguous():
         return result
-    return torch.empty_permuted(result.shape, order, dtype=result.dtype, device=result.device).copy_(result)
+    return torch.empty_permuted(result.shape, tuple(order), dtype=result.dtype, device=result.device).copy_(result)
 
 
 @attention.register_fake

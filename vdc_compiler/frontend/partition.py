@@ -21,7 +21,7 @@ from ..ir.errors import Origin
 from ..ir.graph import Graph
 from .lowering import CannotLower
 from .sizes import Layout, Sizes
-from .translate import Translator, is_number, is_view, origin
+from .translate import Translator, is_constant, is_view, origin
 
 aten = torch.ops.aten
 
@@ -63,13 +63,15 @@ class Partition:
         self._calls = [
             node
             for node in module.graph.nodes
-            if node.op == "call_function" and not is_number(node, sizes) and node.target is not _METADATA_CHECK
+            if node.op == "call_function" and not is_constant(node, sizes) and node.target is not _METADATA_CHECK
         ]
         self.device = _device(module)
         self._on_aten = self._try_lowering(hands_off)
         self._levels = self._assign_levels()
         self.fallbacks = tuple(
-            Fallback(origin(node), reason) for node, reason in self._on_aten.items() if node.target is not operator.getitem
+            Fallback(origin(node), reason)
+            for node, reason in self._on_aten.items()
+            if node.target is not operator.getitem
         )
         launched = {level for node, level in self._levels.items() if node not in self._on_aten}
         self._segments = {level: self._segment(level) for level in sorted(launched)}
@@ -128,7 +130,7 @@ class Partition:
     def _segment(self, level: int) -> Segment:
         own = {node: None for node, at in self._levels.items() if at == level and node not in self._on_aten}
         needed, inputs = dict(own), dict[fx.Node, None]()
-        for arg in (arg for node in own for arg in node.all_input_nodes if not is_number(arg, self._sizes)):
+        for arg in (arg for node in own for arg in node.all_input_nodes if not is_constant(arg, self._sizes)):
             while self._is_index_map(arg):
                 needed[arg] = None
                 arg = arg.all_input_nodes[0]
@@ -160,9 +162,15 @@ class Partition:
             if node.target is aten.copy_.default and node not in self._on_aten:
                 return value(node.all_input_nodes[0])  # only the graph's outputs refer to it
             if node not in values:
-                known = node.op != "placeholder" and is_number(node, self._sizes)
-                values[node] = self._sizes.concrete(node.meta["val"]) if known else graph.node_copy(node, value)
+                known = node.op == "call_function" and is_constant(node, self._sizes)
+                values[node] = constant(node.meta["val"]) if known else graph.node_copy(node, value)
             return values[node]
+
+        def constant(example: Any) -> Any:
+            known = self._sizes.concrete(example)
+            if not isinstance(known, Layout):
+                return known
+            return graph.call_function(torch.empty, (known.shape,), {"dtype": known.dtype, "device": example.device})
 
         for node in self._module.graph.find_nodes(op="placeholder"):
             value(node)

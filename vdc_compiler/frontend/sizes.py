@@ -40,7 +40,9 @@ class Symbols:
             value = node.meta.get("val")
             found: list[tuple[Any, str | None, int]] = [(value, None, 0)]
             if isinstance(value, torch.Tensor):
-                found = [(getattr(value, how)(axis), how, axis) for how in ("size", "stride") for axis in range(value.dim())]
+                found = [
+                    (getattr(value, how)(axis), how, axis) for how in ("size", "stride") for axis in range(value.dim())
+                ]
             for size, how, axis in found:
                 if isinstance(size, SYMBOLIC) and size.node.expr.is_Symbol:
                     self._places.setdefault(size.node.expr, (position, how, axis))

@@ -7,7 +7,7 @@ import re
 from collections.abc import Collection, Sequence
 from functools import lru_cache
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import fx
@@ -16,10 +16,10 @@ from torch.utils._pytree import tree_leaves
 from ..ir.errors import Origin
 from ..ir.graph import Graph, Write
 from ..ir.index import axes
-from ..ir.scalar import DTYPES, Buffer, type_name
+from ..ir.scalar import DTYPES, Buffer, Const, type_name
 from ..ir.view import Strided, View
 from .lowering import LOWERINGS, CannotLower, Context
-from .sizes import SYMBOLIC, Layout, Sizes, Unknown
+from .sizes import Layout, Sizes, Unknown
 
 aten = torch.ops.aten
 
@@ -46,13 +46,15 @@ def is_view(node: fx.Node) -> bool:
     return node.target is aten._unsafe_view.default or getattr(node.target, "is_view", False)
 
 
-def is_number(node: fx.Node, sizes: Sizes) -> bool:
-    """Whether the node is arithmetic on sizes, and so a constant of this plan."""
-    value = node.meta.get("val")
+def is_constant(node: fx.Node, sizes: Sizes) -> bool:
+    """Whether the sizes alone decide the node's value: it is arithmetic on them, or a tensor with no elements."""
     try:
-        return isinstance(value, (*SYMBOLIC, int, float)) and sizes.concrete(value) is not None
+        value = sizes.concrete(node.meta.get("val"))
     except Unknown:
         return False
+    if isinstance(value, Layout):
+        return 0 in value.shape and (node.op != "call_function" or node.target in LOWERINGS)
+    return isinstance(value, int | float)
 
 
 class Translator:
@@ -74,9 +76,11 @@ class Translator:
             raise CannotLower("it has no lowering")
         try:
             results = self._sizes.concrete(node.meta.get("val"))
-            args, kwargs = fx.node.map_arg((node.args, node.kwargs), self._value)
+            args, kwargs = cast(Any, fx.node.map_arg((node.args, node.kwargs), self._value))
         except Unknown:
-            raise CannotLower("it takes or gives a size, a number or a layout that is known only when it runs") from None
+            raise CannotLower(
+                "it takes or gives a size, a number or a layout that is known only when it runs"
+            ) from None
         _check(node, tree_leaves(results), tree_leaves(args))
         cx = self._context
         cx.origin, cx.results = origin(node), results
@@ -88,10 +92,12 @@ class Translator:
             self._values[node] = LOWERINGS[node.target](cx, *args, **kwargs)
 
     def _value(self, node: fx.Node) -> Any:
-        if node not in self._values:  # only while trying ops out: a segment binds its inputs first
+        if node not in self._values:  # a constant; or, while ops are only being tried out, an input
             value = self._sizes.concrete(node.meta.get("val"))
             if not isinstance(value, Layout):
                 return value
+            if 0 in value.shape:
+                return View(value.shape, Const(0, value.dtype))
             self.bind(node, value)
         return self._values[node]
 

@@ -163,6 +163,7 @@ def hand_overs(schedule: Schedule) -> list[dict[int, Wait | None]]:
     """For each op, those that it waits for: through a signal, or else by polling their data."""
     raisers = {op.signal: index for index, op in enumerate(schedule.ops)}
     return [
-        {conflict.earlier: None for conflict in own if conflict.polls} | {raisers[wait.signal]: wait for wait in op.waits}
+        {conflict.earlier: None for conflict in own if conflict.polls}
+        | {raisers[wait.signal]: wait for wait in op.waits}
         for op, own in zip(schedule.ops, conflicts(schedule.ops, schedule.polled), strict=True)
     ]

@@ -26,7 +26,7 @@ def _formula(root: Expr) -> str:
     """With a name for each subexpression that is used twice, so that the text stays as small as the expression."""
     uses = Counter(child for expr in walk(root) for child in expr.children)
     texts: dict[Expr, str] = {}
-    named = []
+    named: list[str] = []
     for expr in walk(root):
         texts[expr] = expr.show(*(texts[child] for child in expr.children))
         if uses[expr] > 1 and isinstance(expr, Apply | Cast | Reduce):
@@ -38,7 +38,9 @@ def _formula(root: Expr) -> str:
 def _loop(loop: Loop) -> str:
     ranges = ", ".join(f"{axis} < {axis.extent}" for axis in loop.axes if axis.extent > 1)
     guards = "".join(f" if {guard.index} < {guard.limit}" for guard in loop.guards)
-    return f"{f'for {ranges}{guards}: ' if ranges else ''}{loop.target}[{_formula(loop.offset)}] = {_formula(loop.value)}"
+    return (
+        f"{f'for {ranges}{guards}: ' if ranges else ''}{loop.target}[{_formula(loop.offset)}] = {_formula(loop.value)}"
+    )
 
 
 def _node(node: Node) -> str:
@@ -82,7 +84,9 @@ def summary(op: MicroOp) -> str:
         case Attend(blocks=blocks, query=query, result=result, rows=rows):
             return f"attend {result} = {rows} rows of {query} over tiles, in up to {blocks.splits} splits"
     sources = dict.fromkeys(str(access.region.buffer) for access in accesses(op) if not access.writes)
-    targets = (f"{'reduce' if isinstance(own.value, Reduce) else 'map'} {own.target}[{own.points}]" for own in op.routine.loops)
+    targets = (
+        f"{'reduce' if isinstance(own.value, Reduce) else 'map'} {own.target}[{own.points}]" for own in op.routine.loops
+    )
     return ", ".join(targets) + (f" from {', '.join(sources)}" if sources else "")
 
 
@@ -114,6 +118,8 @@ def stream(schedule: Schedule, engine: Engine, sm: int) -> Iterator[str]:
                 count = ceil_div(len(cut.columns_of(part)), PIECES) * ceil_div(cut.depth_bytes, cut.piece_bytes)
             else:
                 count = 2 * ceil_div(len(cut.keys_of(part, 0, cut.keys)[0]), cut.block_keys)
-            detail = f"; {'' if isinstance(cut, Panel) else 'up to '}{count} tiles from slot {tiles % schedule.ring.slots}"
+            detail = (
+                f"; {'' if isinstance(cut, Panel) else 'up to '}{count} tiles from slot {tiles % schedule.ring.slots}"
+            )
             tiles += count
         yield _line(index, op, sources[index], detail)

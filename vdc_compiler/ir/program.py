@@ -88,7 +88,15 @@ class Format:
         return SimpleNamespace(**{name: words[at] if n == 1 else words[at : at + n] for name, at, n in self.places})
 
 
-_HEADER = {"opcode": 1, "op": 1, "first_sm": 1, "sm_count": 1, "first_part": 1, "signals": MAX_WAITS, "counts": MAX_WAITS}
+_HEADER = {
+    "opcode": 1,
+    "op": 1,
+    "first_sm": 1,
+    "sm_count": 1,
+    "first_part": 1,
+    "signals": MAX_WAITS,
+    "counts": MAX_WAITS,
+}
 _PANEL = {"columns": 1, "share": 1, "depth_bytes": 1, "piece_bytes": 1}
 _BLOCKS = {"heads": 1, "row_blocks": 1, "splits": 1, "keys": 1, "row_bytes": 1, "piece_keys": 1, "split_blocks": 1}
 _PLACES = {"starts": 2, "outer_strides": 2, "inner_strides": 2}  # of each source, in units of 16 bytes

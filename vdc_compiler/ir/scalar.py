@@ -18,7 +18,17 @@ Number = bool | int | float
 HALF_TYPES = (torch.bfloat16, torch.float16)
 """Stored and cast, but never computed in."""
 
-DTYPES = (*HALF_TYPES, torch.float32, torch.float64, torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
+DTYPES = (
+    *HALF_TYPES,
+    torch.float32,
+    torch.float64,
+    torch.bool,
+    torch.uint8,
+    torch.int8,
+    torch.int16,
+    torch.int32,
+    torch.int64,
+)
 
 FLOAT_FUNCTIONS = (
     "exp", "exp2", "expm1", "log", "log2", "log1p", "sqrt", "rsqrt", "sin", "cos", "tan", "tanh", "erf",

@@ -59,7 +59,9 @@ def _check_ring(schedule: Schedule) -> None:
         if (tiling(load.routine), load.parts, load.sms) != (tiles, op.parts, op.sms):
             raise _refuse("slot lifetime", index, op, f"pops other tiles than micro-op {pushed[0]} pushes")
         assert isinstance(tiles, Panel | Blocks)
-        held, piece_bytes = (1, tiles.piece_bytes) if isinstance(tiles, Panel) else (2, tiles.piece_keys * tiles.row_bytes)
+        held, piece_bytes = (
+            (1, tiles.piece_bytes) if isinstance(tiles, Panel) else (2, tiles.piece_keys * tiles.row_bytes)
+        )
         if held > schedule.ring.slots or piece_bytes > PIECE_BYTES:
             raise _refuse("slot lifetime", index, op, f"holds {held} tiles in pieces of {piece_bytes} bytes: no room")
 

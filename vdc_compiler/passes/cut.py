@@ -101,7 +101,9 @@ def _cut_branch(x: View, branch: Branch, rows: int, share: int, awaited: Collect
         for routine in prologue if at == 0 or per_chunk else prologue[-1:]:
             script.run(routine, at)
         for name, weight in branch.weights:
-            script.run(LoadWeights(panel, replace(weight, shape=(branch.columns, length), offset=weight.offset + at * chunk)))
+            script.run(
+                LoadWeights(panel, replace(weight, shape=(branch.columns, length), offset=weight.offset + at * chunk))
+            )
             script.run(Multiply(panel, rows, staged, sums[name], partials, accumulate=at > 0))
 
     def local_sums(expr: Expr) -> Read | None:
@@ -142,11 +144,14 @@ def cut_attention(stage: Attention, awaited: Collection[Buffer], target: Target)
         return View.of(x.shape[2:], lambda token, column: x.at(request, head, token, column))
 
     row = row_block * rows + axes((rows, size))[0]
-    own_rows = View.of((rows, size), lambda _, column: stage.query.at(request, head * group + row // tokens, row % tokens, column))
+    own_rows = View.of(
+        (rows, size), lambda _, column: stage.query.at(request, head * group + row // tokens, row % tokens, column)
+    )
     query = staged(own_rows, size + 8, _guards((row, group * tokens)))
     assert stage.span and stage.span.buffer
     span = staged(View.of([3], partial(stage.span.at, request)))
-    fresh = stage.fresh and (staged(stage.fresh.positions), staged(of_head(stage.fresh.key)), staged(of_head(stage.fresh.value)))
+    new = stage.fresh
+    fresh = (staged(new.positions), staged(of_head(new.key)), staged(of_head(new.value))) if new else None
     script.run_loops(loops)
 
     work_bytes = 2 * 4 * (rows * (blocks.block_keys + 8) + blocks.block_keys) + row_bytes + 16  # `Attend::Work`
@@ -159,7 +164,7 @@ def cut_attention(stage: Attention, awaited: Collection[Buffer], target: Target)
             result=stage.result,
             partials=Buffer(f"{stage.result}_partials", torch.float32, merged * rows * (size + 4)),
             tickets=Buffer(f"{stage.result}_tickets", torch.int32, units),
-            mask=stage.mask and _strided(stage.mask),
+            mask=_strided(stage.mask) if stage.mask else None,
         )
     )  # fmt: skip
     return script

@@ -43,7 +43,10 @@ def _rounds(index: int, stage: Stage, scripts: Sequence[Script], sms: int) -> It
         parts = range(script.parts)
         while parts:
             now, parts = parts[: sms - free], parts[sms - free :]
-            ops += [MicroOp(routine, index, stage.origin, now, range(free, free + len(now)), step) for routine, step in script.steps]
+            ops += [
+                MicroOp(routine, index, stage.origin, now, range(free, free + len(now)), step)
+                for routine, step in script.steps
+            ]
             free += len(now)
             if free == sms:
                 yield tuple(ops)

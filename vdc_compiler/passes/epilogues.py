@@ -79,7 +79,10 @@ def _branches(group: _Group) -> list[tuple[list[Product], list[Map]]]:
     for node in group.maps:
         links.add_edges_from([(node.result, source) for source in buffers(*node.exprs) if source in links])
     return [
-        ([node for node in group.products if node.result in linked], [node for node in group.maps if node.result in linked])
+        (
+            [node for node in group.products if node.result in linked],
+            [node for node in group.maps if node.result in linked],
+        )
         for linked in nx.connected_components(links)
     ]
 
@@ -88,7 +91,7 @@ def _narrowest(products: list[Product], maps: list[Map], users: dict[Buffer, set
     """Stop where the fewest bytes leave the SM, and as late as possible."""
 
     def ending_after(count: int) -> Epilogue:
-        inside = [node.result for node in (*products, *maps[:count])]
+        inside = [node.result for node in products] + [node.result for node in maps[:count]]
         stored = tuple(buffer for buffer in inside if not users[buffer] <= set(inside))
         return Epilogue(tuple(products), frozenset(inside[len(products) :]), stored)
 

@@ -79,8 +79,12 @@ def _product_stage(group: Sequence[Epilogue], inliner: Inliner) -> ProductStage:
 
     def branch(epilogue: Epilogue) -> Branch:
         shape = first.x.shape[0], epilogue.products[0].weight.shape[0]
-        values = [View(shape, inliner.expand(View.whole(kept, shape).element, epilogue.maps)) for kept in epilogue.stored]
-        weights = tuple((product.result, strided) for product in epilogue.products if (strided := product.weight.strided))
+        values = [
+            View(shape, inliner.expand(View.whole(kept, shape).element, epilogue.maps)) for kept in epilogue.stored
+        ]
+        weights = tuple(
+            (product.result, strided) for product in epilogue.products if (strided := product.weight.strided)
+        )
         return Branch(weights, tuple(map(_store, epilogue.stored, values)))
 
     return ProductStage(inliner.view(first.x), tuple(map(branch, group)), first.origin)
@@ -106,7 +110,9 @@ def _by_depth(stages: Sequence[Stage]) -> list[Stage]:
     order = nx.DiGraph()
     order.add_nodes_from(range(len(stages)))
     for index, stage in enumerate(stages):
-        order.add_edges_from((w, index) for source in buffers(*stage.exprs) for w in writers.get(source, ()) if w != index)
+        order.add_edges_from(
+            (w, index) for source in buffers(*stage.exprs) for w in writers.get(source, ()) if w != index
+        )
         order.add_edges_from((w, index) for buffer in results(stage) for w in writers[buffer] if w < index)
     return [stages[index] for generation in nx.topological_generations(order) for index in sorted(generation)]
 
@@ -139,7 +145,10 @@ def _ordered_writes(writes: Sequence[MapStage]) -> list[MapStage]:
                 *aside, writes[index] = _set_aside(writes[index])
                 asides += aside
                 order.remove_edges_from(list(order.out_edges(index)))
-    return [*asides, *(writes[index] for generation in nx.topological_generations(order) for index in sorted(generation))]
+    return [
+        *asides,
+        *(writes[index] for generation in nx.topological_generations(order) for index in sorted(generation)),
+    ]
 
 
 def _set_aside(write: MapStage) -> list[MapStage]:

@@ -57,7 +57,7 @@ class Inliner:
         """Inline every map that is not stored, and those in `own` even so."""
 
         def rule(read: Expr) -> Expr | None:
-            if not isinstance(read, Read):
+            if not (isinstance(read, Read) and isinstance(read.source, Buffer)):
                 return None
             if (read, own) not in self._expanded:
                 self._expanded[read, own] = self._read(read.source, self.expand(read.offset, own), own)
@@ -83,4 +83,6 @@ def _is_recomputable(node: Map, offset: Index) -> bool:
     if not isinstance(element, Reduce):
         return True
     small = results <= _MAX_REDUCTION_RESULTS and results * element.var.extent <= _MAX_REDUCTION_WORK
-    return small and prod(var.extent for var in offset.free) <= results and all(var.name != REDUCED for var in offset.free)
+    return (
+        small and prod(var.extent for var in offset.free) <= results and all(var.name != REDUCED for var in offset.free)
+    )

@@ -88,7 +88,9 @@ def _fresh_rows(cache: View, key: Scatter, value: Scatter) -> FreshRows | None:
     if not position.free <= {token}:
         return None
     positions = View(shape, Position(position).to(torch.int32))
-    return FreshRows(View.of(shape[2:3], lambda t: positions.at(fixed(0), fixed(0), t, fixed(0))), key.source, value.source)
+    return FreshRows(
+        View.of(shape[2:3], lambda t: positions.at(fixed(0), fixed(0), t, fixed(0))), key.source, value.source
+    )
 
 
 def _in_rows(builder: Builder, x: View) -> View:

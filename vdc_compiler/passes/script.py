@@ -59,7 +59,11 @@ class Script:
             if isinstance(loop.target, Local) and self._is_early(loop.value):
                 self._early.append(loop)
             else:
-                finals.append(self._without_reductions(replace(loop, value=self._fetch_once(self._fetch_early(loop.value, loop.guards)))))
+                finals.append(
+                    self._without_reductions(
+                        replace(loop, value=self._fetch_once(self._fetch_early(loop.value, loop.guards)))
+                    )
+                )
         depths: dict[object, int] = {}
         for loop in self._pending:
             depths[loop.target] = 1 + max((depths.get(read.source, 0) for read in reads(*loop.exprs)), default=0)
@@ -97,14 +101,20 @@ class Script:
         return rewrite(value, rule)
 
     def _fetch_once(self, value: Scalar) -> Scalar:
-        """Copy a small awaited buffer into the arena if a reduction reads it: whatever uses the result reads it again."""
+        """Copy a small awaited buffer into the arena if a reduction reads it: the result's user reads it again."""
         for source in buffers(*(expr for expr in walk(value) if isinstance(expr, Reduce))):
             if source in self.awaited and source not in self._copies and source.size_bytes <= self.spare_bytes:
                 self.spare_bytes -= source.size_bytes
-                self._copies[source] = self._hoist(Read(source, Var("element", source.size) + 0), (), self._pending).source
+                self._copies[source] = self._hoist(
+                    Read(source, Var("element", source.size) + 0), (), self._pending
+                ).source
 
         def rule(expr: Expr) -> Read | None:
-            return Read(self._copies[expr.source], expr.offset) if isinstance(expr, Read) and expr.source in self._copies else None
+            return (
+                Read(self._copies[expr.source], expr.offset)
+                if isinstance(expr, Read) and expr.source in self._copies
+                else None
+            )
 
         return rewrite(value, rule)
 

@@ -29,14 +29,16 @@ class Executable:
         if sizes not in self._by_sizes:
             if len(self._by_sizes) >= _MAX_SIZES and self._options.fallback != "error":
                 self._log_once(
-                    f"a graph has met {_MAX_SIZES} sets of sizes, each of which needs a kernel; further ones run on ATen. "
-                    "For decoding, use a static cache."
+                    f"a graph has met {_MAX_SIZES} sets of sizes, each of which needs a kernel; "
+                    "further ones run on ATen. For decoding, use a static cache."
                 )
                 return self._graph(*args)
             partition = self.partition(args)
             if partition.fallbacks:
                 self._log_once(_summary(partition.fallbacks, len(partition.segments)))
-            self._by_sizes[sizes] = partition.stitch(lambda segment: Launcher(segment, partition.device, self._options).run)
+            self._by_sizes[sizes] = partition.stitch(
+                lambda segment: Launcher(segment, partition.device, self._options).run
+            )
         return self._by_sizes[sizes](*args)
 
     def partition(self, args: Sequence[Any]) -> Partition:
@@ -46,9 +48,10 @@ class Executable:
             raise CompileError(f"vdcores does not run on {partition.device.type}. Move the model to an NVIDIA GPU.")
         if strict and partition.fallbacks:
             first, others = partition.fallbacks[0], len(partition.fallbacks) - 1
+            more = f" (and {others} more)" if others else ""
             raise CompileError(
-                f"Cannot lower {first.origin}: {first.reason}{f' ({others} more ops cannot be lowered)' * bool(others)}. "
-                'Pass options={"fallback": "aten"} to run it on ATen between launches, or write it with supported ops.'
+                f"Cannot lower {first.origin}: {first.reason}{more}. "
+                'Pass options={"fallback": "aten"} to run it on ATen between launches, or use supported ops.'
             )
         return partition
 

@@ -36,9 +36,13 @@ def raise_pending_fault() -> None:
     if words[0]:
         mail = dict(zip(MAILBOX_FIELDS, words.tolist(), strict=True))
         words[0] = 0
-        fault = Fault(Cause(mail["cause"]), mail["sm"], "load" if mail["loading"] else "compute", mail["op"], mail["detail"])
+        fault = Fault(
+            Cause(mail["cause"]), mail["sm"], "load" if mail["loading"] else "compute", mail["op"], mail["detail"]
+        )
         kernel = _reporters.get(mail["kernel"])
-        raise LaunchError(f"An earlier launch stopped, and its results are not valid. {kernel.describe(fault) if kernel else fault}")
+        raise LaunchError(
+            f"An earlier launch stopped, and its results are not valid. {kernel.describe(fault) if kernel else fault}"
+        )
 
 
 class Kernel:
@@ -48,7 +52,9 @@ class Kernel:
         self.describe = describe
         self._program, self._device = program, device
         self._function = driver.load_function(cubin, "vdcores", device.index)
-        self._streams = {name: torch.from_numpy(words.view(np.int32)).to(device) for name, words in program.streams.items()}
+        self._streams = {
+            name: torch.from_numpy(words.view(np.int32)).to(device) for name, words in program.streams.items()
+        }
         number, ring = next(_numbers), program.ring
         _reporters[number] = self
         fields = {
@@ -64,7 +70,9 @@ class Kernel:
         }
         for name, stream in self._streams.items():
             fields |= {f"{name}_stream": stream.data_ptr(), f"{name}_length": len(stream)}
-        self._parameter = np.array([*(fields[name] for name in LAUNCH_FIELDS), *[0] * program.pointer_capacity], np.uint64)
+        self._parameter = np.array(
+            [*(fields[name] for name in LAUNCH_FIELDS), *[0] * program.pointer_capacity], np.uint64
+        )
 
     def launch(self, pointers: np.ndarray) -> None:
         raise_pending_fault()

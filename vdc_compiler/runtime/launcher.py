@@ -1,4 +1,4 @@
-"""Binds a call's tensors to a segment's plan. Dynamo guards neither addresses nor alignment, so each call checks them."""
+"""Binds a call's tensors to a segment's plan. Dynamo guards no address or alignment, so each call checks them."""
 
 import warnings
 from collections.abc import Sequence
@@ -77,7 +77,9 @@ class Launcher:
     def allocate(self) -> list[Tensor]:
         """Outputs belong to the caller, so each call gets new ones."""
         device = self._device
-        return [torch.empty_strided(out.shape, out.strides, dtype=out.dtype, device=device) for out in self._segment.outputs]
+        return [
+            torch.empty_strided(out.shape, out.strides, dtype=out.dtype, device=device) for out in self._segment.outputs
+        ]
 
     def run(self, *inputs: Tensor) -> list[Tensor]:
         outputs = self.allocate()

@@ -54,7 +54,9 @@ def _compile(source: str, flags: tuple[str, ...]) -> Binary:
 
     try:
         (status,) = nvrtc.nvrtcCompileProgram(program, len(flags), [flag.encode() for flag in flags])
-        log = fetched(nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog).replace(b"\0", b"").decode(errors="replace")
+        log = (
+            fetched(nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog).replace(b"\0", b"").decode(errors="replace")
+        )
         if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
             raise CompileError(f"NVRTC refused the kernel. The option `dump` saves its source.\n{log}")
         return Binary(fetched(nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN), log)

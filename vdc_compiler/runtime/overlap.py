@@ -22,16 +22,21 @@ class OverlapCheck:
             return
         for written in self._mutated:
             for other in ((starts < stops[written]) & (stops > starts[written])).nonzero()[0]:
-                if other != written and np.shares_memory(*(self._array(at, starts[at]) for at in (written, other))):
+                if other != written and np.shares_memory(self._array(written, starts), self._array(other, starts)):
                     raise LaunchError(
                         "A tensor that this call writes in place overlaps another of its inputs, which it did not when "
                         "the function was compiled. Nothing was written by this launch. Pass a clone of one of them."
                     )
 
-    def _array(self, position: int, start: int) -> np.ndarray:
+    def _array(self, position: int, starts: np.ndarray) -> np.ndarray:
         """The tensor's addresses, for NumPy to reason about. They are never read."""
         layout = self._layouts[position]
         itemsize = layout.dtype.itemsize
         strides = tuple(stride * itemsize for stride in layout.strides)
-        interface = {"data": (int(start), True), "shape": layout.shape, "strides": strides, "typestr": f"|V{itemsize}"}
+        interface = {
+            "data": (int(starts[position]), True),
+            "shape": layout.shape,
+            "strides": strides,
+            "typestr": f"|V{itemsize}",
+        }
         return np.asarray(SimpleNamespace(__array_interface__=interface | {"version": 3}))

@@ -48,7 +48,9 @@ class Plan:
             Cause.SLOT_TIMEOUT: "gave up waiting for a slot of the ring",
             Cause.QUEUE_TIMEOUT: "gave up waiting for its next instruction",
         }[fault.cause]
-        return f"The {fault.engine} engine of SM {fault.sm} {what}, in micro-op {fault.op}, of the stage for {op.origin}."
+        return (
+            f"The {fault.engine} engine of SM {fault.sm} {what}, in micro-op {fault.op}, of the stage for {op.origin}."
+        )
 
     def dump(self, root: str | PathLike[str], compiled: bool) -> None:
         """Each stage's text, in a folder that is named after the contents."""

@@ -130,5 +130,7 @@ def _bias(routine: Attend, head: int, rows: Tensor, keys: range, elements: Eleme
         raise AssertionError("without a mask, every span is dense")
     memory = elements(mask.buffer)
     whole = memory.as_strided(mask.shape, mask.strides, memory.storage_offset() + mask.offset)
-    entries = whole[request, own_head * routine.group + rows // routine.tokens, rows % routine.tokens, keys.start : keys.stop]
+    entries = whole[
+        request, own_head * routine.group + rows // routine.tokens, rows % routine.tokens, keys.start : keys.stop
+    ]
     return torch.where(entries, 0.0, -inf) if entries.dtype == torch.bool else entries.float()

@@ -25,7 +25,9 @@ def run_loop(loop: Loop, scalars: Mapping[str, int], elements: Elements) -> None
     points = {axis.name: values.reshape(-1, 1) for axis, values in zip(loop.axes, grid, strict=True)}
     for guard in loop.guards:
         (index,) = _evaluate([guard.index], variables | points, elements)
-        points = {name: values[(index < guard.limit).expand_as(values)].reshape(-1, 1) for name, values in points.items()}
+        points = {
+            name: values[(index < guard.limit).expand_as(values)].reshape(-1, 1) for name, values in points.items()
+        }
     offset, value = torch.broadcast_tensors(*_evaluate([loop.offset, loop.value], variables | points, elements))
     elements(loop.target)[_addresses(offset)] = publishable(value) if loop.target.polled else value
 

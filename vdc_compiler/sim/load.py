@@ -48,7 +48,9 @@ class LoadEngine(StreamEngine):
     def _key_tiles(self, load: SimpleNamespace, part: int) -> Iterator[Tile]:
         blocks = _tiling(Blocks, load)
         request, head = divmod(part // blocks.splits // blocks.row_blocks, blocks.heads)
-        first, end = self.memory.operand(load.operands[2]).numpy().view(np.int32)[3 * request : 3 * request + 2].tolist()
+        first, end = (
+            self.memory.operand(load.operands[2]).numpy().view(np.int32)[3 * request : 3 * request + 2].tolist()
+        )
         keys, _ = blocks.keys_of(part, first, end)
         piece_bytes = blocks.piece_keys * blocks.row_bytes
         for key in keys[:: blocks.block_keys]:

@@ -99,7 +99,9 @@ def index_put(cx: Context, x: View, indices: Sequence[View | None], values: View
 @lowers(aten.scatter.src, aten.scatter.value)
 def scatter(cx: Context, x: View, dim: int, index: View, source: Operand) -> View:
     picks = _pointwise(x, dim, index)
-    return _scatter(cx, x, picks, View.of(index.shape, source.at) if isinstance(source, View) else filled(source, x.dtype))
+    return _scatter(
+        cx, x, picks, View.of(index.shape, source.at) if isinstance(source, View) else filled(source, x.dtype)
+    )
 
 
 @lowers(aten.slice_scatter.default)

@@ -61,7 +61,9 @@ def _rounding(op: str, x: Scalar) -> Scalar:
 
 
 for _op in (*FLOAT_FUNCTIONS, "neg", "abs", "bitwise_not"):
-    _formula(partial(_rounding if _op in ("floor", "ceil", "trunc", "round") else apply, _op), getattr(aten, _op).default)
+    _formula(
+        partial(_rounding if _op in ("floor", "ceil", "trunc", "round") else apply, _op), getattr(aten, _op).default
+    )
 for _op in ("mul", "div", "bitwise_and", "bitwise_or", "bitwise_xor"):
     _formula(partial(apply, _op), getattr(aten, _op).Tensor, getattr(aten, _op).Scalar, arity=2)
 
@@ -100,7 +102,9 @@ def power(cx: Context, base: Operand, exponent: Operand) -> View:
 def _comparison(name: str, op: str, swapped: bool = False) -> None:
     @lowers(getattr(aten, name).Tensor, getattr(aten, name).Scalar)
     def lower(cx: Context, a: View, b: Operand) -> View:
-        stand_ins: Any = [torch.empty([1] * x.rank, dtype=x.dtype, device="meta") if isinstance(x, View) else x for x in (a, b)]
+        stand_ins: Any = [
+            torch.empty([1] * x.rank, dtype=x.dtype, device="meta") if isinstance(x, View) else x for x in (a, b)
+        ]
         dtype = torch.result_type(*stand_ins)
         operands = [_promoted(x if isinstance(x, View) else filled(x, dtype), dtype) for x in (a, b)]
         return cx.map(partial(apply, op), *(reversed(operands) if swapped else operands))

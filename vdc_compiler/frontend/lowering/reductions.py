@@ -118,7 +118,9 @@ def _normalised(
     cx: Context, x: View, axes: Sequence[int], weight: View | None, bias: View | None, eps: float
 ) -> tuple[View, View]:
     scale = cx.map(lambda power: apply("rsqrt", power + eps), _mean(cx, _squared(x), axes))
-    result = cx.map(lambda value, scale, weight: value * scale * weight, x, scale, (weight or filled(1, x.dtype)).to(x.dtype))
+    result = cx.map(
+        lambda value, scale, weight: value * scale * weight, x, scale, (weight or filled(1, x.dtype)).to(x.dtype)
+    )
     return _finished(cx, cx.map(Scalar.__add__, result, bias.to(x.dtype)) if bias else result), scale
 
 

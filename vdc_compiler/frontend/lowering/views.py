@@ -97,6 +97,11 @@ def copy(cx: Context, x: View, source: View, non_blocking: bool = False) -> View
     return to_copy(cx, source).broadcast(x.shape)
 
 
+@lowers(aten.fill.Tensor)
+def fill(cx: Context, x: View, value: View) -> View:
+    return copy(cx, x, value)
+
+
 @lowers(aten.cat.default)
 def cat(cx: Context, pieces: Sequence[View], dim: int = 0) -> View:
     pieces = [piece for piece in pieces if piece.size]
@@ -131,7 +136,7 @@ def arange(cx: Context, *bounds: Number, **_: Any) -> View:
     return View.of(cx.out.shape, lambda i: (Position(i).to(torch.float64) * step + start).to(cx.out.dtype))
 
 
-@lowers(aten.zeros.default, aten.zeros_like.default, aten.new_zeros.default)
+@lowers(aten.zeros.default, aten.zeros_like.default, aten.new_zeros.default, aten.zero.default)
 @lowers(aten.empty.memory_format, aten.empty_like.default, aten.new_empty.default)
 def zeros(cx: Context, *_: Any, **__: Any) -> View:
     return filled(0, cx.out.dtype, cx.out.shape)

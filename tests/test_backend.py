@@ -1,0 +1,169 @@
+"""What users meet around the kernel: fallbacks, gradients, changing sizes, options and `explain`."""
+
+import logging
+
+import pytest
+import torch
+from support import LLAMA, QWEN3, assert_matches_eager, compiled, decoder
+from torch import nn
+
+from vdc_compiler import CompileError, explain
+from vdc_compiler.cli.gate import judge
+from vdc_compiler.cli.models import static_cache
+
+
+@pytest.fixture
+def log(caplog):
+    caplog.set_level(logging.WARNING, "vdc_compiler")
+    return lambda: [record.getMessage() for record in caplog.records if record.name == "vdc_compiler"]
+
+
+def sorts(x):
+    ordered, order = (x * 2).sort(-1)
+    return ordered.T + 1, order, x.exp()
+
+
+SORT_LINE = f"test_backend.py:{sorts.__code__.co_firstlineno + 1}"
+
+
+def test_an_op_without_a_lowering_runs_on_aten(device, log):
+    assert_matches_eager(sorts, torch.randn(4, 9), device=device, fallback="aten")
+    (line,) = log()
+    assert "aten.sort" in line and SORT_LINE in line and "no lowering" in line
+
+
+def test_explain_names_the_fallback():
+    report = explain(sorts, torch.randn(4, 9, device="meta"))
+    facts = report.to_dict()
+    (fallback,) = facts["fallbacks"]
+    assert facts["launches"] == 2 and fallback["op"] == "aten.sort" and fallback["line"].endswith(SORT_LINE)
+    assert fallback["reason"] in str(report)
+
+
+def test_strict_mode_names_the_op_the_line_and_a_remedy():
+    with pytest.raises(CompileError, match=rf"aten\.sort at .*{SORT_LINE}.*\"fallback\": \"aten\""):
+        compiled(sorts)(torch.randn(4, 9))
+
+
+def reads_then_writes(x, y):
+    running = x.cumsum(0)  # ATen must read x before the launch overwrites it
+    x.add_(1)
+    y.copy_(running.flip(0))
+    return x.as_strided((2,), (3,)) * 2, torch.cat([y[:0], y]), x[:0] + 1
+
+
+def test_mutation_around_fallbacks(device):
+    assert_matches_eager(reads_then_writes, torch.randn(8), torch.randn(8), device=device, fallback="aten")
+
+
+def test_outputs_alias_as_in_eager():
+    def views(x):
+        doubled = x * 2
+        return doubled, doubled.T, x[1], x.clone()
+
+    x = torch.randn(3, 4)
+    doubled, turned, row, clone = compiled(views)(x)
+    assert turned.data_ptr() == doubled.data_ptr() and turned.stride() == (1, 4) and torch.equal(turned, x.T * 2)
+    assert row.data_ptr() == x[1].data_ptr() and clone.data_ptr() != x.data_ptr()
+
+
+def test_random_numbers_keep_their_order():
+    def noisy(x):
+        return torch.rand_like((x * 2).cumsum(0)), torch.rand(3)
+
+    run = compiled(noisy, fallback="aten")
+    run(torch.ones(3))
+    results = [(torch.manual_seed(5), function(torch.ones(3)))[1] for function in (run, noisy)]
+    torch.testing.assert_close(*results)
+
+
+def test_prefill_hands_its_products_to_cublas(device, log):
+    model, ids = decoder(LLAMA, device), torch.randint(200, (1, 40), device=device)
+    step = compiled(model, device, fallback="aten")
+    cache = static_cache(model, 1, 64)
+    reasons = {(f["op"], f["reason"]) for f in explain(model, ids, past_key_values=cache).to_dict()["fallbacks"]}
+    assert ("aten.addmm", "it has 40 rows, and above 32 cuBLAS is faster") in reasons
+    ours = torch.cat([step(own, past_key_values=cache).logits for own in (ids, ids[:, :1])], dim=1)
+    assert len(log()) == 1 and "cuBLAS" in log()[0]
+    both = torch.cat([ids, ids[:, :1]], dim=1)
+    assert judge(ours, model(both).logits, model.double()(both).logits).passed
+
+
+def test_the_default_dynamic_cache(device):
+    model, ids = decoder(QWEN3, device), torch.randint(200, (1, 6), device=device)
+    step, logits, cache = compiled(model, device), [], None
+    for own in ids.split([4, 1, 1], dim=1):
+        result = step(own.contiguous(), past_key_values=cache)
+        logits, cache = [*logits, result.logits], result.past_key_values
+    assert judge(torch.cat(logits, dim=1), model(ids).logits, model.double()(ids).logits).passed
+
+
+def test_sizes_that_never_settle_end_up_on_aten(log):
+    def scaled(x, n):
+        return x[:n].sum(0) * x.shape[0], n + 1
+
+    run = torch.compile(scaled, backend="vdcores", dynamic=True)
+    for rows in range(4, 14):
+        x = torch.randn(rows, 5)
+        torch.testing.assert_close(run(x, rows - 2), scaled(x, rows - 2))
+    assert len(log()) == 1 and "static cache" in log()[0]
+
+
+def test_gradients(device):
+    model, x = nn.Sequential(nn.Linear(8, 8), nn.Tanh()).to(device), torch.randn(2, 8, device=device)
+    run = compiled(model, device)
+    with torch.enable_grad(), pytest.warns(UserWarning, match=r"torch\.no_grad\(\)") as caught:
+        ours = [torch.autograd.grad(run(x).sum(), list(model.parameters())) for _ in range(2)]
+        torch.testing.assert_close(ours[1], torch.autograd.grad(model(x).sum(), list(model.parameters())))
+    assert sum("no_grad" in str(warning.message) for warning in caught) == 1
+
+
+@pytest.mark.parametrize("mode", [torch.inference_mode, lambda: torch.autocast("cpu", torch.bfloat16)])
+def test_modes(mode):
+    layer, x = nn.Linear(32, 32), torch.randn(1, 2, 3, 32)
+
+    def attend(x):
+        return nn.functional.scaled_dot_product_attention(layer(x), x, x)
+
+    with mode():
+        ours, eager = compiled(attend)(x), attend(x)
+    assert ours.dtype == eager.dtype and judge(ours, eager, attend(x) if ours.dtype != x.dtype else eager).rmse < 0.01
+
+
+def test_explain_runs_nothing():
+    x = torch.ones(4)
+    facts = explain(lambda x: x.add_(1), x).to_dict()
+    assert facts["launches"] == 1 and facts["micro_ops"] == {"load": 0, "compute": 0, "store": 1}
+    assert x.tolist() == [1] * 4
+
+
+def test_explain_sees_past_a_graph_break():
+    def broken(x):
+        x = x.sin()
+        torch._dynamo.graph_break()
+        return x.cos()
+
+    assert [explain(broken, torch.ones(4)).to_dict()["launches"] for _ in range(10)] == [2] * 10
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"falback": "aten"}, "Did you mean 'fallback'"),
+        ({"fallback": "never"}, "Choose from 'aten', 'error'"),
+        ({"target": "H100"}, "Did you mean 'h100'"),
+        ({"sms": 0}, "positive integer"),
+        ({"sms": 133}, "at most 132"),
+        ({"smem": 20_000}, r"needs \d+ bytes of shared memory"),
+    ],
+)
+def test_bad_options(options, message):
+    with pytest.raises(Exception, match=message):  # Dynamo wraps what a backend raises while it compiles
+        torch.compile(nn.Linear(64, 64), backend="vdcores", options=options)(torch.ones(1, 64))
+
+
+def test_the_dump_option(tmp_path):
+    compiled(nn.Linear(64, 64), dump=tmp_path)(torch.ones(1, 64))
+    texts = {path.name: path.read_text() for path in tmp_path.glob("launch-*/*")}
+    assert "product(" in texts["1-graph.txt"] and "stage 0" in texts["2-stages.txt"]
+    assert "multiply" in texts["3-schedule.txt"] and "__global__" in texts["4-kernel.cu"]
