@@ -54,7 +54,7 @@ def integers(a, b):
 def views(x):
     turned = x.permute(2, 0, 1)[1:9:3].flip(0)
     left, right = x.split([3, 9], dim=-1)
-    return turned * 2, x.transpose(0, 1).reshape(5, -1) + 1, x[:, -1].repeat(2, 2), torch.cat([right, left, right], -1)
+    return turned.roll((2, -1), (1, 2)), x.roll(7), x.transpose(0, 1).reshape(5, -1) + 1, x[:, -1].repeat(2, 2), torch.cat([right, left, right], -1)
 
 
 def constants(x):

@@ -65,7 +65,7 @@ class Decoding:
         news = ids[:, self.prompt :].split(self.tokens, dim=1)
         logits = [step(new.clone(memory_format=torch.contiguous_format), **inputs).logits for new in news]
         rows = [rows[:, :, self.prompt : length] for layer in cache.layers for rows in (layer.keys, layer.values)]
-        return {"logits": torch.stack(logits), "cache": torch.stack(rows)}
+        return {"logits": torch.stack(logits), "cache": torch.cat(rows, dim=2)}
 
     def judge(self, model: Any, step: Callable[..., Any]) -> dict[str, Verdict]:
         """`step` stands in for the model. Its logits and the rows that it adds to the cache are both judged."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+import os
 import re
 from collections.abc import Collection, Sequence
 from functools import lru_cache
@@ -24,7 +25,7 @@ from .sizes import Layout, Sizes, Unknown
 aten = torch.ops.aten
 
 _FRAME = re.compile(r'File "([^"]+)", line (\d+)')
-_TORCH = str(Path(torch.__file__).parent / "_")[:-1]
+_LIBRARIES = (f"{Path(torch.__file__).parent}{os.sep}", f"{Path(__file__).parents[1]}{os.sep}")
 
 
 def origin(node: fx.Node) -> Origin:
@@ -35,7 +36,7 @@ def origin(node: fx.Node) -> Origin:
 @lru_cache(maxsize=1024)
 def _users_line(stack_trace: str | None) -> str:
     frames = _FRAME.findall(stack_trace or "")
-    own = [frame for frame in frames if not frame[0].startswith(_TORCH)] or frames
+    own = [frame for frame in frames if not frame[0].startswith(_LIBRARIES)] or frames
     return ":".join(own[-1]) if own else "an unknown line"
 
 

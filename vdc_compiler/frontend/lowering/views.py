@@ -79,6 +79,18 @@ def flip(cx: Context, x: View, dims: Sequence[int]) -> View:
     return x
 
 
+@lowers(aten.roll.default)
+def roll(cx: Context, x: View, shifts: Sequence[int], dims: Sequence[int] = ()) -> View:
+    def rolled(x: View, shift: int, dim: int) -> View:
+        return x.along(dim % x.rank, x.shape[dim], lambda i: (i - shift) % x.shape[dim])
+
+    if not dims:
+        return rolled(x.reshape([x.size]), shifts[0], 0).reshape(x.shape)
+    for shift, dim in zip(shifts, dims, strict=True):
+        x = rolled(x, shift, dim)
+    return x
+
+
 @lowers(aten.repeat.default)
 def repeat(cx: Context, x: View, repeats: Sequence[int]) -> View:
     def element(*i: Any) -> Any:
