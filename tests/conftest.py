@@ -1,14 +1,27 @@
-"""Tests that take `device` run twice: on the simulator, and (marked `gpu`) on the GPU."""
+"""Tests that take `device` run on the simulator and (marked `gpu`) on the GPU.
 
+Those marked `emulated` also run the generated CUDA itself, compiled for the CPU: see `emulator.py`.
+"""
+
+import emulator
 import pytest
 import torch
 
 from vdc_compiler.runtime.launcher import Variant
 
 
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def device(request):
-    return request.param
+def pytest_generate_tests(metafunc):
+    if "device" in metafunc.fixturenames:
+        emulated = ["emulated"] * bool(metafunc.definition.get_closest_marker("emulated"))
+        metafunc.parametrize("device", ["cpu", *emulated, pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True)
+
+
+@pytest.fixture
+def device(request, monkeypatch, simulated_kernels_compile):
+    if request.param != "emulated":
+        return request.param
+    monkeypatch.setattr(Variant, "simulate", emulator.run)
+    return "cpu"
 
 
 @pytest.fixture(scope="session", autouse=True)

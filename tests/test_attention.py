@@ -5,6 +5,8 @@ import torch
 from support import assert_matches_eager, compiled
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 
+pytestmark = pytest.mark.emulated
+
 
 def inputs(batch, heads, key_heads, tokens, keys, size, dtype=torch.bfloat16):
     query = torch.randn(batch, heads, tokens, size) * 2

@@ -1,5 +1,6 @@
 """Unmodified transformers decoders, through the accuracy gate."""
 
+import gc
 import re
 from dataclasses import replace
 
@@ -13,6 +14,7 @@ from vdc_compiler.cli.models import SHAPES
 from vdc_compiler.runtime.launcher import Launcher
 
 SHORT = Decoding(batch=2, prompt=20, capacity=160, padding=3)
+ONE_AT_A_TIME = pytest.mark.xdist_group("large")  # with its reference, each takes most of the GPU's memory
 
 
 def assert_passes(decoding, model, device):
@@ -44,24 +46,26 @@ def test_steps_are_one_accurate_launch(device, launches, shape, dtype, decoding)
 
 
 @pytest.mark.gpu
-@pytest.mark.xdist_group("most of the GPU's memory")
 @pytest.mark.parametrize(
     ("name", "dtype", "decoding"),
     [
         ("qwen3-0.6b", torch.float16, Decoding(batch=3, tokens=2, padding=17)),
         ("llama-3.2-1b", torch.float16, Decoding(batch=8, padding=9, prompt=600)),
         ("qwen3-1.7b", torch.bfloat16, Decoding(batch=5, tokens=3, padding=9)),
-        ("llama-3.1-8b", torch.bfloat16, Decoding(batch=8, tokens=4, padding=9)),
-        ("qwen3-8b", torch.float16, Decoding(batch=2, padding=40)),
+        pytest.param("llama-3.1-8b", torch.bfloat16, Decoding(batch=8, tokens=4, padding=9), marks=ONE_AT_A_TIME),
+        pytest.param("qwen3-8b", torch.float16, Decoding(batch=2, padding=40), marks=ONE_AT_A_TIME),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_published_shapes(name, dtype, decoding):
     """`vdc bench` gates them at batch 1."""
-    torch.cuda.empty_cache()
     assert_passes(decoding, decoder(SHAPES[name], "cuda", dtype), "cuda")
+    torch._dynamo.reset()
+    gc.collect()
+    torch.cuda.empty_cache()
 
 
+@pytest.mark.emulated
 def test_generate(device, launches):
     model = decoder(QWEN3, device)
     config = CompileConfig(backend="vdcores")

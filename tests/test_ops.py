@@ -6,7 +6,8 @@ from support import assert_matches_eager
 from torch import nn, randint, randn
 from torch.nn import functional as F
 
-HALVES = [torch.bfloat16, torch.float16]
+pytestmark = pytest.mark.emulated
+
 NAN, INF = float("nan"), float("inf")
 
 
@@ -54,7 +55,13 @@ def integers(a, b):
 def views(x):
     turned = x.permute(2, 0, 1)[1:9:3].flip(0)
     left, right = x.split([3, 9], dim=-1)
-    return turned.roll((2, -1), (1, 2)), x.roll(7), x.transpose(0, 1).reshape(5, -1) + 1, x[:, -1].repeat(2, 2), torch.cat([right, left, right], -1)
+    return (
+        turned.roll((2, -1), (1, 2)),
+        x.roll(7),
+        x.transpose(0, 1).reshape(5, -1) + 1,
+        x[:, -1].repeat(2, 2),
+        torch.cat([right, left, right], -1),
+    )
 
 
 def constants(x):

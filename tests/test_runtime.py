@@ -62,6 +62,7 @@ def test_the_same_inputs_give_the_same_bits(device):
     assert all(torch.equal(run(x), first) for _ in range(5))  # the simulator takes a new interleaving each time
 
 
+@pytest.mark.emulated
 def test_a_bad_index_is_reported_and_nothing_is_written(device):
     def update(cache, at, rows):
         cache.index_copy_(0, at, rows)
@@ -74,6 +75,7 @@ def test_a_bad_index_is_reported_and_nothing_is_written(device):
     assert cache.sum(1).tolist() == [0, 0, 0, 8]
 
 
+@pytest.mark.emulated
 @pytest.mark.parametrize(("polled_bytes", "awaited"), [(0, "signal"), (1 << 16, "another SM's data")])
 def test_a_lost_store_is_a_report_and_not_a_hang(device, monkeypatch, polled_bytes, awaited):
     plan = passes.plan

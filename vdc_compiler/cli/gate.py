@@ -13,7 +13,7 @@ from .models import static_cache
 _RMSE_FACTOR, _WORST_FACTOR = 1.5, 3.0
 _FLOOR = 2 * torch.finfo(torch.float32).eps  # for where eager is exact
 _CHAOS = 0.1  # where eager's own relative error is above this, even zeros would pass
-_FLOAT64_PARAMETERS = 2e9
+_FLOAT64_PARAMETERS = 2e9  # above this, the reference is float32
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,8 @@ are reset in stream order. So launches may be queued, captured in a CUDA graph o
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from dataclasses import asdict
 from functools import cache
 from itertools import count
 from weakref import WeakValueDictionary
@@ -16,8 +17,11 @@ import torch
 
 from ..ir.errors import LaunchError
 from ..ir.program import LAUNCH_FIELDS, MAILBOX_FIELDS, Cause, Fault, Program
+from ..ir.schedule import Engine
 from ..ir.target import THREADS
 from . import driver
+
+_SCRATCH = LAUNCH_FIELDS.index("scratch")
 
 _numbers = count(1)
 _reporters: WeakValueDictionary[int, Kernel] = WeakValueDictionary()
@@ -31,18 +35,40 @@ def _mailbox() -> tuple[torch.Tensor, np.ndarray]:
     return pinned, pinned.numpy()
 
 
+def fault_in(mailbox: np.ndarray) -> tuple[int, Fault]:
+    """The number of the kernel that has reported, and its fault."""
+    mail = dict(zip(MAILBOX_FIELDS, mailbox.tolist(), strict=True))
+    engine: Engine = "load" if mail["loading"] else "compute"
+    return mail["kernel"], Fault(Cause(mail["cause"]), mail["sm"], engine, mail["op"], mail["detail"])
+
+
 def raise_pending_fault() -> None:
-    words = _mailbox()[1]
-    if words[0]:
-        mail = dict(zip(MAILBOX_FIELDS, words.tolist(), strict=True))
-        words[0] = 0
-        fault = Fault(
-            Cause(mail["cause"]), mail["sm"], "load" if mail["loading"] else "compute", mail["op"], mail["detail"]
-        )
-        kernel = _reporters.get(mail["kernel"])
-        raise LaunchError(
-            f"An earlier launch stopped, and its results are not valid. {kernel.describe(fault) if kernel else fault}"
-        )
+    mailbox = _mailbox()[1]
+    if mailbox[0]:
+        number, fault = fault_in(mailbox)
+        mailbox[0] = 0
+        what = kernel.describe(fault) if (kernel := _reporters.get(number)) else fault
+        raise LaunchError(f"An earlier launch stopped, and its results are not valid. {what}")
+
+
+def parameter_words(program: Program, streams: Mapping[str, torch.Tensor], **fields: int) -> np.ndarray:
+    """The kernel's parameter, but for what `bind` fills in on each call."""
+    ring = program.ring
+    fields |= asdict(ring) | {"ring_start_bytes": ring.start_bytes, "scratch": 0}
+    for name, stream in streams.items():
+        fields |= {f"{name}_stream": stream.data_ptr(), f"{name}_length": len(stream)}
+    return np.array([*(fields[name] for name in LAUNCH_FIELDS), *[0] * program.pointer_capacity], np.uint64)
+
+
+def bind(words: np.ndarray, scratch: int, pointers: np.ndarray) -> np.ndarray:
+    bound = words.copy()
+    bound[_SCRATCH] = scratch
+    bound[len(LAUNCH_FIELDS) : len(LAUNCH_FIELDS) + len(pointers)] = pointers
+    return bound
+
+
+def upload(program: Program, device: torch.device) -> dict[str, torch.Tensor]:
+    return {name: torch.from_numpy(words.view(np.int32)).to(device) for name, words in program.streams.items()}
 
 
 class Kernel:
@@ -52,26 +78,12 @@ class Kernel:
         self.describe = describe
         self._program, self._device = program, device
         self._function = driver.load_function(cubin, "vdcores", device.index)
-        self._streams = {
-            name: torch.from_numpy(words.view(np.int32)).to(device) for name, words in program.streams.items()
-        }
-        number, ring = next(_numbers), program.ring
+        self._streams = upload(program, device)
+        number, cycles = next(_numbers), int(deadline_us * driver.target_of(device.index).clock_mhz)
         _reporters[number] = self
-        fields = {
-            "scratch": 0,
-            "mailbox": _mailbox()[0].data_ptr(),
-            "kernel": number,
-            "deadline_cycles": int(deadline_us * driver.target_of(device.index).clock_mhz),
-            "ring_start_bytes": ring.start_bytes,
-            "slots": ring.slots,
-            "in_flight": ring.in_flight,
-            "prefetch": ring.prefetch,
-            "pace_cycles": ring.pace_cycles,
-        }
-        for name, stream in self._streams.items():
-            fields |= {f"{name}_stream": stream.data_ptr(), f"{name}_length": len(stream)}
-        self._parameter = np.array(
-            [*(fields[name] for name in LAUNCH_FIELDS), *[0] * program.pointer_capacity], np.uint64
+        mailbox = _mailbox()[0].data_ptr()
+        self._parameter = parameter_words(
+            program, self._streams, mailbox=mailbox, kernel=number, deadline_cycles=cycles
         )
 
     def launch(self, pointers: np.ndarray) -> None:
@@ -80,12 +92,7 @@ class Kernel:
         if torch.cuda.is_current_stream_capturing():
             _captured.add(self)
         scratch = torch.empty(program.scratch_bytes, dtype=torch.uint8, device=self._device)
-        parameter = self._parameter.copy()
-        parameter[_SCRATCH] = address = scratch.data_ptr()
-        parameter[len(LAUNCH_FIELDS) : len(LAUNCH_FIELDS) + len(pointers)] = pointers
+        parameter = bind(self._parameter, scratch.data_ptr(), pointers)
         with driver.current_stream(self._device.index) as stream:
-            stream.fill_with_ones(address, program.reset_bytes)
+            stream.fill_with_ones(scratch.data_ptr(), program.reset_bytes)
             stream.launch(self._function, program.sms, THREADS, program.ring.stop_bytes, parameter)
-
-
-_SCRATCH = LAUNCH_FIELDS.index("scratch")

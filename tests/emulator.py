@@ -1,0 +1,45 @@
+"""Runs a plan's CUDA on the CPU: the real templates and generated code, over `host_cuda.h` in place of PTX."""
+
+import ctypes
+import re
+import subprocess
+from functools import cache
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import numpy as np
+import torch
+
+from vdc_compiler import LaunchError
+from vdc_compiler.ir.program import MAILBOX_FIELDS
+from vdc_compiler.runtime import kernel
+
+ENTRY = 'extern "C" void launch(int sms, Launch* words) { host::run(sms, THREADS, [=] { vdcores(*words); }); }'
+FLAGS = "-std=c++17 -O1 -shared -fPIC -w -fno-strict-aliasing -ffp-contract=off -U_FORTIFY_SOURCE -fno-gnu-unique"
+CHECKS = "-fsanitize=alignment -fno-sanitize-recover"
+DEADLINE_CYCLES = 1 << 24  # the emulator counts 1,000 for each turn that all threads take
+
+
+@cache
+def library(cuda):
+    header = f'#include "{Path(__file__).with_name("host_cuda.h")}"'
+    source = re.sub(r"namespace ptx \{.*\}  // namespace ptx", lambda _: header, cuda, flags=re.DOTALL)
+    source = re.sub(r"extern __shared__ .*", "", source) + ENTRY
+    with TemporaryDirectory() as folder:
+        command = ["g++", *FLAGS.split(), *CHECKS.split(), "-x", "c++", "-", "-o", f"{folder}/kernel.so"]
+        subprocess.run(command, input=source, text=True, check=True)
+        return ctypes.CDLL(f"{folder}/kernel.so")
+
+
+def run(variant, tensors):
+    program, mailbox = variant.plan.program, np.zeros(len(MAILBOX_FIELDS), np.int64)
+    scratch = torch.full((program.scratch_bytes,), 0xFE, dtype=torch.uint8)
+    scratch[: program.reset_bytes] = 0xFF
+    streams = kernel.upload(program, "cpu")
+    words = kernel.parameter_words(
+        program, streams, mailbox=mailbox.ctypes.data, kernel=0, deadline_cycles=DEADLINE_CYCLES
+    )
+    words = kernel.bind(words, scratch.data_ptr(), np.array([tensor.data_ptr() for tensor in tensors]))
+    library(variant.plan.cuda).launch(program.sms, ctypes.c_void_p(words.ctypes.data))
+    if mailbox[0]:
+        raise LaunchError(variant.plan.describe(kernel.fault_in(mailbox)[1]))
