@@ -5,6 +5,7 @@ TORCH ?= torch==2.13.0
 JOBS ?= auto
 
 PY := $(if $(VENV),$(VENV)/bin/python,$(PYTHON))
+BIN := $(if $(VENV),$(VENV)/bin/)
 READY := $(if $(VENV),$(VENV)/.ready)
 
 .PHONY: run test test-gpu lint
@@ -22,8 +23,9 @@ test-gpu: $(READY)
 lint: $(READY)
 	$(PY) -m ruff check .
 	$(PY) -m ruff format --check .
+	$(BIN)clang-format --dry-run --Werror vdc_compiler/templates/*.cuh tests/*.h
 	$(PY) -m mypy
-	$(if $(VENV),$(VENV)/bin/)lint-imports --no-logo
+	$(BIN)lint-imports --no-logo
 
 $(VENV)/.ready: pyproject.toml
 	$(PYTHON) -m venv $(VENV)

@@ -30,8 +30,12 @@
 #define blockIdx host::fibre->block->index
 #define shared_memory host::fibre->block->memory
 
-struct alignas(16) uint4 { u32 x, y, z, w; };
-struct alignas(8) uint2 { u32 x, y; };
+struct alignas(16) uint4 {
+  u32 x, y, z, w;
+};
+struct alignas(8) uint2 {
+  u32 x, y;
+};
 
 namespace host {
 
@@ -42,14 +46,18 @@ template <int N> struct Meeting {
 };
 
 struct Block {
-  struct { u32 x; } index;
+  struct {
+    u32 x;
+  } index;
   alignas(128) u8 memory[227 * 1024];
   Meeting<32> warps[32];
   Meeting<1024> everyone, named;
 };
 
 struct Fibre {
-  struct { u32 x; } thread;
+  struct {
+    u32 x;
+  } thread;
   Block* block;
   std::vector<char> stack = std::vector<char>(1 << 16);
   jmp_buf place;
@@ -79,7 +87,9 @@ template <int N> const auto& meet(Meeting<N>& meeting, int count, int seat, std:
 }
 
 inline int lane() { return threadIdx.x % 32; }
-inline const auto& exchange(std::array<u32, 6> value = {}) { return meet(fibre->block->warps[threadIdx.x / 32], 32, lane(), value); }
+inline const auto& exchange(std::array<u32, 6> value = {}) {
+  return meet(fibre->block->warps[threadIdx.x / 32], 32, lane(), value);
+}
 
 inline void run(int blocks, int threads, std::function<void()> body) {
   kernel = body, block_threads = threads;
@@ -112,8 +122,8 @@ template <class To, class From> To bits(From from) {
 
 }  // namespace host
 
-using std::cos, std::erf, std::exp, std::exp2, std::expm1, std::fabs, std::log, std::log1p, std::log2, std::pow;
 using std::ceil, std::floor, std::rint, std::sin, std::sqrt, std::tan, std::tanh, std::trunc;
+using std::cos, std::erf, std::exp, std::exp2, std::expm1, std::fabs, std::log, std::log1p, std::log2, std::pow;
 template <class T> T rsqrt(T x) { return 1 / sqrt(x); }
 template <class A, class B> std::common_type_t<A, B> min(A a, B b) { return a < b ? a : b; }
 template <class A, class B> std::common_type_t<A, B> max(A a, B b) { return a > b ? a : b; }
@@ -126,8 +136,12 @@ inline int atomicExch(int* at, int value) { return std::exchange(*at, value); }
 inline i64 clock64() { return host::yield(), host::cycles; }
 inline void __syncwarp() { host::exchange(); }
 inline void __syncthreads() { host::meet(host::fibre->block->everyone, host::block_threads, threadIdx.x); }
-template <class T> T __shfl_sync(u32, T value, int from) { return host::bits<T>(host::exchange(host::bits<std::array<u32, 6>>(value))[from]); }
-template <class T> T __shfl_xor_sync(u32 mask, T value, int distance) { return __shfl_sync(mask, value, host::lane() ^ distance); }
+template <class T> T __shfl_sync(u32, T value, int from) {
+  return host::bits<T>(host::exchange(host::bits<std::array<u32, 6>>(value))[from]);
+}
+template <class T> T __shfl_xor_sync(u32 mask, T value, int distance) {
+  return __shfl_sync(mask, value, host::lane() ^ distance);
+}
 inline u32 __ballot_sync(u32, bool flag) {
   u32 result = 0, lane = 0;
   for (const auto& value : host::exchange({flag})) result |= value[0] << lane++;
@@ -152,7 +166,9 @@ struct Barrier {
   int bytes;
 
   void init(u32 count) { *this = {u8(count), u8(count), 0, 0}; }
-  void settle() { if (!pending && !bytes) pending = arrivals, phase ^= 1; }
+  void settle() {
+    if (!pending && !bytes) pending = arrivals, phase ^= 1;
+  }
   void arrive() { pending--, settle(); }
   void arrive_expecting(u32 more) { bytes += more, arrive(); }
   bool passed(u32 parity) { return phase != parity; }
@@ -169,7 +185,9 @@ inline int load_acquire(const int* counter) { return *counter; }
 inline void increment_release(int* counter) { ++*counter; }
 inline int increment_acquire_release(int* counter) { return (*counter)++; }
 
-inline void require_multiple(u64 value, int unit) { if (value % unit) abort(); }
+inline void require_multiple(u64 value, int unit) {
+  if (value % unit) abort();
+}
 template <int BYTES> uint4 load_relaxed(const void* from) {
   uint4 v{};
   return require_multiple(u64(from), BYTES), memcpy(&v, from, BYTES), v;
@@ -187,7 +205,9 @@ inline void bulk_load(void* to, const void* from, u32 bytes, Barrier& landed, u6
 
 template <class T> void mma(float (&d)[4], uint4 a, uint2 b) {
   const auto& lanes = host::exchange({a.x, a.y, a.z, a.w, b.x, b.y});
-  const auto element = [&](int line, int word, int k) { return widen(T{u16(lanes[4 * line + k % 8 / 2][word] >> k % 2 * 16)}); };
+  const auto element = [&](int line, int word, int k) {
+    return widen(T{u16(lanes[4 * line + k % 8 / 2][word] >> k % 2 * 16)});
+  };
   for (int i = 0; i < 4; i++)
     for (int k = 0; k < 16; k++)
       d[i] += element(host::lane() / 4, i / 2 + k / 8 * 2, k) * element(host::lane() % 4 * 2 + i % 2, 4 + k / 8, k);
@@ -199,7 +219,8 @@ template <class Result, bool TRANSPOSED> Result load_matrices(u32 row) {
   std::array<u16, 8> halves{};
   for (u32 i = 0; i < sizeof(Result) / 2; i++) {
     const int line = host::lane() / 4, pair = host::lane() % 4 * 2 + i % 2;
-    memcpy(&halves[i], shared_memory + rows[i / 2 * 8 + (TRANSPOSED ? pair : line)][0] + 2 * (TRANSPOSED ? line : pair), 2);
+    memcpy(&halves[i], shared_memory + rows[i / 2 * 8 + (TRANSPOSED ? pair : line)][0] + 2 * (TRANSPOSED ? line : pair),
+           2);
   }
   return host::bits<Result>(halves);
 }

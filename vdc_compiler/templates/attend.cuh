@@ -10,9 +10,9 @@
 template <class A> struct Attend {
   using T = typename A::Type;
   static constexpr int SIZE = A::ROW_BYTES / sizeof(T), BLOCK_KEYS = PIECES * A::PIECE_KEYS;
-  static constexpr int HALVES = ceil_div(A::ROWS, 8);            // of an mma's 16 rows
+  static constexpr int HALVES = ceil_div(A::ROWS, 8);              // of an mma's 16 rows
   static constexpr int BANDS = ceil_div(SIZE, 8 * COMPUTE_WARPS);  // of eight columns, for each warp
-  static constexpr int PARTIAL_PITCH = SIZE + 4;                 // a row's sums, its greatest score, its total weight
+  static constexpr int PARTIAL_PITCH = SIZE + 4;                   // a row's sums, its greatest score, its total weight
   static_assert(A::ROWS <= 16 && SIZE % 16 == 0 && A::PIECE_KEYS % 2 == 0);
 
   struct Work {
@@ -34,7 +34,7 @@ template <class A> struct Attend {
   const typename A::Mask* mask;
 
   const int part = engine.instruction->part(), unit = part / A::SPLITS, head = unit / A::ROW_BLOCKS;  // of all requests
-  const int first_row = unit % A::ROW_BLOCKS * A::ROWS, rows = min(A::ROWS, A::GROUP * A::TOKENS - first_row);
+  const int first_row = unit % A::ROW_BLOCKS * A::ROWS, rows = min(A::ROWS, A::GROUP* A::TOKENS - first_row);
   const KeyShare keys = share_keys(span[0], span[1], part % A::SPLITS, A::SPLITS, BLOCK_KEYS, A::SPLIT_BLOCKS);
   float sums[BANDS][4] = {}, tops[HALVES], totals[HALVES] = {};
 
@@ -172,14 +172,16 @@ template <class A> struct Attend {
 #pragma unroll
       for (int band = 0; band < BANDS; band++)
         if (own_row(half) < rows && band_column(band) < SIZE)
-          visit(half, band_column(band) + lane() % 4 * 2, Pack<float, 2>{sums[band][2 * half], sums[band][2 * half + 1]});
+          visit(half, band_column(band) + lane() % 4 * 2,
+                Pack<float, 2>{sums[band][2 * half], sums[band][2 * half + 1]});
   }
 
   // A row with no live key gives zeros.
   DEVICE void store(int row, int column, Pack<float, 2> sum, float total) const {
     const float scale = total == 0 ? 0.f : 1.f / total;
     T* to = result + (i64(head) * A::GROUP * A::TOKENS + first_row + row) * SIZE + column;
-    write(Polled<T>{to}, Pack<T, 2>{cast<T>(sum.at[0] * scale), cast<T>(sum.at[1] * scale)});  // serves plain readers too
+    write(Polled<T>{to},
+          Pack<T, 2>{cast<T>(sum.at[0] * scale), cast<T>(sum.at[1] * scale)});  // serves plain readers too
   }
 
   DEVICE void finish() const {

@@ -35,8 +35,8 @@ template <class Visit> DEVICE void for_key_tiles(const Decoded<LoadInstruction>&
       share_keys(span[0], span[1], load.part() % load.splits, load.splits, block_keys, load.split_blocks);
   for (int key = keys.first; key < keys.end; key += block_keys)
     for (int source = 0; source < 2; source++) {
-      const u64 place = load.starts[source] + u64(request) * load.outer_strides[source] +
-                        u64(head) * load.inner_strides[source];
+      const u64 place =
+          load.starts[source] + u64(request) * load.outer_strides[source] + u64(head) * load.inner_strides[source];
       const u8* start = load.operand<u8>(source) + place * 16 + u64(key) * row_bytes;
       if (!visit(Tile{start, piece_bytes, KEY_PITCH_BYTES, piece_bytes, min(block_keys, keys.end - key) * row_bytes}))
         return;
@@ -46,7 +46,8 @@ template <class Visit> DEVICE void for_key_tiles(const Decoded<LoadInstruction>&
 template <class Visit> DEVICE void for_tiles(Engine& engine, Decoded<LoadInstruction>& load, Visit visit) {
   const Launch& launch = engine.launch;
   const auto step = [&](const Tile& tile) { return visit(tile), engine.warp_is_sound(); };
-  for (Reader<LoadInstruction> reader(launch, launch.load_stream, launch.load_length); engine.warp_is_sound() && reader.read(load);) {
+  for (Reader<LoadInstruction> reader(launch, launch.load_stream, launch.load_length);
+       engine.warp_is_sound() && reader.read(load);) {
     engine.op = load.op;
     if (load.counts[0]) {
       engine.await_signals(load, lane());

@@ -27,9 +27,12 @@ template <auto ITEMS, int FIRST, int UNROLL, class Target, class Body>
 DEVICE void map(Compute& engine, Target target, Body body) {
 #pragma unroll 1
   for (decltype(ITEMS) first = thread_from<FIRST>(); first < ITEMS; first += UNROLL * COMPUTE_THREADS) {
-    const auto exists = [&](int u) { return ITEMS % (UNROLL * COMPUTE_THREADS) == 0 || first + u * COMPUTE_THREADS < ITEMS; };
+    const auto exists = [&](int u) {
+      return ITEMS % (UNROLL * COMPUTE_THREADS) == 0 || first + u * COMPUTE_THREADS < ITEMS;
+    };
     decltype(body(first, engine.failed)) points[UNROLL];
-    await_points(engine, points, [&](int u, bool& early) { return body(exists(u) ? first + u * COMPUTE_THREADS : first, early); });
+    await_points(engine, points,
+                 [&](int u, bool& early) { return body(exists(u) ? first + u * COMPUTE_THREADS : first, early); });
 #pragma unroll
     for (int u = 0; u < UNROLL; u++)
       if (exists(u) && points[u].live && !engine.failed) write(target + points[u].offset, points[u].values);
@@ -41,7 +44,8 @@ template <auto ITEMS, int TERMS, int LANES, int FIRST, int UNROLL, class Target,
 DEVICE void reduce(Compute& engine, Target target, T neutral, Fold fold, Body body) {
   static_assert(32 % LANES == 0 && LANES <= TERMS);
 #pragma unroll 1
-  for (decltype(ITEMS) first = thread_from<FIRST>() / 32 * (32 / LANES); first < ITEMS; first += COMPUTE_THREADS / LANES) {
+  for (decltype(ITEMS) first = thread_from<FIRST>() / 32 * (32 / LANES); first < ITEMS;
+       first += COMPUTE_THREADS / LANES) {
     const auto item = first + lane() / LANES;
     Point<T, 1> points[UNROLL];
     T total = neutral;
@@ -56,7 +60,8 @@ DEVICE void reduce(Compute& engine, Target target, T neutral, Fold fold, Body bo
         if (exists(u)) total = fold(total, points[u].values.at[0]);
     }
 #pragma unroll
-    for (int distance = LANES / 2; distance; distance /= 2) total = fold(total, T(__shfl_xor_sync(ALL_LANES, +total, distance)));
+    for (int distance = LANES / 2; distance; distance /= 2)
+      total = fold(total, T(__shfl_xor_sync(ALL_LANES, +total, distance)));
     if (lane() % LANES == 0 && item < ITEMS && points[0].live && !engine.failed)
       write(target + points[0].offset, Pack<T, 1>{total});
   }

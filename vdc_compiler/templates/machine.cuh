@@ -65,8 +65,8 @@ __device__ __noinline__ void report(const Launch& launch, Cause cause, bool load
   mailbox.cause = cause;
 }
 
-// For a wait that has gone on unusually long. A lost hand-over stalls every ring behind it, so those wait longer, and the
-// report names the cause.
+// For a wait that has gone on unusually long. A lost hand-over stalls every ring behind it, so those wait longer, and
+// the report names the cause.
 __device__ __noinline__ bool give_up(const Launch& launch, i64 waited, Cause cause, bool loading, u32 op, u32 detail) {
   if (waited > launch.deadline_cycles * (cause <= DATA_TIMEOUT ? 1 : 2)) report(launch, cause, loading, op, detail);
   return ptx::load_acquire(stop_word(launch)) == 0;

@@ -5,7 +5,9 @@
 #pragma once
 #include "compute.cuh"
 
-DEVICE uint4 read_or_zero(const u8* from, bool exists) { return exists ? *reinterpret_cast<const uint4*>(from) : uint4{}; }
+DEVICE uint4 read_or_zero(const u8* from, bool exists) {
+  return exists ? *reinterpret_cast<const uint4*>(from) : uint4{};
+}
 
 // The sums of one warp for eight columns: on tensor cores for the half types...
 template <class T, int ROWS> struct Accumulator {
@@ -27,8 +29,11 @@ template <class T, int ROWS> struct Accumulator {
   DEVICE void store(float* to, int pitch) const {
 #pragma unroll
     for (int eight = 0; eight < EIGHTS; eight++) {
-      const auto sum = [&](int i) { return sums[eight / 2][0][eight % 2 * 2 + i] + sums[eight / 2][1][eight % 2 * 2 + i]; };
-      if (const int row = 8 * eight + lane() / 4; row < ROWS) write<2>(to + row * pitch + lane() % 4 * 2, {sum(0), sum(1)});
+      const auto sum = [&](int i) {
+        return sums[eight / 2][0][eight % 2 * 2 + i] + sums[eight / 2][1][eight % 2 * 2 + i];
+      };
+      if (const int row = 8 * eight + lane() / 4; row < ROWS)
+        write<2>(to + row * pitch + lane() % 4 * 2, {sum(0), sum(1)});
     }
   }
 };
@@ -61,7 +66,8 @@ template <class P> DEVICE void multiply(Compute& engine, const typename P::Type*
   constexpr bool RAGGED = P::PIECE_BYTES % SWEEP_BYTES || P::DEPTH_BYTES % P::PIECE_BYTES;
   static_assert(P::PIECE_BYTES <= PIECE_BYTES && P::SHARE % PIECES == 0 && P::BATCHED % PIECES == 0);
   const int own_bytes = warp() * 64 + lane() % 4 * 16;
-  const int columns = min(P::SHARE, P::COLUMNS - engine.instruction->part() % ceil_div(P::COLUMNS, P::SHARE) * P::SHARE);
+  const int columns =
+      min(P::SHARE, P::COLUMNS - engine.instruction->part() % ceil_div(P::COLUMNS, P::SHARE) * P::SHARE);
 
   // The warps' sums meet in `partials`, BATCHED columns at a time.
 #pragma unroll 1

@@ -9,8 +9,12 @@ using u32 = unsigned int;
 using u64 = unsigned long long;
 using i64 = long long;
 
-struct bf16 { u16 bits; };
-struct f16 { u16 bits; };
+struct bf16 {
+  u16 bits;
+};
+struct f16 {
+  u16 bits;
+};
 
 template <class A, class B> constexpr bool same_type = false;
 template <class A> constexpr bool same_type<A, A> = true;
@@ -63,7 +67,9 @@ struct Barrier {
   DEVICE bool passed(u32 parity) {
     u32 result;
     asm volatile("{ .reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
-                 : "=r"(result) : "r"(shared_address(this)), "r"(parity) : "memory");
+                 : "=r"(result)
+                 : "r"(shared_address(this)), "r"(parity)
+                 : "memory");
     return result;
   }
 };
@@ -73,7 +79,9 @@ template <int THREADS> DEVICE void sync_threads() { asm volatile("bar.sync 1, %0
 template <int THREADS> DEVICE bool sync_threads_or(bool flag) {
   u32 result;
   asm volatile("{ .reg .pred p; setp.ne.u32 p, %1, 0; bar.red.or.pred p, 1, %2, p; selp.u32 %0, 1, 0, p; }"
-               : "=r"(result) : "r"(u32(flag)), "n"(THREADS) : "memory");
+               : "=r"(result)
+               : "r"(u32(flag)), "n"(THREADS)
+               : "memory");
   return result;
 }
 
@@ -99,9 +107,12 @@ template <int BYTES> DEVICE uint4 load_relaxed(const void* from) {
   uint4 v{};
   if constexpr (BYTES == 2) asm volatile("ld.relaxed.gpu.global.u16 %0, [%1];" : "=r"(v.x) : "l"(from));
   if constexpr (BYTES == 4) asm volatile("ld.relaxed.gpu.global.u32 %0, [%1];" : "=r"(v.x) : "l"(from));
-  if constexpr (BYTES == 8) asm volatile("ld.relaxed.gpu.global.v2.u32 {%0,%1}, [%2];" : "=r"(v.x), "=r"(v.y) : "l"(from));
+  if constexpr (BYTES == 8)
+    asm volatile("ld.relaxed.gpu.global.v2.u32 {%0,%1}, [%2];" : "=r"(v.x), "=r"(v.y) : "l"(from));
   if constexpr (BYTES == 16)
-    asm volatile("ld.relaxed.gpu.global.v4.u32 {%0,%1,%2,%3}, [%4];" : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w) : "l"(from));
+    asm volatile("ld.relaxed.gpu.global.v4.u32 {%0,%1,%2,%3}, [%4];"
+                 : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
+                 : "l"(from));
   return v;
 }
 
@@ -125,8 +136,10 @@ DEVICE u64 evict_first_policy() {
 }
 DEVICE void bulk_load(void* to, const void* from, u32 bytes, Barrier& landed, u64 policy) {
   asm volatile(
-      "cp.async.bulk.shared::cta.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;"
-      ::"r"(shared_address(to)), "l"(from), "r"(bytes), "r"(shared_address(&landed)), "l"(policy) : "memory");
+      "cp.async.bulk.shared::cta.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;" ::"r"(
+          shared_address(to)),
+      "l"(from), "r"(bytes), "r"(shared_address(&landed)), "l"(policy)
+      : "memory");
 }
 DEVICE void bulk_prefetch(const void* from, u32 bytes) {
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes) : "memory");
@@ -135,10 +148,12 @@ DEVICE void bulk_prefetch(const void* from, u32 bytes) {
 // Tensor cores. A lane holds the columns 2 * (lane % 4) and the next, of the rows lane / 4 and eight further.
 
 template <class T> DEVICE void mma(float (&d)[4], uint4 a, uint2 b) {
-#define VDC_MMA(TYPE)                                                                                               \
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." TYPE "." TYPE ".f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, "         \
-      "{%0,%1,%2,%3};"                                                                                              \
-      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3]) : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b.x), "r"(b.y))
+#define VDC_MMA(TYPE)                                        \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." TYPE "." TYPE \
+      ".f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, "         \
+      "{%0,%1,%2,%3};"                                       \
+      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])       \
+      : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b.x), "r"(b.y))
   if constexpr (same_type<T, bf16>) VDC_MMA("bf16");
   else VDC_MMA("f16");
 #undef VDC_MMA
@@ -148,7 +163,9 @@ template <class T> DEVICE void mma(float (&d)[4], uint4 a, uint2 b) {
 DEVICE uint4 load_matrices_4(u32 row) {
   uint4 m;
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
-               : "=r"(m.x), "=r"(m.y), "=r"(m.z), "=r"(m.w) : "r"(row) : "memory");
+               : "=r"(m.x), "=r"(m.y), "=r"(m.z), "=r"(m.w)
+               : "r"(row)
+               : "memory");
   return m;
 }
 DEVICE uint2 load_matrices_2(u32 row) {
@@ -159,7 +176,9 @@ DEVICE uint2 load_matrices_2(u32 row) {
 DEVICE uint2 load_matrices_2_transposed(u32 row) {
   uint2 m;
   asm volatile("ldmatrix.sync.aligned.m8n8.x2.trans.shared.b16 {%0,%1}, [%2];"
-               : "=r"(m.x), "=r"(m.y) : "r"(row) : "memory");
+               : "=r"(m.x), "=r"(m.y)
+               : "r"(row)
+               : "memory");
   return m;
 }
 
