@@ -1,33 +1,41 @@
-# Every target sets up what it needs in $(VENV). With VENV= (empty), $(PYTHON) is used as it is, packages and all.
+# Every target sets up what it needs in a virtual environment.
 PYTHON ?= python3
-VENV ?= .venv
 TORCH ?= torch==2.13.0
 JOBS ?= auto
 
-PY := $(if $(VENV),$(VENV)/bin/python,$(PYTHON))
-BIN := $(if $(VENV),$(VENV)/bin/)
-READY := $(if $(VENV),$(VENV)/.ready)
+# A GPU machine often has its own build of torch, and no network. If all we need is there, we borrow it.
+NEEDS := "torch transformers cuda.bindings setuptools xdist hypothesis".split()
+BORROW := $(shell command -v nvidia-smi >/dev/null && \
+	$(PYTHON) -c 'import importlib.util as u; assert all(map(u.find_spec, $(NEEDS)))' 2>/dev/null && echo -borrowed)
+VENV := .venv$(BORROW)
 
 .PHONY: run test test-gpu lint
 
-run: $(READY)
-	$(PY) examples/generate.py
+run: $(VENV)/.ready
+	$(VENV)/bin/python examples/generate.py
 
-test: $(READY)
-	$(PY) -m pytest -n $(JOBS)
+test: $(VENV)/.ready
+	$(VENV)/bin/python -m pytest -n $(JOBS) $(ARGS)
 
-test-gpu: $(READY)
-	$(PY) -c 'import sys, torch; torch.cuda.is_available() or sys.exit("make test-gpu needs a GPU, and torch sees none")'
-	$(PY) -m pytest -n $(JOBS) --maxprocesses 8 -m gpu
+test-gpu: $(VENV)/.ready
+	$(VENV)/bin/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit("make test-gpu needs a GPU")'
+	$(VENV)/bin/python -m pytest -n $(JOBS) --maxprocesses 12 -m gpu $(ARGS)
 
-lint: $(READY)
-	$(PY) -m ruff check .
-	$(PY) -m ruff format --check .
-	$(BIN)clang-format --dry-run --Werror vdc_compiler/templates/*.cuh tests/*.h
-	$(PY) -m mypy
-	$(BIN)lint-imports --no-logo
+lint: .venv/.ready
+	.venv/bin/ruff check .
+	.venv/bin/ruff format --check .
+	.venv/bin/clang-format --dry-run --Werror vdc_compiler/templates/*.cuh tests/*.h
+	.venv/bin/mypy
+	.venv/bin/lint-imports --no-logo
 
-$(VENV)/.ready: pyproject.toml
-	$(PYTHON) -m venv $(VENV)
-	$(PY) -m pip install --quiet '$(TORCH)' --editable '.[dev,models,nvrtc]'
+.venv/.ready: pyproject.toml
+	$(PYTHON) -m venv .venv
+	.venv/bin/python -m pip install --quiet '$(TORCH)' --editable '.[dev,models,nvrtc]'
+	touch $@
+
+.venv-borrowed/.ready: pyproject.toml
+	$(PYTHON) -m venv --without-pip .venv-borrowed
+	$(PYTHON) -c 'import sys; print(*filter(None, sys.path), sep="\n")' \
+		> "$$(.venv-borrowed/bin/python -c 'import site; print(site.getsitepackages()[0])')/borrowed.pth"
+	.venv-borrowed/bin/python -m pip install --quiet --no-deps --no-build-isolation --editable .
 	touch $@
