@@ -3,6 +3,7 @@
 import ctypes
 import re
 import subprocess
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -12,7 +13,7 @@ import torch
 
 from vdc_compiler import LaunchError
 from vdc_compiler.ir.program import MAILBOX_FIELDS
-from vdc_compiler.runtime import kernel
+from vdc_compiler.runtime import kernel, trace
 
 ENTRY = 'extern "C" void launch(int sms, Launch* words) { host::run(sms, THREADS, [=] { vdcores(*words); }); }'
 FLAGS = "-std=c++17 -O1 -shared -fPIC -w -fno-strict-aliasing -ffp-contract=off -U_FORTIFY_SOURCE -fno-gnu-unique"
@@ -32,14 +33,16 @@ def library(cuda):
 
 
 def run(variant, tensors):
-    program, mailbox = variant.plan.program, np.zeros(len(MAILBOX_FIELDS), np.int64)
+    marks = trace.new_recording(variant.plan.schedule, "cpu")
+    plan = replace(variant.plan, traced=True) if marks else variant.plan
+    program, mailbox = plan.program, np.zeros(len(MAILBOX_FIELDS), np.int64)
     scratch = torch.full((program.scratch_bytes,), 0xFE, dtype=torch.uint8)
     scratch[: program.reset_bytes] = 0xFF
     streams = kernel.upload(program, "cpu")
     words = kernel.parameter_words(
         program, streams, mailbox=mailbox.ctypes.data, kernel=0, deadline_cycles=DEADLINE_CYCLES
     )
-    words = kernel.bind(words, scratch.data_ptr(), np.array([tensor.data_ptr() for tensor in tensors]))
-    library(variant.plan.cuda).launch(program.sms, ctypes.c_void_p(words.ctypes.data))
+    words = kernel.bind(words, scratch.data_ptr(), np.array([tensor.data_ptr() for tensor in tensors]), marks)
+    library(plan.cuda).launch(program.sms, ctypes.c_void_p(words.ctypes.data))
     if mailbox[0]:
-        raise LaunchError(variant.plan.describe(kernel.fault_in(mailbox)[1]))
+        raise LaunchError(plan.describe(kernel.fault_in(mailbox)[1]))

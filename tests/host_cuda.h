@@ -28,6 +28,7 @@
 #define __expf expf
 #define threadIdx host::fibre->thread
 #define blockIdx host::fibre->block->index
+#define gridDim host::grid
 #define shared_memory host::fibre->block->memory
 
 struct alignas(16) uint4 {
@@ -71,6 +72,9 @@ inline std::function<void()> kernel;
 inline std::deque<std::function<void()>> copies;
 inline i64 cycles = 1;
 inline int block_threads;
+inline struct {
+  u32 x;
+} grid;
 
 inline void yield() {
   if (!_setjmp(fibre->place)) _longjmp(scheduler, 1);
@@ -92,7 +96,7 @@ inline const auto& exchange(std::array<u32, 6> value = {}) {
 }
 
 inline void run(int blocks, int threads, std::function<void()> body) {
-  kernel = body, block_threads = threads;
+  kernel = body, block_threads = threads, grid.x = blocks;
   std::vector<Block> sms(blocks);
   std::deque<Fibre> fibres(blocks * threads);
   for (int i = 0; i < blocks * threads; i++) fibres[i].thread.x = i % threads, fibres[i].block = &sms[i / threads];
@@ -152,6 +156,7 @@ inline bool __any_sync(u32 mask, bool flag) { return __ballot_sync(mask, flag); 
 namespace ptx {
 
 inline u32 shared_address(const void* pointer) { return static_cast<const u8*>(pointer) - shared_memory; }
+inline u64 nanoseconds() { return host::cycles; }
 inline float widen(bf16 value) { return __uint_as_float(u32(value.bits) << 16); }
 inline float widen(f16 value) { return host::bits<_Float16>(value); }
 template <class T> T narrow(float value) {

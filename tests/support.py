@@ -31,7 +31,7 @@ def explain_step(shape, batch=1, capacity=1024, **options):
 
 
 def assert_matches_eager(function, *inputs, device="cpu", **options):
-    """Results and mutated inputs: exactly if they are not floats, and through the accuracy gate if they are."""
+    """Results and mutated inputs, against eager on the same device: floats by the gate, the rest exactly."""
 
     def run(function, convert):
         own = tree_map_only(torch.Tensor, convert, deepcopy(inputs))
@@ -42,12 +42,12 @@ def assert_matches_eager(function, *inputs, device="cpu", **options):
 
     on_device = deepcopy(function).to(device) if isinstance(function, torch.nn.Module) else function
     in_double = deepcopy(function).double() if isinstance(function, torch.nn.Module) else function
-    results = run(compiled(on_device, device, **options), lambda x: x.to(device))
-    for ours, eager, reference in zip(results, run(function, lambda x: x), run(in_double, precise), strict=True):
+    results = [run(own, lambda x: x.to(device)) for own in (compiled(on_device, device, **options), on_device)]
+    for ours, eager, reference in zip(*results, run(in_double, precise), strict=True):
         if not isinstance(eager, torch.Tensor):
             assert ours == eager
             continue
-        ours = ours.cpu()
+        ours, eager = ours.cpu(), eager.cpu()
         assert (ours.shape, ours.dtype) == (eager.shape, eager.dtype)
         finite = eager.isfinite() & eager.is_floating_point()
         torch.testing.assert_close(ours[~finite], eager[~finite], rtol=0, atol=0, equal_nan=True)

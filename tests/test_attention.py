@@ -60,6 +60,16 @@ def test_causal(device):
     )
 
 
+def test_causal_with_a_mask(device):
+    def attend(query, key, value, mask):
+        return sdpa(query, key, value, mask, is_causal=True)
+
+    query, key, value = (x.to(device) for x in inputs(1, 2, 2, 4, 4, 16))
+    mask = torch.tensor([[True, False, True, True]], device=device)
+    both = compiled(grouped, device)(query, key, value, mask.expand(4, 4).tril())
+    assert torch.equal(compiled(attend, device)(query, key, value, mask), both)
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
 def test_dead_keys_reach_nothing(device, dtype):
     query, key, value = (x.to(device) for x in inputs(3, 2, 1, 2, 200, 64, dtype))

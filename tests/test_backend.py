@@ -56,6 +56,28 @@ def test_mutation_around_fallbacks(device):
     assert_matches_eager(reads_then_writes, torch.randn(8), torch.randn(8), device=device, fallback="aten")
 
 
+def test_a_result_with_gaps_reaches_aten_intact():
+    def clear_row(x):
+        x[1] = 0
+        return x.cumsum(0)
+
+    x = torch.randn(4, 8)
+    expected = clear_row(x.clone()[:, :4])
+    assert torch.equal(compiled(clear_row, fallback="aten")(x[:, :4]), expected)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: torch.fft.rfft(x).conj().imag * 2,
+        lambda x: x[:4] + torch.arange(0.5, 4, 1.5, dtype=torch.int64),
+        lambda x: x * 2**63,
+    ],
+)
+def test_oddities_are_left_to_aten(function):
+    assert_matches_eager(function, torch.randn(8), fallback="aten")
+
+
 def test_outputs_alias_as_in_eager():
     def views(x):
         doubled = x * 2

@@ -1,10 +1,16 @@
 import json
 
+import emulator
 import pytest
-from support import QWEN3, explain_step
+import torch
+from support import QWEN3, compiled, explain_step
+from torch import nn
 
 from vdc_compiler.cli.main import main
+from vdc_compiler.cli.trace import breakdown, events
+from vdc_compiler.runtime.launcher import Variant
 from vdc_compiler.runtime.nvrtc import compile_cuda
+from vdc_compiler.runtime.trace import recording
 
 
 @pytest.fixture
@@ -50,3 +56,23 @@ def test_bench(folder, capsys):
     assert main(["bench", folder, "--no-inductor"]) == 0
     heading, row = capsys.readouterr().out.splitlines()[-2:]
     assert "of floor" in heading and row.endswith("pass")
+
+
+def test_a_trace_has_every_op_in_order(monkeypatch):
+    monkeypatch.setattr(Variant, "simulate", emulator.run)
+    with recording() as recordings:
+        compiled(nn.Sequential(nn.Linear(64, 64), nn.Linear(64, 24)), sms=3)(torch.ones(1, 64))
+    (recorded,) = recordings
+    slices = [event for event in json.loads(json.dumps(list(events(recorded)))) if event["ph"] == "X"]
+    assert len(slices) == sum(len(op.sms) for op in recorded.schedule.ops)
+    for thread in {event["tid"] for event in slices}:
+        moments = [at for e in slices if e["tid"] == thread for at in (e["ts"], round(e["ts"] + e["dur"], 3))]
+        assert moments == sorted(moments) and moments[-1] > 0
+    assert "waiting for aten.addmm" in breakdown(recorded)
+
+
+@pytest.mark.gpu
+def test_trace(folder, tmp_path, capsys):
+    assert main(["trace", folder, "--output", str(tmp_path / "trace.json")]) == 0
+    assert "streaming" in capsys.readouterr().out
+    assert len(json.loads((tmp_path / "trace.json").read_text())["traceEvents"]) > 100

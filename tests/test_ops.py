@@ -108,7 +108,19 @@ def long_chain(x, *others):
     return x
 
 
+def shuffled(x):
+    for _ in range(40):
+        x = x.view(4, 6).t().reshape(-1)
+    return x + 1
+
+
+def many_operands(x, *parts):
+    return x.index_put((sum(parts[:7]), sum(parts[7:14])), sum(parts[14:]).to(x.dtype))
+
+
 PROGRAMS = {
+    "shuffled": (shuffled, lambda: [randn(24)]),
+    "many-operands": (many_operands, lambda: [randn(8, 8), *(torch.arange(2) for _ in range(21))]),
     "unary-float32": (unary, lambda: [randn(7, 333) * 2]),
     "unary-bfloat16": (unary, lambda: [randn(4096).bfloat16()]),
     "binary": (binary, lambda: [randn(5, 1, 700).half(), randn(3, 700).half()]),

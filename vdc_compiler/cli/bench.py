@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from ..runtime.floor import read_once
+from ..runtime.kernel import raise_pending_fault
 from .gate import Decoding
 from .models import UsageError, build, find_config, randomised, static_cache
 
@@ -28,6 +29,17 @@ class Row:
     inductor_ms: float | None
     error: float  # our logits' RMSE over eager's
     accurate: bool
+
+
+def require_gpu() -> None:
+    if not torch.cuda.is_available():
+        raise UsageError("this command needs a GPU. `vdc dump` plans without one.")
+
+
+def _finish() -> None:
+    """A launch that stopped early must not be timed as a quick one."""
+    torch.cuda.synchronize()
+    raise_pending_fault()
 
 
 class StandardCase:
@@ -48,6 +60,7 @@ class StandardCase:
         """Compiled and warm."""
         for _ in range(3):
             forward(self._token, past_key_values=self._cache)
+            _finish()
         return lambda: forward(self._token, past_key_values=self._cache)
 
     def device_ms(self, step: Callable[[], object]) -> float:
@@ -63,7 +76,7 @@ class StandardCase:
             for _ in range(_STEPS):
                 graph.replay()
             end.record()
-            end.synchronize()
+            _finish()
             return start.elapsed_time(end) / _STEPS
 
         return median(once() for _ in range(_ROUNDS))
@@ -105,6 +118,8 @@ def _measure(name: str, batch: int, inductor: bool, all_compiled: Any, turn: Any
             times = case.floor_ms(), case.device_ms(step), case.wall_ms(step), baseline and case.device_ms(baseline)
             torch.cuda.empty_cache()
             verdicts = Decoding(batch, prompt=PROMPT, capacity=CAPACITY).judge(case.model, ours)
+            for weight in case.model.parameters():  # the next case needs the room
+                weight.untyped_storage().resize_(0)
             torch.cuda.empty_cache()
     error = verdicts["logits"].rmse / verdicts["logits"].eager_rmse
     return Row(name, batch, *times, error, all(verdict.passed for verdict in verdicts.values()))
@@ -113,8 +128,7 @@ def _measure(name: str, batch: int, inductor: bool, all_compiled: Any, turn: Any
 def measure(models: Sequence[str], batch: int, inductor: bool) -> list[Row]:
     for name in models:
         find_config(name)
-    if not torch.cuda.is_available():
-        raise UsageError("`vdc bench` needs a GPU. `vdc dump` plans without one.")
+    require_gpu()
     context = multiprocessing.get_context("spawn")
     with context.Manager() as manager, ProcessPoolExecutor(len(models), context) as pool:
         shared = manager.Barrier(len(models)), manager.Lock()

@@ -1,7 +1,6 @@
 """The accuracy gate: against a reference in higher precision, we may err about as much as eager does, and no more."""
 
 from collections.abc import Callable
-from copy import deepcopy
 from dataclasses import dataclass
 from typing import Any
 
@@ -68,8 +67,11 @@ class Decoding:
         return {"logits": torch.stack(logits), "cache": torch.cat(rows, dim=2)}
 
     def judge(self, model: Any, step: Callable[..., Any]) -> dict[str, Verdict]:
-        """`step` stands in for the model. Its logits and the rows that it adds to the cache are both judged."""
+        """`step` stands in for the model. Its logits and the rows that it adds to the cache are both judged.
+
+        The model becomes the reference, in place, because a large one leaves no room for a copy.
+        """
         ours, eager = self.run(model, step), self.run(model, model)
-        precise = deepcopy(model).to(torch.float64 if model.num_parameters() < _FLOAT64_PARAMETERS else torch.float32)
+        precise = model.to(torch.float64 if model.num_parameters() < _FLOAT64_PARAMETERS else torch.float32)
         reference = self.run(precise, precise)
         return {name: judge(ours[name], eager[name], reference[name]) for name in ours}

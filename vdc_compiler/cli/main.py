@@ -4,12 +4,14 @@ import argparse
 import os
 import sys
 from collections.abc import Callable, Sequence
+from pathlib import Path
 
 from ..ir.errors import CompileError, LaunchError
 from ..ir.target import TARGETS
 from . import bench
 from .dump import dump
 from .models import SHAPES, UsageError
+from .trace import trace
 
 _MODEL = f"a shape ({', '.join(SHAPES)}), a name on the Hugging Face Hub, or a local folder"
 
@@ -28,7 +30,8 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(dest="command", required=True)
     dumping = commands.add_parser("dump", help="print the schedule of one decode step; needs no GPU and no weights")
     timing = commands.add_parser("bench", help="time one decode step against tuned Inductor and the memory's floor")
-    for command in (dumping, timing):
+    tracing = commands.add_parser("trace", help="record every engine's timeline for one decode step on the GPU")
+    for command in (dumping, timing, tracing):
         command.add_argument("--batch", type=_at_least(1), default=1, help="requests in the step (default: 1)")
 
     dumping.add_argument("model", metavar="MODEL", help=_MODEL)
@@ -40,6 +43,9 @@ def _parser() -> argparse.ArgumentParser:
 
     timing.add_argument("models", metavar="MODEL", nargs="*", default=["llama-3.2-1b", "llama-3.1-8b"], help=_MODEL)
     timing.add_argument("--no-inductor", action="store_true", help="skip the baseline, which compiles for minutes")
+
+    tracing.add_argument("model", metavar="MODEL", help=_MODEL)
+    tracing.add_argument("--output", type=Path, default="trace.json", help="for Perfetto (default: trace.json)")
     return parser
 
 
@@ -49,6 +55,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         if args.command == "dump":
             options = {"target": args.target, "sms": args.sms}
             print(dump(args.model, args.batch, args.context, options, args.format, args.sm), flush=True)
+            return 0
+        if args.command == "trace":
+            print(trace(args.model, args.batch, args.output), flush=True)
             return 0
         rows = bench.measure(args.models, args.batch, inductor=not args.no_inductor)
         print(bench.table(rows), flush=True)

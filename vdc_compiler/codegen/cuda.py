@@ -10,7 +10,7 @@ import torch
 
 from ..ir import program as layout
 from ..ir import target as machine
-from ..ir.program import FORMATS, LAUNCH_FIELDS, MAILBOX_FIELDS, Cause, Opcode, Program
+from ..ir.program import FORMATS, LAUNCH_FIELDS, MAILBOX_FIELDS, Cause, Mark, Opcode, Program
 from ..ir.routines import Attend, ComputeRoutine, Loops, Multiply
 from ..ir.scalar import Buffer, buffers, const
 from .loops import emit_loops
@@ -24,7 +24,7 @@ _CONSTANTS = {
 _HEADERS = {Loops: "loops.cuh", Multiply: "multiply.cuh", Attend: "attend.cuh"}
 
 
-def emit_cuda(program: Program) -> str:
+def emit_cuda(program: Program, traced: bool = False) -> str:
     """One self-contained file, with only the templates that the program uses."""
     used = sorted({_HEADERS[type(routine)] for routine in program.routines})
     lines = [f'#include "{header}"' for header in ("kernel.cuh", *used)]
@@ -32,7 +32,7 @@ def emit_cuda(program: Program) -> str:
         lines += ["", *_routine(number, routine)]
     cases = [f"    case {number}: return routine_{number}(engine);" for number in range(len(program.routines))]
     lines += ["", "DEVICE void run_routine(Compute& engine, u32 routine) {", "  switch (routine) {", *cases, "  }", "}"]
-    return _with_includes("\n".join(lines) + "\n", {"layout.cuh": "\n".join(_layout(program)) + "\n"})
+    return _with_includes("\n".join(lines) + "\n", {"layout.cuh": "\n".join(_layout(program, traced)) + "\n"})
 
 
 def standalone(template: str) -> str:
@@ -64,14 +64,15 @@ def _struct(name: str, members: Iterable[str]) -> list[str]:
     return [f"struct {name} {{", *(f"  {member};" for member in members), "};"]
 
 
-def _layout(program: Program) -> Iterator[str]:
+def _layout(program: Program, traced: bool) -> Iterator[str]:
     yield "// Generated from the tables in `vdc_compiler.ir`."
     yield '#include "ptx.cuh"'
+    yield f"constexpr bool TRACED = {str(traced).lower()};"
     for module, names in _CONSTANTS.items():
         for name in names.split():
             value = getattr(module, name)
             yield f"constexpr {'int' if value < 1 << 31 else 'u32'} {name} = {value};"
-    for enum in (Opcode, Cause):
+    for enum in (Opcode, Cause, Mark):
         yield f"enum {enum.__name__} : u32 {{ {', '.join(f'{member.name} = {member.value}' for member in enum)} }};"
     for engine, form in FORMATS.items():
         members = [f"u32 {name}" + (f"[{length}]" if length > 1 else "") for name, _, length in form.places]

@@ -25,6 +25,9 @@ from .translate import Translator, is_constant, is_view, origin
 
 aten = torch.ops.aten
 
+_METADATA_CHECK = aten._assert_tensor_metadata.default  # tracing has made it already
+_KEEP_STORAGE = (aten.copy.default, aten.slice_scatter.default, aten.select_scatter.default)  # of their base, whole
+
 Launch = Callable[..., Sequence[torch.Tensor]]
 
 
@@ -85,9 +88,7 @@ class Partition:
         aliased = set()  # inputs that ATen takes a view of: a launch could not tell that the two share memory
         for node in self._calls:
             try:
-                values = tree_leaves([other.meta.get("val") for other in (node, *node.all_input_nodes)])
-                if any(isinstance(value, torch.Tensor) and value.device != self.device for value in values):
-                    raise CannotLower(f"it has a tensor that is not on {self.device}")
+                self._check_storage(node)
                 if node.target is operator.getitem and node.args[0] in on_aten:
                     raise CannotLower
                 if node.target is aten.copy_.default and node.args[0] in aliased:
@@ -98,6 +99,16 @@ class Partition:
                 if is_view(node):
                     aliased.add(_base(node))
         return on_aten
+
+    def _check_storage(self, node: fx.Node) -> None:
+        """A launch sees a tensor as elements at an address, and no more."""
+        for value in tree_leaves([other.meta.get("val") for other in (node, *node.all_input_nodes)]):
+            if isinstance(value, torch.Tensor) and value.device != self.device:
+                raise CannotLower(f"it has a tensor that is not on {self.device}")
+            if isinstance(value, torch.Tensor) and value.is_neg():
+                raise CannotLower("it has a tensor that is negated lazily")
+        if node.target in _KEEP_STORAGE and any("as_strided" in str(user.target) for user in node.users):
+            raise CannotLower("`as_strided` may read the storage around its result")
 
     def _is_index_map(self, node: fx.Node) -> bool:
         return is_view(node) and node not in self._on_aten
@@ -184,9 +195,6 @@ class Partition:
                     value(node)
         graph.output(fx.node.map_arg(self._module.graph.output_node().args[0], value))
         return fx.GraphModule(self._module, graph).forward
-
-
-_METADATA_CHECK = aten._assert_tensor_metadata.default  # tracing has made it already
 
 
 def _base(node: fx.Node) -> fx.Node:

@@ -15,9 +15,9 @@ from torch import fx
 from torch.utils._pytree import tree_leaves
 
 from ..ir.errors import Origin
-from ..ir.graph import Graph, Write
-from ..ir.index import axes
-from ..ir.scalar import DTYPES, Buffer, Const, type_name
+from ..ir.graph import Graph, Scatter, Write
+from ..ir.index import affine, axes
+from ..ir.scalar import DTYPES, Buffer, Const, const, type_name
 from ..ir.view import Strided, View
 from .lowering import LOWERINGS, CannotLower, Context
 from .sizes import Layout, Sizes, Unknown
@@ -105,24 +105,29 @@ class Translator:
     def graph(self, outputs: Sequence[tuple[fx.Node, Layout]]) -> Graph:
         cx, results = self._context, []
         for node, layout in outputs:
-            in_memory = self._values[node].permute(memory_order(layout))
-            buffer = in_memory.buffer
-            if buffer is None or buffer in self._inputs or buffer in results:
-                cx.origin = origin(node)
-                buffer = cx.copy(in_memory).buffer
+            cx.origin = origin(node)
+            stored = self._laid_out(self._values[node], layout)
+            taken = stored.buffer is None or stored.buffer in self._inputs or stored.buffer in results
+            buffer = (cx.copy(stored) if taken else stored).buffer
             assert buffer
             results.append(buffer)
         return Graph(tuple(self._inputs), tuple(cx.nodes), tuple(self._writes), tuple(results))
 
-
-def memory_order(layout: Layout) -> list[int]:
-    return sorted(range(len(layout.shape)), key=lambda axis: -layout.strides[axis])
+    def _laid_out(self, value: View, layout: Layout) -> View:
+        """The memory of a tensor with this value and these strides, in order. Any gaps hold zeros."""
+        if layout.span == value.size:
+            return value.permute(sorted(range(value.rank), key=lambda axis: -layout.strides[axis]))
+        cx, gaps = self._context, View((layout.span,), const(0, value.dtype))
+        offset = affine(zip(axes(value.shape), layout.strides, strict=True))
+        return cx.add(gaps.shape, value.dtype, lambda result: Scatter(result, gaps, (offset,), value, cx.origin))
 
 
 def _check(node: fx.Node, results: Collection[Any], args: Collection[Any]) -> None:
     for value in (*results, *args):
         if isinstance(value, complex):
             raise CannotLower("it takes a complex number")
+        if isinstance(value, int) and not -(1 << 63) <= value < 1 << 63:
+            raise CannotLower("it takes an integer of more than 64 bits")
         if isinstance(value, Layout | View):
             if value.dtype not in DTYPES:
                 raise CannotLower(f"it works on {type_name(value.dtype)}")

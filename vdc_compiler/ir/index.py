@@ -182,8 +182,13 @@ def affine(terms: Iterable[Term], constant: int = 0) -> Index:
                 return affine([*rest, (atom.dividend, factor)], constant)
     if len(kept) == 1 and kept[0][1] == 1 and constant == 0:
         return kept[0][0]
-    kept.sort(key=lambda term: (-term[1], "" if isinstance(term[0], Checked) else str(term[0])))
+    kept.sort(key=lambda term: (-term[1], _outline(term[0])))
     return Affine(tuple(kept), constant)
+
+
+def _outline(atom: Index) -> tuple[str, tuple[int, int]]:
+    """Enough to put most atoms in a fixed order, without walking all that is below them."""
+    return atom.show(*["" for _ in atom.children]), (atom.dividend if isinstance(atom, Division) else atom).bounds
 
 
 def _split(index: Index, unit: int) -> tuple[Index, Index]:

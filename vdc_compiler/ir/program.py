@@ -49,6 +49,15 @@ class Cause(IntEnum):
     QUEUE_TIMEOUT = 5
 
 
+class Mark(IntEnum):
+    """What a traced kernel records for each micro-op on each SM, in nanoseconds: three moments and a duration."""
+
+    BEGUN = 0
+    SIGNALLED = 1
+    ENDED = 2
+    STARVED = 3  # of tiles
+
+
 @dataclass(frozen=True)
 class Fault:
     cause: Cause
@@ -107,7 +116,8 @@ FORMATS: dict[Engine, Format] = {
 }
 
 LAUNCH_FIELDS = (
-    "scratch", "mailbox", "kernel", "deadline_cycles", "load_stream", "load_length", "compute_stream", "compute_length",
+    "scratch", "marks", "mailbox", "kernel", "deadline_cycles",
+    "load_stream", "load_length", "compute_stream", "compute_length",
     "ring_start_bytes", "slots", "in_flight", "prefetch", "pace_cycles",
 )  # fmt: skip
 """The kernel's parameter: these 64-bit words, then the pointers."""

@@ -6,7 +6,7 @@ from .errors import CompileError
 
 COMPUTE_WARPS = 8
 COMPUTE_THREADS = 32 * COMPUTE_WARPS
-THREADS = COMPUTE_THREADS + 3 * 32  # a warp each to load, to prefetch and to decode
+THREADS = COMPUTE_THREADS + 4 * 32  # a warp each to load, to prefetch, to decode and to publish
 
 PIECES = 8
 """A tile is eight pieces, one bulk copy each: the eight columns of one tensor-core instruction."""

@@ -11,7 +11,7 @@ from ..ir.target import CONTROL_BYTES, MAX_SLOTS, PIECE_BYTES, PIECES, SLOT_BYTE
 
 _MIN_SLOTS = 2  # a block of keys and its values
 _PREFETCH_TILES = 8
-_PREFETCH_PACE = 0.94  # of a tile's time at the SM's fair share: a prefetch must not fall behind the stream
+_PREFETCH_PACE = 0.8  # of a tile's time at the SM's fair share: a little quicker, to make up for hops
 
 
 def allocate_slots(ops: Sequence[MicroOp], target: Target) -> Ring:

@@ -38,6 +38,7 @@ def fuse(graph: Graph) -> Fused:
         elif isinstance(node, Attention):
             stages.append(_attention_stage(node, inliner))
         elif isinstance(node, Scatter):
+            inliner.lighten(*node.exprs)
             offset = inliner.expand(flatten(node.coordinates, node.base.shape))
             stages.append(MapStage(_store(node.result, inliner.view(node.base)), node.origin))
             stages.append(MapStage(_store(node.result, inliner.view(node.source), offset), node.origin))
@@ -91,6 +92,8 @@ def _product_stage(group: Sequence[Epilogue], inliner: Inliner) -> ProductStage:
 
 
 def _attention_stage(node: Attention, inliner: Inliner) -> Attention:
+    for expr in node.exprs:
+        inliner.lighten(expr)
     fresh = node.fresh and FreshRows(*map(inliner.view, (node.fresh.positions, node.fresh.key, node.fresh.value)))
     return replace(node, query=inliner.view(node.query), fresh=fresh)
 

@@ -7,7 +7,7 @@ from math import prod
 from ..ir.builder import REDUCED
 from ..ir.expr import E, Expr, rewrite, walk
 from ..ir.graph import Map, Node
-from ..ir.index import Index, unflatten
+from ..ir.index import Division, Index, unflatten
 from ..ir.scalar import Buffer, Read, Reduce, Scalar, buffers, reads
 from ..ir.view import View
 
@@ -46,7 +46,7 @@ class Inliner:
         own = [read.source for read in reads(*exprs)]
         while True:
             weights = [self._weight(source) for source in own]
-            operations = sum(isinstance(expr, Scalar) for expr in walk(*exprs)) + sum(count for count, _ in weights)
+            operations = sum(map(_operations, walk(*exprs))) + sum(count for count, _ in weights)
             sources = frozenset().union(*(sources for _, sources in weights))
             heaviest = max(own, key=lambda source: self._weight(source)[0], default=None)
             if (operations <= _MAX_OPERATIONS and len(sources) <= MAX_SOURCES) or not self._weight(heaviest)[0]:
@@ -75,6 +75,11 @@ class Inliner:
         if node is None or (source in self.stored and source not in own):
             return Read(source, offset)
         return self.expand(node.value.at(*unflatten(offset, node.value.shape)), own)
+
+
+def _operations(expr: Expr) -> int:
+    """A division counts for many: the time that NVRTC takes explodes on a long chain of them."""
+    return 8 if isinstance(expr, Division) else isinstance(expr, Scalar)
 
 
 def _is_recomputable(node: Map, offset: Index) -> bool:

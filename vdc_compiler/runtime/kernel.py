@@ -21,7 +21,7 @@ from ..ir.schedule import Engine
 from ..ir.target import THREADS
 from . import driver
 
-_SCRATCH = LAUNCH_FIELDS.index("scratch")
+_SCRATCH, _MARKS = LAUNCH_FIELDS.index("scratch"), LAUNCH_FIELDS.index("marks")
 
 _numbers = count(1)
 _reporters: WeakValueDictionary[int, Kernel] = WeakValueDictionary()
@@ -54,15 +54,15 @@ def raise_pending_fault() -> None:
 def parameter_words(program: Program, streams: Mapping[str, torch.Tensor], **fields: int) -> np.ndarray:
     """The kernel's parameter, but for what `bind` fills in on each call."""
     ring = program.ring
-    fields |= asdict(ring) | {"ring_start_bytes": ring.start_bytes, "scratch": 0}
+    fields |= asdict(ring) | {"ring_start_bytes": ring.start_bytes, "scratch": 0, "marks": 0}
     for name, stream in streams.items():
         fields |= {f"{name}_stream": stream.data_ptr(), f"{name}_length": len(stream)}
     return np.array([*(fields[name] for name in LAUNCH_FIELDS), *[0] * program.pointer_capacity], np.uint64)
 
 
-def bind(words: np.ndarray, scratch: int, pointers: np.ndarray) -> np.ndarray:
+def bind(words: np.ndarray, scratch: int, pointers: np.ndarray, marks: int = 0) -> np.ndarray:
     bound = words.copy()
-    bound[_SCRATCH] = scratch
+    bound[_SCRATCH], bound[_MARKS] = scratch, marks
     bound[len(LAUNCH_FIELDS) : len(LAUNCH_FIELDS) + len(pointers)] = pointers
     return bound
 
@@ -75,6 +75,8 @@ class Kernel:
     def __init__(
         self, program: Program, cubin: bytes, device: torch.device, deadline_us: float, describe: Callable[[Fault], str]
     ) -> None:
+        if torch.cuda.is_current_stream_capturing():
+            raise LaunchError("A kernel cannot be loaded during CUDA graph capture. Make the same call once before it.")
         self.describe = describe
         self._program, self._device = program, device
         self._function = driver.load_function(cubin, "vdcores", device.index)
@@ -86,13 +88,13 @@ class Kernel:
             program, self._streams, mailbox=mailbox, kernel=number, deadline_cycles=cycles
         )
 
-    def launch(self, pointers: np.ndarray) -> None:
+    def launch(self, pointers: np.ndarray, marks: int = 0) -> None:
         raise_pending_fault()
         program = self._program
         if torch.cuda.is_current_stream_capturing():
             _captured.add(self)
         scratch = torch.empty(program.scratch_bytes, dtype=torch.uint8, device=self._device)
-        parameter = bind(self._parameter, scratch.data_ptr(), pointers)
+        parameter = bind(self._parameter, scratch.data_ptr(), pointers, marks)
         with driver.current_stream(self._device.index) as stream:
             stream.fill_with_ones(scratch.data_ptr(), program.reset_bytes)
             stream.launch(self._function, program.sms, THREADS, program.ring.stop_bytes, parameter)

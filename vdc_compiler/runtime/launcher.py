@@ -16,7 +16,7 @@ from ..frontend.sizes import Layout
 from ..ir.errors import LaunchError
 from ..ir.target import TARGETS, Target
 from ..sim import simulate
-from . import driver
+from . import driver, trace
 from .kernel import Kernel
 from .options import Options
 from .overlap import OverlapCheck
@@ -44,11 +44,23 @@ class Variant:
         self.overlaps = OverlapCheck(layouts, segment.mutated)
         self._seeds = count()
 
-    @cached_property
-    def kernel(self) -> Kernel:
-        plan = self.plan
+    def _load(self, plan: Plan) -> Kernel:
         deadline_us = max(_MIN_DEADLINE_US, _DEADLINE_FACTOR * plan.prediction.time_us)
         return Kernel(plan.program, plan.binary.cubin, self._device, deadline_us, plan.describe)
+
+    @cached_property
+    def kernel(self) -> Kernel:
+        return self._load(self.plan)
+
+    @cached_property
+    def _traced_kernel(self) -> Kernel:
+        return self._load(replace(self.plan, traced=True))
+
+    def launch(self, pointers: np.ndarray) -> None:
+        if marks := trace.new_recording(self.plan.schedule, self._device):
+            self._traced_kernel.launch(pointers, marks)
+        else:
+            self.kernel.launch(pointers)
 
     def simulate(self, tensors: Sequence[Tensor]) -> None:
         _warn_of_simulator()
@@ -91,7 +103,7 @@ class Launcher:
         variant = self.variant(tuple((pointers & 15).nonzero()[0].tolist()), strides)
         variant.overlaps.check(pointers[: len(inputs)])
         if self._device.type == "cuda":
-            variant.kernel.launch(pointers)
+            variant.launch(pointers)
         else:
             variant.simulate(tensors)
         return outputs

@@ -22,6 +22,7 @@ class Plan:
     graph: Graph
     fused: Fused
     schedule: Schedule
+    traced: bool = False
 
     @cached_property
     def program(self) -> Program:
@@ -29,7 +30,7 @@ class Plan:
 
     @cached_property
     def cuda(self) -> str:
-        return emit_cuda(self.program)
+        return emit_cuda(self.program, self.traced)
 
     @cached_property
     def binary(self) -> Binary:

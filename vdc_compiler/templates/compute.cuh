@@ -1,4 +1,4 @@
-// The compute engine, and the warp that decodes its instructions ahead of it.
+// The compute engine, and the two warps that serve it: one decodes its instructions, one raises its signals.
 #pragma once
 #include "machine.cuh"
 
@@ -10,9 +10,12 @@ struct Compute : Engine {
 
   // Every warp takes and frees every tile, in the order of the load stream.
   DEVICE const u8* next_tile() const { return slot(ring.slot); }
-  DEVICE void await_tile() { await(control().landed[ring.slot], ring.parity, SLOT_TIMEOUT); }
+  DEVICE void await_tile() {
+    const u64 start = TRACED ? ptx::nanoseconds() : 0;
+    await(control().landed[ring.slot], ring.parity, SLOT_TIMEOUT);
+    if (TRACED) starved_ns += ptx::nanoseconds() - start;
+  }
   DEVICE void free_tile() {
-    ptx::fence_shared_for_bulk();  // our reads, before the slot's refill
     __syncwarp();
     if (lane() == 0) control().freed[ring.slot].arrive();
     ring.advance(launch.slots);
@@ -35,16 +38,36 @@ DEVICE void run_compute_engine(const Launch& launch) {
   for (Cursor queue;; queue.advance(QUEUE_SLOTS)) {
     engine.await(control().decoded[queue.slot], queue.parity, QUEUE_TIMEOUT);
     const auto& instruction = *(engine.instruction = &control().queue[queue.slot]);
-    if (!engine.failed) engine.op = instruction.op, engine.await_signals(instruction, threadIdx.x);
-    // This barrier and the next are where all threads agree to stop. No signal follows a fault.
-    if (ptx::sync_threads_or<COMPUTE_THREADS>(engine.failed) || instruction.opcode == HALT) return;
-    if (instruction.opcode >= RUN) run_routine(engine, instruction.opcode - RUN);
-    if (ptx::sync_threads_or<COMPUTE_THREADS>(engine.failed)) return;
-    if (threadIdx.x == COMPUTE_THREADS - 32) {  // the last warp is the likeliest to have no work in the next routine
-      const u32 signal = instruction.signal;
-      control().retired[queue.slot].arrive();
-      if (signal != NO_SIGNAL) ptx::increment_release(signal_word(launch, signal));
+    if (!engine.failed) {
+      engine.op = instruction.op;
+      if (instruction.opcode != HALT) engine.mark(BEGUN);
+      engine.await_signals(instruction, threadIdx.x);
     }
+    // The one barrier of an instruction: it passes on the arena and the signals, and the threads agree whether to stop.
+    if (ptx::sync_threads_or<COMPUTE_THREADS>(engine.failed)) return;
+    const u32 opcode = instruction.opcode;
+    if (opcode >= RUN) {
+      engine.mark(SIGNALLED);
+      run_routine(engine, opcode - RUN);
+      if (TRACED) engine.sync(), engine.mark(ENDED);
+    }
+    __syncwarp();
+    if (engine.warp_is_sound() && lane() == 0) control().finished[queue.slot].arrive();  // no signal follows a fault
+    if (opcode == HALT) return;
+  }
+}
+
+// Makes the compute engine's stores known to other SMs. The fence takes a trip to L2, which compute need not wait for.
+DEVICE void run_publisher(const Launch& launch) {
+  if (lane()) return;
+  Engine engine{launch, false};
+  for (Cursor queue;; queue.advance(QUEUE_SLOTS)) {
+    engine.await(control().finished[queue.slot], queue.parity, QUEUE_TIMEOUT);
+    const auto& instruction = control().queue[queue.slot];
+    if (engine.failed || instruction.opcode == HALT) return;
+    const u32 signal = instruction.signal;
+    control().retired[queue.slot].arrive();
+    if (signal != NO_SIGNAL) ptx::increment_release(signal_word(launch, signal));
   }
 }
 

@@ -49,14 +49,17 @@ template <class Visit> DEVICE void for_tiles(Engine& engine, Decoded<LoadInstruc
   for (Reader<LoadInstruction> reader(launch, launch.load_stream, launch.load_length);
        engine.warp_is_sound() && reader.read(load);) {
     engine.op = load.op;
+    engine.mark(BEGUN);
     if (load.counts[0]) {
       engine.await_signals(load, lane());
       __syncwarp();
       ptx::fence_global_for_bulk();  // what other SMs stored, before our copies of it
       if (!engine.warp_is_sound()) return;
     }
+    engine.mark(SIGNALLED);
     if (load.opcode == LOAD_WEIGHTS) for_weight_tiles(load, step);
     if (load.opcode == LOAD_KEYS) for_key_tiles(load, step);
+    engine.mark(ENDED);
   }
 }
 
@@ -76,6 +79,7 @@ DEVICE void run_load_engine(const Launch& launch) {
     if (in_flight == cap) await_oldest();
     engine.await(control().freed[next.slot], next.parity ^ 1, SLOT_TIMEOUT);
     if (!engine.warp_is_sound()) return;
+    ptx::fence_shared_for_bulk();  // the compute engine's reads of the slot, before its refill
     ptx::Barrier& landed = control().landed[next.slot];
     in_flight++, issued++;
     if (lane() == 0) control().tiles_issued = issued, landed.arrive_expecting(tile.bytes);

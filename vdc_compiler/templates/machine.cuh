@@ -20,8 +20,9 @@ template <class Instruction> struct Decoded : Instruction {
 };
 
 struct Control {
-  ptx::Barrier landed[MAX_SLOTS], freed[MAX_SLOTS];         // the ring of tiles
-  ptx::Barrier decoded[QUEUE_SLOTS], retired[QUEUE_SLOTS];  // the compute engine's queue of instructions
+  ptx::Barrier landed[MAX_SLOTS], freed[MAX_SLOTS];  // the ring of tiles
+  ptx::Barrier decoded[QUEUE_SLOTS], finished[QUEUE_SLOTS],
+      retired[QUEUE_SLOTS];  // the compute engine's queue of instructions
   Decoded<ComputeInstruction> queue[QUEUE_SLOTS];
   Decoded<LoadInstruction> loading, prefetching;
   volatile u32 tiles_issued;
@@ -78,6 +79,16 @@ struct Engine {
   const bool loading;
   u32 op = 0;
   bool failed = false;
+  u32 starved_ns = 0;  // spent waiting for tiles since the last mark
+
+  // For `vdc trace`. In any other kernel this is no code at all.
+  DEVICE void mark(Mark which) {
+    if (!TRACED || threadIdx.x != (loading ? COMPUTE_THREADS : 0)) return;
+    u64* marks = reinterpret_cast<u64*>(launch.marks) + (u64(op) * gridDim.x + blockIdx.x) * (STARVED + 1);
+    marks[which] = ptx::nanoseconds();
+    marks[STARVED] = starved_ns;
+    starved_ns = 0;
+  }
 
   template <class Ready> DEVICE void await(Ready ready, Cause cause, u32 detail = 0) {
     constexpr i64 PATIENCE_CYCLES = 1 << 20;

@@ -25,6 +25,13 @@ namespace ptx {
 
 DEVICE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
 
+// One clock for all SMs.
+DEVICE u64 nanoseconds() {
+  u64 now;
+  asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
+  return now;
+}
+
 // Conversions, all to nearest even.
 
 DEVICE float widen(bf16 value) { return __uint_as_float(u32(value.bits) << 16); }
@@ -136,8 +143,8 @@ DEVICE u64 evict_first_policy() {
 }
 DEVICE void bulk_load(void* to, const void* from, u32 bytes, Barrier& landed, u64 policy) {
   asm volatile(
-      "cp.async.bulk.shared::cta.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;" ::"r"(
-          shared_address(to)),
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;" ::
+          "r"(shared_address(to)),
       "l"(from), "r"(bytes), "r"(shared_address(&landed)), "l"(policy)
       : "memory");
 }

@@ -85,7 +85,9 @@ def attention(
         return x.broadcast([*batch, *x.shape[-2:]]).reshape([prod(batch) // heads, heads, *x.shape[-2:]])
 
     query, key, value = by_head(query), by_head(key), by_head(value)
-    mask = lower_triangle((tokens, keys)) if causal else mask
+    if causal:
+        triangle = lower_triangle((tokens, keys))
+        mask = cx.map(_both, triangle, mask) if mask else triangle
     mask = mask and by_head(mask.broadcast([*batch, tokens, keys]))
     factor = size**-0.5 if scale is None else scale
     if query.dtype in HALF_TYPES and key.shape == value.shape and size % 16 == 0 and size <= _MAX_HEAD_SIZE:
@@ -93,6 +95,10 @@ def attention(
     else:
         result = _written_out(cx, query, key, value, mask, factor)
     return result.reshape(cx.out.shape)
+
+
+def _both(live: Scalar, mask: Scalar) -> Scalar:
+    return apply("where", live, mask, False if mask.dtype == torch.bool else -inf)
 
 
 def _written_out(cx: Context, query: View, key: View, value: View, mask: View | None, scale: float) -> View:

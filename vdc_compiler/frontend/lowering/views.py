@@ -7,10 +7,13 @@ from typing import Any
 
 import torch
 
-from ...ir.index import fixed
+from ...ir.expr import walk
+from ...ir.index import Division, fixed
 from ...ir.scalar import Number, Position, const
 from ...ir.view import View
-from .table import Context, aten, filled, lowers
+from .table import CannotLower, Context, aten, filled, lowers
+
+_MAX_DIVISIONS = 8
 
 
 @lowers(aten.view.default, aten._unsafe_view.default, aten.reshape.default, aten.unsqueeze.default)
@@ -19,9 +22,16 @@ def reshape(cx: Context, x: View, *_: Any) -> View:
     return x.reshape(cx.out.shape)
 
 
-@lowers(aten.alias.default, aten.detach.default, aten.clone.default, aten.lift_fresh_copy.default)
-def same(cx: Context, x: View, memory_format: Any = None) -> View:
+@lowers(aten.alias.default, aten.detach.default)
+def alias(cx: Context, x: View) -> View:
     return x
+
+
+@lowers(aten.clone.default, aten.lift_fresh_copy.default)
+def clone(cx: Context, x: View, memory_format: Any = None) -> View:
+    """A copy is no work, unless it ends a chain of views whose index arithmetic would not cancel."""
+    tangled = sum(isinstance(expr, Division) for expr in walk(x.element)) > _MAX_DIVISIONS
+    return cx.define(x) if tangled else x
 
 
 @lowers(aten.expand.default)
@@ -145,6 +155,8 @@ def arange(cx: Context, *bounds: Number, **_: Any) -> View:
     start, step = bounds[0] if len(bounds) > 1 else 0, bounds[2] if len(bounds) > 2 else 1
     if isinstance(start, int) and isinstance(step, int):
         return View.of(cx.out.shape, lambda i: Position(i * step + start).to(cx.out.dtype))
+    if not cx.out.dtype.is_floating_point:
+        raise CannotLower("it makes integers from bounds that are not")
     return View.of(cx.out.shape, lambda i: (Position(i).to(torch.float64) * step + start).to(cx.out.dtype))
 
 
