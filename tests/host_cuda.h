@@ -25,7 +25,6 @@
 #define __nanosleep(x)
 #define __ldg(pointer) *(pointer)
 #define __ffs __builtin_ffs
-#define __expf expf
 #define threadIdx host::fibre->thread
 #define blockIdx host::fibre->block->index
 #define gridDim host::grid
@@ -157,6 +156,7 @@ namespace ptx {
 
 inline u32 shared_address(const void* pointer) { return static_cast<const u8*>(pointer) - shared_memory; }
 inline u64 nanoseconds() { return host::cycles; }
+using std::exp2;
 inline float widen(bf16 value) { return __uint_as_float(u32(value.bits) << 16); }
 inline float widen(f16 value) { return host::bits<_Float16>(value); }
 template <class T> T narrow(float value) {

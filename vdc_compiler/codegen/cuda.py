@@ -11,8 +11,8 @@ import torch
 from ..ir import program as layout
 from ..ir import target as machine
 from ..ir.program import FORMATS, LAUNCH_FIELDS, MAILBOX_FIELDS, Cause, Mark, Opcode, Program
-from ..ir.routines import Attend, ComputeRoutine, Loops, Multiply
-from ..ir.scalar import Buffer, buffers, const
+from ..ir.routines import Attend, ComputeRoutine, Loops, Multiply, operands_of
+from ..ir.scalar import Buffer, const
 from .loops import emit_loops
 from .scalars import C_TYPES, literal, pointer
 
@@ -26,12 +26,21 @@ _HEADERS = {Loops: "loops.cuh", Multiply: "multiply.cuh", Attend: "attend.cuh"}
 
 def emit_cuda(program: Program, traced: bool = False) -> str:
     """One self-contained file, with only the templates that the program uses."""
-    used = sorted({_HEADERS[type(routine)] for routine in program.routines})
-    lines = [f'#include "{header}"' for header in ("kernel.cuh", *used)]
-    for number, routine in enumerate(program.routines):
+    routines = dict.fromkeys(routine for bundle in program.bundles for _, routine in bundle)
+    numbers = {routine: number for number, routine in enumerate(routines)}
+    lines = [
+        f'#include "{name}"' for name in ("kernel.cuh", *sorted({_HEADERS[type(routine)] for routine in routines}))
+    ]
+    for routine, number in numbers.items():
         lines += ["", *_routine(number, routine)]
-    cases = [f"    case {number}: return routine_{number}(engine);" for number in range(len(program.routines))]
-    lines += ["", "DEVICE void run_routine(Compute& engine, u32 routine) {", "  switch (routine) {", *cases, "  }", "}"]
+    lines += ["", "DEVICE void run_bundle(Compute& engine, u32 bundle) {", "  switch (bundle) {"]
+    for number, bundle in enumerate(program.bundles):
+        lines.append(f"    case {number}:")
+        for distance, routine in bundle:
+            lines += [f"      if (!engine.go_on({distance})) return;"] * bool(distance)
+            lines.append(f"      routine_{numbers[routine]}(engine);")
+        lines.append("      return;")
+    lines += ["  }", "}"]
     return _with_includes("\n".join(lines) + "\n", {"layout.cuh": "\n".join(_layout(program, traced)) + "\n"})
 
 
@@ -88,20 +97,20 @@ def _layout(program: Program, traced: bool) -> Iterator[str]:
 def _routine(number: int, routine: ComputeRoutine) -> list[str]:
     parameters: list[str] = []
     if isinstance(routine, Loops):
-        used = [memory for loop in routine.loops for memory in (loop.target, *buffers(*loop.exprs))]
         variables = "[[maybe_unused]] const int part = engine.instruction->part(), step = engine.instruction->step;"
-        body = [variables, *_operands(memory for memory in used if isinstance(memory, Buffer)), *emit_loops(routine)]
+        body = [variables, *emit_loops(routine)]
     elif isinstance(routine, Multiply):
         parameters, body = _multiply(routine, f"Shape{number}")
     else:
         parameters, body = _attend(routine, f"Shape{number}")
+    body = [*_operands(operands_of(routine)), *body]
     return [*parameters, f"DEVICE void routine_{number}(Compute& engine) {{", *(f"  {line}" for line in body), "}"]
 
 
 def _operands(used: Iterable[Buffer]) -> list[str]:
     return [
         f"const auto {pointer(buffer)} = engine.instruction->operand<{C_TYPES[buffer.dtype]}>({buffer.name});"
-        for buffer in dict.fromkeys(used)
+        for buffer in used
     ]
 
 
@@ -149,4 +158,4 @@ def _attend(routine: Attend, shape: str) -> tuple[list[str], list[str]]:
         f"{pointer(mask.buffer)} + {mask.offset}" if mask else "nullptr",
     ]
     call = f"Attend<{shape}>{{engine, {', '.join(arguments)}}}.run();"
-    return _struct(shape, members), [*_operands([*used, mask.buffer] if mask else used), call]
+    return _struct(shape, members), [call]

@@ -1,6 +1,6 @@
 """Encodes a schedule. Buffers become operands, so routines that differ only in them (one layer from the next) merge."""
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import asdict, replace
 from typing import Any
 
@@ -12,15 +12,17 @@ from ..ir.index import round_up
 from ..ir.program import (
     FORMATS,
     INSTRUCTION_WORDS,
+    MAX_OPERANDS,
     MAX_POINTERS,
     MAX_WAITS,
     NO_SIGNAL,
     SCRATCH_BIT,
     SIGNAL_BYTES,
+    Bundle,
     Opcode,
     Program,
 )
-from ..ir.routines import Attend, ComputeRoutine, LoadRoutine, LoadWeights, Loop, Loops
+from ..ir.routines import Attend, ComputeRoutine, LoadRoutine, LoadWeights, Loop, Loops, operands_of
 from ..ir.scalar import Buffer, Read
 from ..ir.schedule import ENGINES, MicroOp, Schedule
 from ..ir.view import Strided
@@ -29,27 +31,51 @@ Fields = dict[str, Any]
 
 
 def encode(schedule: Schedule) -> Program:
-    memory = _Memory(schedule)
-    routines: dict[ComputeRoutine, int] = {}
+    ops, memory = schedule.ops, _Memory(schedule)
+    bundles: dict[Bundle, int] = {}
     streams: dict[str, list[list[int]]] = {engine: [] for engine in ENGINES}
-    for index, op in enumerate(schedule.ops):
-        if isinstance(op.routine, LoadRoutine):
-            fields, operands = _load_fields(op.routine)
-        else:
-            routine, operands = _abstracted(op.routine, schedule.polled)
-            opcode = Opcode.RUN + routines.setdefault(routine, len(routines))
-            fields = {"opcode": opcode, "step": op.step, "signal": NO_SIGNAL if op.signal is None else op.signal}
-        fields["operands"] = [memory.operand(buffer) for buffer in operands]
+
+    def append(index: int, fields: Fields, operands: Iterable[Buffer]) -> None:
+        op, fields = ops[index], fields | {"operands": [memory.operand(buffer) for buffer in operands]}
         streams[op.engine] += map(FORMATS[op.engine].encode, _with_waits(index, op, fields))
+
+    for index, op in enumerate(ops):
+        if isinstance(op.routine, LoadRoutine):
+            append(index, *_load_fields(op.routine))
+    for run in _runs(ops):
+        first, signal, operands = min(run), ops[max(run)].signal, dict[Buffer, Buffer]()
+        bundle = tuple((index - first, _abstracted(own, operands, schedule.polled)) for index, own in run.items())
+        opcode = Opcode.RUN + bundles.setdefault(bundle, len(bundles))
+        append(
+            first,
+            {"opcode": opcode, "step": ops[first].step, "signal": NO_SIGNAL if signal is None else signal},
+            operands,
+        )
     return Program(
         {engine: np.array(streams[engine], np.uint32).reshape(-1, INSTRUCTION_WORDS) for engine in ENGINES},
-        tuple(routines),
+        tuple(bundles),
         schedule.sms,
         schedule.ring,
         memory.pointers,
         memory.scratch_bytes,
         memory.reset_bytes,
     )
+
+
+def _runs(ops: Sequence[MicroOp]) -> list[dict[int, ComputeRoutine]]:
+    """The compute ops, by number, in runs that can each be one instruction. Dispatch costs as much as a small op."""
+    runs: list[dict[int, ComputeRoutine]] = []
+    operands: dict[Buffer, None] = {}
+    for index, op in enumerate(ops):
+        if not isinstance(op.routine, LoadRoutine):
+            last, own = ops[max(runs[-1])] if runs else None, dict.fromkeys(operands_of(op.routine))
+            follows = last and (last.stage, last.parts, last.sms, last.step) == (op.stage, op.parts, op.sms, op.step)
+            if not (last and follows and last.signal is None and not op.waits and len(operands | own) <= MAX_OPERANDS):
+                runs.append({})
+                operands = {}
+            runs[-1][index] = op.routine
+            operands |= own
+    return runs
 
 
 class _Memory:
@@ -107,9 +133,8 @@ def _load_fields(routine: LoadRoutine) -> tuple[Fields, list[Buffer]]:
     return fields, [routine.key.buffer, routine.value.buffer, routine.span]
 
 
-def _abstracted(routine: ComputeRoutine, polled: Collection[Buffer]) -> tuple[ComputeRoutine, list[Buffer]]:
-    """The routine with each buffer named after its operand's number, and the buffers in that order."""
-    numbered: dict[Buffer, Buffer] = {}
+def _abstracted(routine: ComputeRoutine, numbered: dict[Buffer, Buffer], polled: Collection[Buffer]) -> ComputeRoutine:
+    """The routine with each buffer named after its operand's number. New buffers are added to `numbered`."""
 
     def operand(buffer: Buffer) -> Buffer:
         return numbered.setdefault(buffer, replace(buffer, name=str(len(numbered)), polled=buffer in polled))
@@ -132,4 +157,4 @@ def _abstracted(routine: ComputeRoutine, polled: Collection[Buffer]) -> tuple[Co
         result, partials, tickets = map(operand, (routine.result, routine.partials, routine.tickets))
         mask = routine.mask and replace(routine.mask, buffer=operand(routine.mask.buffer))
         routine = replace(routine, result=result, partials=partials, tickets=tickets, mask=mask)
-    return routine, list(numbered)
+    return routine

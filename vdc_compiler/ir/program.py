@@ -35,7 +35,7 @@ class Opcode(IntEnum):
     WAIT = 1  # carries the waits that did not fit into the next instruction
     LOAD_WEIGHTS = 2
     LOAD_KEYS = 3
-    RUN = 4  # and up: compute routine number `opcode - RUN`
+    RUN = 4  # and up: bundle number `opcode - RUN`
 
 
 class Cause(IntEnum):
@@ -126,12 +126,20 @@ MAILBOX_FIELDS = ("cause", "kernel", "sm", "loading", "op", "detail")
 """The 64-bit words, in host memory, through which a launch reports its fault."""
 
 
+Bundle = tuple[tuple[int, ComputeRoutine], ...]
+"""What one compute instruction runs: micro-ops that follow each other on the same SMs with no signal between them.
+
+Each is the distance of its number from the instruction's `op`, and its routine, whose buffers are named after their
+operand's number.
+"""
+
+
 @dataclass(frozen=True, eq=False)
 class Program:
     """A schedule, encoded. All SMs read the same streams, and each skips the instructions that are not for it."""
 
     streams: Mapping[Engine, np.ndarray]  # [instruction, word]
-    routines: tuple[ComputeRoutine, ...]  # each distinct one once; its buffers are named after their operand's number
+    bundles: tuple[Bundle, ...]  # each distinct one once
     sms: int
     ring: Ring
     pointers: int

@@ -11,7 +11,7 @@ from math import prod
 
 from .expr import Expr
 from .index import Index, Var, ceil_div
-from .scalar import Buffer, Local, Reduce, Scalar
+from .scalar import Buffer, Local, Reduce, Scalar, buffers
 from .target import MAX_QUERY_ROWS, PIECES
 from .view import Strided
 
@@ -164,3 +164,13 @@ def tiling(routine: Routine) -> Panel | Blocks | None:
     if isinstance(routine, LoadWeights | Multiply):
         return routine.panel
     return None if isinstance(routine, Loops) else routine.blocks
+
+
+def operands_of(routine: ComputeRoutine) -> list[Buffer]:
+    """The buffers whose addresses a routine needs."""
+    if isinstance(routine, Loops):
+        used = (memory for loop in routine.loops for memory in (loop.target, *buffers(*loop.exprs)))
+        return list(dict.fromkeys(memory for memory in used if isinstance(memory, Buffer)))
+    if isinstance(routine, Attend):
+        return [routine.result, routine.partials, routine.tickets, *([routine.mask.buffer] if routine.mask else [])]
+    return []

@@ -10,7 +10,7 @@ import torch
 from ..ir.expr import E, Expr, rewrite, substitute, walk
 from ..ir.index import Index, Var, fixed, flatten, round_up
 from ..ir.program import MAX_OPERANDS
-from ..ir.routines import PART, STEP, Guard, Loop, Loops, Routine
+from ..ir.routines import PART, STEP, Guard, Loop, Loops, Routine, operands_of
 from ..ir.scalar import Buffer, Cast, Local, Read, Reduce, Scalar, buffers, folded, reads
 from ..ir.target import COMPUTE_WARPS
 
@@ -156,8 +156,7 @@ def _side_by_side(loops: Sequence[Loop]) -> Iterator[Loops]:
     """As few routines as the operands of an instruction allow."""
     batch: list[Loop] = []
     for loop in loops:
-        operands = {operand for own in (*batch, loop) for operand in (own.target, *buffers(*own.exprs))}
-        if batch and sum(isinstance(operand, Buffer) for operand in operands) > MAX_OPERANDS:
+        if batch and len(operands_of(Loops((*batch, loop)))) > MAX_OPERANDS:
             yield Loops(tuple(batch))
             batch = []
         batch.append(loop)

@@ -29,15 +29,16 @@ class ComputeEngine(StreamEngine):
                 return self.sm.local(memory)
             return self.memory.operand(instruction.operands[int(memory.name)])[: memory.size_bytes].view(memory.dtype)
 
-        routine = self.program.routines[instruction.opcode - Opcode.RUN]
-        if isinstance(routine, Loops):
-            for loop in routine.loops:
-                yield from _when_written(partial(run_loop, loop, {PART: part, STEP: instruction.step}, elements))
-        elif isinstance(routine, Multiply):
-            yield from self._multiply(routine, part)
-        else:
-            yield from self._attend(routine, part, elements)
-        yield _GO_ON
+        for distance, routine in self.program.bundles[instruction.opcode - Opcode.RUN]:
+            self.op = instruction.op + distance
+            if isinstance(routine, Loops):
+                for loop in routine.loops:
+                    yield from _when_written(partial(run_loop, loop, {PART: part, STEP: instruction.step}, elements))
+            elif isinstance(routine, Multiply):
+                yield from self._multiply(routine, part)
+            else:
+                yield from self._attend(routine, part, elements)
+            yield _GO_ON
         if instruction.signal != NO_SIGNAL:
             self.memory.signals[instruction.signal] += 1
 

@@ -36,10 +36,14 @@ template <class A> struct Attend {
   const int part = engine.instruction->part(), unit = part / A::SPLITS, head = unit / A::ROW_BLOCKS;  // of all requests
   const int first_row = unit % A::ROW_BLOCKS * A::ROWS, rows = min(A::ROWS, A::GROUP* A::TOKENS - first_row);
   const KeyShare keys = share_keys(span[0], span[1], part % A::SPLITS, A::SPLITS, BLOCK_KEYS, A::SPLIT_BLOCKS);
+  const bool dense = !A::MASKED || span[2];
   float sums[BANDS][4] = {}, tops[HALVES], totals[HALVES] = {};
 
   DEVICE static float lowest() { return __int_as_float(0xff800000); }
-  DEVICE static float weight(float score, float top) { return score == lowest() ? 0.f : __expf(score - top); }
+  DEVICE static float weight(float score, float top) {
+    constexpr float LOG2_E = 1.44269504f;
+    return ptx::exp2((score - (top == lowest() ? 0.f : top)) * LOG2_E);  // zero for a dead key, even among dead keys
+  }
   DEVICE static int own_row(int half) { return 8 * half + lane() / 4; }
 
   DEVICE void run() {
@@ -54,7 +58,8 @@ template <class A> struct Attend {
 
 #pragma unroll 1
     for (int first = keys.first, side = 0; first < keys.end; first += BLOCK_KEYS, side ^= 1) {
-      score(queries, first, side);
+      if (dense) score<true>(queries, first, side);
+      else score<false>(queries, first, side);
       engine.sync();
       weigh(side);
     }
@@ -79,7 +84,6 @@ template <class A> struct Attend {
   // Whether a row attends to a key; a mask that is not boolean is also added to the score.
   DEVICE bool is_live(int row, int key, float& score) const {
     if (row >= rows || key >= keys.end) return false;
-    if (!A::MASKED || span[2]) return true;
     const int query_head = head % A::HEADS * A::GROUP + (first_row + row) / A::TOKENS;
     const auto entry = mask[head / A::HEADS * A::MASK_STRIDE_0 + query_head * A::MASK_STRIDE_1 +
                             (first_row + row) % A::TOKENS * A::MASK_STRIDE_2 + key * A::MASK_STRIDE_3];
@@ -87,8 +91,14 @@ template <class A> struct Attend {
     else return score += cast<float>(entry), cast<float>(entry) != lowest();
   }
 
+  // Whether any row attends to a piece's key, given what each lane knows of its own two keys.
+  DEVICE static bool is_wanted(const bool (&wanted)[2], int piece) {
+    const u32 even = __ballot_sync(ALL_LANES, wanted[0]), odd = __ballot_sync(ALL_LANES, wanted[1]);
+    return (piece % 2 ? odd : even) & 0x11111111u << piece / 2;
+  }
+
   // Column 8 * n + piece of the scores is key n of that piece.
-  DEVICE void score(const uint4 (&queries)[SIZE / 16], int first, int side) {
+  template <bool DENSE> DEVICE void score(const uint4 (&queries)[SIZE / 16], int first, int side) {
     const int piece = lane() % PIECES, piece_first = first + piece * A::PIECE_KEYS;
     const u8* key_rows = engine.next_tile() + piece * KEY_PITCH_BYTES;
     Cursor after = engine.ring;
@@ -98,7 +108,7 @@ template <class A> struct Attend {
 #pragma unroll
     for (int round = 0; round < ceil_div(A::PIECE_KEYS, COMPUTE_WARPS); round++) {
       const int n = round * COMPUTE_WARPS + warp();
-      if (n >= A::PIECE_KEYS) break;
+      if (A::PIECE_KEYS % COMPUTE_WARPS && n >= A::PIECE_KEYS) break;
       const u32 row = row_of(piece_first + n, key_rows + n * A::ROW_BYTES, fresh_keys) + lane() / 8 % 2 * 16;
       float dots[2][4] = {};
 #pragma unroll
@@ -111,14 +121,14 @@ template <class A> struct Attend {
 #pragma unroll
         for (int i = 0; i < 2; i++) {
           float score = (dots[0][2 * half + i] + dots[1][2 * half + i]) * A::SCALE;
-          const bool live = is_live(own_row(half), first + (lane() % 4 * 2 + i) * A::PIECE_KEYS + n, score);
+          const int key = first + (lane() % 4 * 2 + i) * A::PIECE_KEYS + n;
+          const bool live = DENSE ? key < keys.end : is_live(own_row(half), key, score);
           scores.at[i] = live ? score : lowest();
           wanted[i] |= live;
         }
         if (own_row(half) < A::ROWS) write(&work.scores[side][own_row(half)][8 * n + lane() % 4 * 2], scores);
       }
-      const u32 even = __ballot_sync(ALL_LANES, wanted[0]), odd = __ballot_sync(ALL_LANES, wanted[1]);
-      const bool live = (piece % 2 ? odd : even) & 0x11111111u << piece / 2;
+      const bool live = DENSE ? piece_first + n < keys.end : is_wanted(wanted, piece);
       const u32 value = row_of(piece_first + n, value_rows + n * A::ROW_BYTES, fresh_values);
       if (lane() < PIECES) work.value_rows[side][8 * n + piece] = live ? value : ptx::shared_address(work.zeros);
     }
@@ -127,7 +137,9 @@ template <class A> struct Attend {
 
   // One step of the online softmax, which every warp repeats, and the product with this warp's columns of the values.
   DEVICE void weigh(int side) {
-    u32 weights[2][BLOCK_KEYS / 8] = {};
+    u32 weights[2][BLOCK_KEYS / 8] = {}, value_rows[BLOCK_KEYS / 16];
+#pragma unroll
+    for (int i = 0; i < BLOCK_KEYS / 16; i++) value_rows[i] = work.value_rows[side][16 * i + lane() % 16];
 #pragma unroll
     for (int half = 0; half < HALVES; half++) {
       Pack<float, 2> scores[BLOCK_KEYS / 8];
@@ -154,11 +166,11 @@ template <class A> struct Attend {
     engine.await_tile();
 #pragma unroll
     for (int i = 0; i < BLOCK_KEYS / 8; i += 2) {
-      const u32 row = work.value_rows[side][8 * i + lane() % 16];
+      const u32 row = value_rows[i / 2];
       const uint4 a{weights[0][i], weights[1][i], weights[0][i + 1], weights[1][i + 1]};
 #pragma unroll
       for (int band = 0; band < BANDS; band++)
-        if (band_column(band) < SIZE)
+        if (SIZE % (8 * COMPUTE_WARPS) == 0 || band_column(band) < SIZE)
           ptx::mma<T>(sums[band], a, ptx::load_matrices_2_transposed(row + band_column(band) * sizeof(T)));
     }
     engine.free_tile();

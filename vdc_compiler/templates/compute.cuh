@@ -8,6 +8,15 @@ struct Compute : Engine {
 
   DEVICE static void sync() { ptx::sync_threads<COMPUTE_THREADS>(); }
 
+  // Between two micro-ops of one instruction. False, in every thread, if any has failed.
+  DEVICE bool go_on(u32 distance) {
+    failed = ptx::sync_threads_or<COMPUTE_THREADS>(failed);
+    mark(ENDED);
+    op = instruction->op + distance;
+    mark(BEGUN), mark(SIGNALLED);
+    return !failed;
+  }
+
   // Every warp takes and frees every tile, in the order of the load stream.
   DEVICE const u8* next_tile() const { return slot(ring.slot); }
   DEVICE void await_tile() {
@@ -30,8 +39,8 @@ struct Compute : Engine {
   }
 };
 
-// Generated: a switch over the routines of the program.
-DEVICE void run_routine(Compute& engine, u32 routine);
+// Generated: a switch over the bundles of the program.
+DEVICE void run_bundle(Compute& engine, u32 bundle);
 
 DEVICE void run_compute_engine(const Launch& launch) {
   Compute engine{{launch, false}};
@@ -43,12 +52,12 @@ DEVICE void run_compute_engine(const Launch& launch) {
       if (instruction.opcode != HALT) engine.mark(BEGUN);
       engine.await_signals(instruction, threadIdx.x);
     }
-    // The one barrier of an instruction: it passes on the arena and the signals, and the threads agree whether to stop.
+    // This barrier passes on the arena and the signals, and the threads agree whether to stop.
     if (ptx::sync_threads_or<COMPUTE_THREADS>(engine.failed)) return;
     const u32 opcode = instruction.opcode;
     if (opcode >= RUN) {
       engine.mark(SIGNALLED);
-      run_routine(engine, opcode - RUN);
+      run_bundle(engine, opcode - RUN);
       if (TRACED) engine.sync(), engine.mark(ENDED);
     }
     __syncwarp();

@@ -12,17 +12,20 @@ DEVICE uint4 read_or_zero(const u8* from, bool exists) {
 // The sums of one warp for eight columns: on tensor cores for the half types...
 template <class T, int ROWS> struct Accumulator {
   static constexpr int EIGHTS = ceil_div(ROWS, 8);
-  float sums[ceil_div(ROWS, 16)][2][4] = {};  // two chains, to halve the latency
+  static constexpr int CHAINS = 4;  // of dependent mmas: more of them, and each is shorter
+  float sums[ceil_div(ROWS, 16)][CHAINS][4] = {};
 
-  DEVICE void add(const u8* x, int x_pitch_bytes, uint4 weight, bool exists) {
+  DEVICE void add(int sweep, const u8* x, int x_pitch_bytes, uint4 weight, bool exists) {
     const auto rows = [&](int eight) {
-      return read_or_zero(x + min(8 * eight + lane() / 4, ROWS - 1) * x_pitch_bytes, exists && eight < EIGHTS);
+      const int row =
+          8 * eight + lane() / 4;  // lanes without one stay off shared memory, whose speed is the limit here
+      return read_or_zero(x + row * x_pitch_bytes, exists && eight < EIGHTS && (8 * eight + 8 <= ROWS || row < ROWS));
     };
 #pragma unroll
     for (int eight = 0; eight < EIGHTS; eight += 2) {
       const uint4 low = rows(eight), high = rows(eight + 1);
-      ptx::mma<T>(sums[eight / 2][0], {low.x, high.x, low.y, high.y}, {weight.x, weight.y});
-      ptx::mma<T>(sums[eight / 2][1], {low.z, high.z, low.w, high.w}, {weight.z, weight.w});
+      ptx::mma<T>(sums[eight / 2][2 * sweep % CHAINS], {low.x, high.x, low.y, high.y}, {weight.x, weight.y});
+      ptx::mma<T>(sums[eight / 2][2 * sweep % CHAINS + 1], {low.z, high.z, low.w, high.w}, {weight.z, weight.w});
     }
   }
 
@@ -30,7 +33,8 @@ template <class T, int ROWS> struct Accumulator {
 #pragma unroll
     for (int eight = 0; eight < EIGHTS; eight++) {
       const auto sum = [&](int i) {
-        return sums[eight / 2][0][eight % 2 * 2 + i] + sums[eight / 2][1][eight % 2 * 2 + i];
+        const auto chain = [&](int which) { return sums[eight / 2][which][eight % 2 * 2 + i]; };
+        return (chain(0) + chain(1)) + (chain(2) + chain(3));
       };
       if (const int row = 8 * eight + lane() / 4; row < ROWS)
         write<2>(to + row * pitch + lane() % 4 * 2, {sum(0), sum(1)});
@@ -42,7 +46,7 @@ template <class T, int ROWS> struct Accumulator {
 template <int ROWS> struct Accumulator<float, ROWS> {
   float sums[ROWS] = {};
 
-  DEVICE void add(const u8* x, int x_pitch_bytes, uint4 weight, bool exists) {
+  DEVICE void add(int, const u8* x, int x_pitch_bytes, uint4 weight, bool exists) {
     const auto fma = [](u32 a, u32 b, float sum) { return fmaf(__uint_as_float(a), __uint_as_float(b), sum); };
 #pragma unroll
     for (int row = 0; row < ROWS; row++) {
@@ -85,7 +89,7 @@ template <class P> DEVICE void multiply(Compute& engine, const typename P::Type*
           const int at = sweep * SWEEP_BYTES + own_bytes;
           const bool exists = !RAGGED || at < min(P::PIECE_BYTES, P::DEPTH_BYTES - depth);
           const u8* own_x = reinterpret_cast<const u8*>(x) + depth + at;
-          accumulator.add(own_x, P::X_PITCH_BYTES, read_or_zero(weights + at, exists), exists);
+          accumulator.add(sweep, own_x, P::X_PITCH_BYTES, read_or_zero(weights + at, exists), exists);
         }
         engine.free_tile();
       }

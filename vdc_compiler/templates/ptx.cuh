@@ -32,6 +32,12 @@ DEVICE u64 nanoseconds() {
   return now;
 }
 
+DEVICE float exp2(float power) {
+  float result;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(power));
+  return result;
+}
+
 // Conversions, all to nearest even.
 
 DEVICE float widen(bf16 value) { return __uint_as_float(u32(value.bits) << 16); }
