@@ -19,7 +19,8 @@ def place(rounds: Sequence[Round], target: Target) -> tuple[MicroOp, ...]:
     ready_us: dict[Buffer, float] = {}
     placed = []
     for ops in rounds:
-        windows = sliding_window_view(free_us, max(op.sms.stop for op in ops))
+        width = max(op.sms.stop for op in ops)
+        windows = sliding_window_view(free_us, width)
         first = int(np.lexsort((windows.sum(axis=1), windows.max(axis=1)))[0])
         for op in ops:
             op = replace(op, sms=range(first + op.sms.start, first + op.sms.stop))
@@ -28,4 +29,6 @@ def place(rounds: Sequence[Round], target: Target) -> tuple[MicroOp, ...]:
             free_us[sms] = np.maximum(free_us[sms], inputs_us) + duration_us(op, target)
             ready_us.update((a.region.buffer, free_us[sms].max() + HOP_US) for a in own if a.writes)
             placed.append(op)
+        if 2 * width > target.sms:  # else the few SMs that sat it out would collect every small stage, and fall behind
+            free_us[:] = free_us.max()
     return tuple(placed)
