@@ -70,7 +70,7 @@ def test_a_result_with_gaps_reaches_aten_intact():
     "function",
     [
         lambda x: torch.fft.rfft(x).conj().imag * 2,
-        lambda x: x[:4] + torch.arange(0.5, 4, 1.5, dtype=torch.int64),
+        lambda x: x[:3] + torch.arange(0.5, 4, 1.5, dtype=torch.int64)[:3],
         lambda x: x * 2**63,
     ],
 )
