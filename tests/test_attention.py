@@ -5,6 +5,8 @@ import torch
 from support import assert_matches_eager, compiled
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 
+from vdc_compiler.frontend.capture import attention
+
 pytestmark = pytest.mark.emulated
 
 
@@ -62,7 +64,8 @@ def test_causal(device):
 
 def test_causal_with_a_mask(device):
     def attend(query, key, value, mask):
-        return sdpa(query, key, value, mask, is_causal=True)
+        """What `capture` makes of it, in the releases of torch that accept both."""
+        return attention(query, key, value, mask, True, None, False, (0, 1, 2, 3))
 
     query, key, value = (x.to(device) for x in inputs(1, 2, 2, 4, 4, 16))
     mask = torch.tensor([[True, False, True, True]], device=device)
