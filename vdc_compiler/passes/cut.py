@@ -21,6 +21,14 @@ from .script import Script
 _PART_WORK = 2048  # elements of a map that are worth an SM
 _SPLIT_BLOCKS = 3  # merging splits costs a hop, which is about the time that one SM takes for this many blocks
 
+_PARTIAL_SUMS = 128  # that each warp may hold before they are added up, which takes a barrier
+
+# What the arena takes, the ring loses. These are shares of the SM's shared memory.
+_X_SHARE = 1 / 7  # a product's input, or a chunk of it
+_X_SHARE_MANY_ROWS = 0.3  # it may grow to this before tiles are made narrower
+_SUMS_SHARE = 1 / 24
+_SPARE_SHARE = 1 / 13  # copies that only save time
+
 
 def _guards(*limits: tuple[Index, int]) -> tuple[Guard, ...]:
     return tuple(Guard(index, limit) for index, limit in limits if index.bounds[1] >= limit)
@@ -61,7 +69,7 @@ def cut_product(stage: ProductStage, awaited: Collection[Buffer], target: Target
     def parts(groups: int) -> int:
         return passes * sum(map(ceil_div, (branch.columns for branch in stage.branches), shares(groups)))
 
-    most = max(target.smem_bytes // 24 // (4 * rows * PIECES), 2)  # groups whose sums the arena has room for
+    most = max(int(target.smem_bytes * _SUMS_SHARE) // (4 * rows * PIECES), 2)
     places = round_up(parts(most), target.sms)
     groups = 1 + bisect_left(range(1, most), True, key=lambda groups: parts(groups) <= places)
     cuts = zip(stage.branches, shares(groups), strict=True)
@@ -71,17 +79,17 @@ def cut_product(stage: ProductStage, awaited: Collection[Buffer], target: Target
 def _chunking(x: View, rows: int, target: Target) -> tuple[int, int]:
     """How much of a row of `x` the arena holds at once, and how much of that one tile covers, in bytes."""
     depth_bytes = x.shape[1] * x.dtype.itemsize
-    widest = min(PIECE_BYTES, max(target.smem_bytes * 3 // 10 // rows // 256, 1) * 256)
+    widest = min(PIECE_BYTES, max(int(target.smem_bytes * _X_SHARE_MANY_ROWS) // rows // 256, 1) * 256)
     piece = round_up(ceil_div(depth_bytes, ceil_div(depth_bytes, widest)), 64)
     pieces = ceil_div(depth_bytes, piece)
-    chunks = ceil_div(pieces, max(target.smem_bytes // 7 // rows // piece, 1))
+    chunks = ceil_div(pieces, max(int(target.smem_bytes * _X_SHARE) // rows // piece, 1))
     return min(ceil_div(pieces, chunks) * piece, depth_bytes), piece
 
 
 def _cut_branch(x: View, branch: Branch, rows: int, share: int, awaited: Collection[Buffer], target: Target) -> Script:
     (all_rows, depth), itemsize = x.shape, x.dtype.itemsize
     grid = ceil_div(all_rows, rows), ceil_div(branch.columns, share)
-    script = Script(prod(grid), awaited, spare_bytes=target.smem_bytes // 13)
+    script = Script(prod(grid), awaited, spare_bytes=int(target.smem_bytes * _SPARE_SHARE))
     row_block, column_block = unflatten(Var(PART, script.parts) + 0, grid)
     chunk_bytes, piece_bytes = _chunking(x, rows, target)
     chunk, pitch = chunk_bytes // itemsize, (round_up(chunk_bytes, 128) + 64) // itemsize  # no bank conflicts
@@ -90,7 +98,7 @@ def _cut_branch(x: View, branch: Branch, rows: int, share: int, awaited: Collect
 
     staged = script.local(x.dtype, rows * pitch)
     sums = {name: script.local(torch.float32, rows * share) for name, _ in branch.weights}
-    batched = min(share, max(64 // rows // PIECES, 1) * PIECES * 2 if rows <= 8 else PIECES)
+    batched = min(share, max(_PARTIAL_SUMS // rows // PIECES, 1) * PIECES)
     partials = script.local(torch.float32, COMPUTE_WARPS * rows * batched)
     fill = Loop(staged, (m, k), m * pitch + k, x.at(row, position), _guards((row, all_rows), (position, depth)))
     prologue = script.prepare([fill])
@@ -130,7 +138,7 @@ def cut_attention(stage: Attention, awaited: Collection[Buffer], target: Target)
     splits = max(min(target.sms // units, ceil_div(keys, _SPLIT_BLOCKS * PIECES * piece_keys)), 1)
     blocks = Blocks(heads, row_blocks, splits, keys, row_bytes, piece_keys, _SPLIT_BLOCKS)
 
-    script = Script(units * splits, awaited, spare_bytes=target.smem_bytes // 13)
+    script = Script(units * splits, awaited, spare_bytes=int(target.smem_bytes * _SPARE_SHARE))
     request, head, row_block, _ = unflatten(Var(PART, script.parts) + 0, (batch, heads, row_blocks, splits))
     loops: list[Loop] = []
 
