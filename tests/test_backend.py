@@ -7,7 +7,7 @@ import torch
 from support import LLAMA, QWEN3, assert_matches_eager, compiled, decoder
 from torch import nn
 
-from vdc_compiler import CompileError, explain
+from vdc_compiler import CompileError, LaunchError, explain
 from vdc_compiler.cli.gate import judge
 from vdc_compiler.cli.models import static_cache
 
@@ -76,6 +76,21 @@ def test_a_result_with_gaps_reaches_aten_intact():
 )
 def test_oddities_are_left_to_aten(function):
     assert_matches_eager(function, torch.randn(8), fallback="aten")
+
+
+@torch.library.custom_op("tests::misdeclared", mutates_args=())
+def misdeclared(x: torch.Tensor, length: int) -> torch.Tensor:
+    return x[:length].half()
+
+
+misdeclared.register_fake(lambda x, length: torch.empty_like(x))
+
+
+def test_an_aten_result_that_is_not_as_traced_is_never_misread():
+    run, x = compiled(lambda x, length: misdeclared(x, length) * 2, fallback="aten"), torch.arange(8.0)
+    assert torch.equal(run(x, 8), x * 2)
+    with pytest.raises(LaunchError, match=r"shape \[3\], where tracing gave \[8\]"):
+        run(x, 3)
 
 
 def test_outputs_alias_as_in_eager():

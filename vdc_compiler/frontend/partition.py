@@ -17,7 +17,7 @@ import torch
 from torch import fx
 from torch.utils._pytree import tree_leaves
 
-from ..ir.errors import Origin
+from ..ir.errors import LaunchError, Origin
 from ..ir.graph import Graph
 from .lowering import CannotLower
 from .sizes import Layout, Sizes
@@ -187,7 +187,11 @@ class Partition:
             value(node)
         for level in sorted(set(self._levels.values())):
             if segment := self._segments.get(level):
-                call = graph.call_function(launcher(segment), tuple(map(value, segment._input_nodes)), name="launch")
+                inputs = list(map(value, segment._input_nodes))
+                for position in segment.unguarded:
+                    traced = segment.inputs[position]
+                    inputs[position] = graph.call_function(_as_traced, (inputs[position], traced.shape, traced.dtype))
+                call = graph.call_function(launcher(segment), tuple(inputs), name="launch")
                 for position, node in enumerate(segment._output_nodes):
                     values[node] = graph.call_function(operator.getitem, (call, position))
             for node in self._on_aten:
@@ -195,6 +199,16 @@ class Partition:
                     value(node)
         graph.output(fx.node.map_arg(self._module.graph.output_node().args[0], value))
         return fx.GraphModule(self._module, graph).forward
+
+
+def _as_traced(result: torch.Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+    """An op may not give what its shape function promised, and a launch would read the promised bytes."""
+    if result.shape != shape:
+        raise LaunchError(
+            f"An op on ATen gave a tensor of shape {list(result.shape)}, where tracing gave {list(shape)}. "
+            "If it is a custom op, correct its `register_fake` function."
+        )
+    return result.to(dtype)
 
 
 def _base(node: fx.Node) -> fx.Node:
