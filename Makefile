@@ -9,7 +9,7 @@ BORROW := $(shell command -v nvidia-smi >/dev/null && \
 	$(PYTHON) -c 'import importlib.util as u; assert all(map(u.find_spec, $(NEEDS)))' 2>/dev/null && echo -borrowed)
 VENV := .venv$(BORROW)
 
-.PHONY: run test test-gpu lint
+.PHONY: run test test-gpu test-ops lint
 
 run: $(VENV)/.ready
 	$(VENV)/bin/python examples/generate.py
@@ -20,6 +20,9 @@ test: $(VENV)/.ready
 test-gpu: $(VENV)/.ready
 	$(VENV)/bin/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit("make test-gpu needs a GPU")'
 	$(VENV)/bin/python -m pytest -n $(JOBS) --maxprocesses 12 -m gpu $(ARGS)
+
+test-ops: $(VENV)/.ready
+	$(VENV)/bin/python tests/opinfo.py $(ARGS)
 
 lint: .venv/.ready
 	.venv/bin/ruff check .

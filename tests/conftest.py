@@ -7,13 +7,14 @@ import emulator
 import pytest
 import torch
 
-from vdc_compiler.runtime.launcher import Variant
+from vdc_compiler.runtime.launcher import Launcher, Variant
 
 
 def pytest_generate_tests(metafunc):
     if "device" in metafunc.fixturenames:
         emulated = ["emulated"] * bool(metafunc.definition.get_closest_marker("emulated"))
-        metafunc.parametrize("device", ["cpu", *emulated, pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True)
+        gpu = [pytest.param("cuda", marks=pytest.mark.gpu)] * (not metafunc.definition.get_closest_marker("cpu_only"))
+        metafunc.parametrize("device", ["cpu", *emulated, *gpu], indirect=True)
 
 
 @pytest.fixture
@@ -22,6 +23,13 @@ def device(request, monkeypatch, simulated_kernels_compile):
         return request.param
     monkeypatch.setattr(Variant, "simulate", emulator.run)
     return "cpu"
+
+
+@pytest.fixture
+def launches(monkeypatch):
+    calls, run = [], Launcher.run
+    monkeypatch.setattr(Launcher, "run", lambda self, *inputs: calls.append(self) or run(self, *inputs))
+    return calls
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -125,7 +125,9 @@ template <class To, class From> To bits(From from) {
 
 }  // namespace host
 
+using std::acos, std::acosh, std::asin, std::asinh, std::atan, std::atan2, std::atanh, std::cosh, std::sinh;
 using std::ceil, std::floor, std::rint, std::sin, std::sqrt, std::tan, std::tanh, std::trunc;
+using std::copysign, std::erfc, std::fmod, std::hypot, std::log10;
 using std::cos, std::erf, std::exp, std::exp2, std::expm1, std::fabs, std::log, std::log1p, std::log2, std::pow;
 template <class T> T rsqrt(T x) { return 1 / sqrt(x); }
 template <class A, class B> std::common_type_t<A, B> min(A a, B b) { return a < b ? a : b; }

@@ -18,35 +18,44 @@ def log(caplog):
     return lambda: [record.getMessage() for record in caplog.records if record.name == "vdc_compiler"]
 
 
-def sorts(x):
-    ordered, order = (x * 2).sort(-1)
-    return ordered.T + 1, order, x.exp()
+@torch.library.custom_op("tests::running_sum", mutates_args=())
+def running_sum(x: torch.Tensor) -> torch.Tensor:
+    """An op that will never have a lowering."""
+    return x.cumsum(0)
 
 
-SORT_LINE = f"test_backend.py:{sorts.__code__.co_firstlineno + 1}"
+running_sum.register_fake(lambda x: x.cumsum(0))
+
+
+def splits(x):
+    mantissa, exponent = (x * 2).frexp()
+    return mantissa.T + 1, exponent, x.exp()
+
+
+FREXP_LINE = f"test_backend.py:{splits.__code__.co_firstlineno + 1}"
 
 
 def test_an_op_without_a_lowering_runs_on_aten(device, log):
-    assert_matches_eager(sorts, torch.randn(4, 9), device=device, fallback="aten")
+    assert_matches_eager(splits, torch.randn(4, 9), device=device, fallback="aten")
     (line,) = log()
-    assert "aten.sort" in line and SORT_LINE in line and "no lowering" in line
+    assert "aten.frexp.Tensor" in line and FREXP_LINE in line and "no lowering" in line
 
 
 def test_explain_names_the_fallback():
-    report = explain(sorts, torch.randn(4, 9, device="meta"))
+    report = explain(splits, torch.randn(4, 9, device="meta"))
     facts = report.to_dict()
     (fallback,) = facts["fallbacks"]
-    assert facts["launches"] == 2 and fallback["op"] == "aten.sort" and fallback["line"].endswith(SORT_LINE)
+    assert facts["launches"] == 2 and fallback["op"] == "aten.frexp.Tensor" and fallback["line"].endswith(FREXP_LINE)
     assert fallback["reason"] in str(report)
 
 
 def test_strict_mode_names_the_op_the_line_and_a_remedy():
-    with pytest.raises(CompileError, match=rf"aten\.sort at .*{SORT_LINE}.*\"fallback\": \"aten\""):
-        compiled(sorts)(torch.randn(4, 9))
+    with pytest.raises(CompileError, match=rf"aten\.frexp\.Tensor at .*{FREXP_LINE}.*\"fallback\": \"aten\""):
+        compiled(splits)(torch.randn(4, 9))
 
 
 def reads_then_writes(x, y):
-    running = x.cumsum(0)  # ATen must read x before the launch overwrites it
+    running = running_sum(x)  # ATen must read x before the launch overwrites it
     x.add_(1)
     y.copy_(running.flip(0))
     return x.as_strided((2,), (3,)) * 2, torch.cat([y[:0], y]), x[:0] + 1
@@ -59,7 +68,7 @@ def test_mutation_around_fallbacks(device):
 def test_a_result_with_gaps_reaches_aten_intact():
     def clear_row(x):
         x[1] = 0
-        return x.cumsum(0)
+        return running_sum(x)
 
     x = torch.randn(4, 8)
     expected = clear_row(x.clone()[:, :4])
@@ -106,7 +115,7 @@ def test_outputs_alias_as_in_eager():
 
 def test_random_numbers_keep_their_order():
     def noisy(x):
-        return torch.rand_like((x * 2).cumsum(0)), torch.rand(3)
+        return torch.rand_like(running_sum(x * 2)), torch.rand(3)
 
     run = compiled(noisy, fallback="aten")
     run(torch.ones(3))

@@ -11,7 +11,6 @@ from transformers import CompileConfig
 
 from vdc_compiler.cli.gate import Decoding, judge
 from vdc_compiler.cli.models import SHAPES
-from vdc_compiler.runtime.launcher import Launcher
 
 SHORT = Decoding(batch=2, prompt=20, capacity=160, padding=3)
 ONE_AT_A_TIME = pytest.mark.xdist_group("large")  # with its reference, each takes most of the GPU's memory
@@ -20,13 +19,6 @@ ONE_AT_A_TIME = pytest.mark.xdist_group("large")  # with its reference, each tak
 def assert_passes(decoding, model, device):
     verdicts = decoding.judge(model, compiled(model, device))
     assert all(verdict.passed for verdict in verdicts.values()), verdicts
-
-
-@pytest.fixture
-def launches(monkeypatch):
-    calls, run = [], Launcher.run
-    monkeypatch.setattr(Launcher, "run", lambda self, *inputs: calls.append(self) or run(self, *inputs))
-    return calls
 
 
 @pytest.mark.parametrize(

@@ -26,7 +26,13 @@ from .translate import Translator, is_constant, is_view, origin
 aten = torch.ops.aten
 
 _METADATA_CHECK = aten._assert_tensor_metadata.default  # tracing has made it already
-_KEEP_STORAGE = (aten.copy.default, aten.slice_scatter.default, aten.select_scatter.default)  # of their base, whole
+# The results of these keep their base's storage, whole.
+_KEEP_STORAGE = (
+    aten.copy.default,
+    aten.slice_scatter.default,
+    aten.select_scatter.default,
+    aten.diagonal_scatter.default,
+)
 
 Launch = Callable[..., Sequence[torch.Tensor]]
 

@@ -31,6 +31,13 @@ class Layout:
         return 1 + sum((extent - 1) * stride for extent, stride in zip(self.shape, self.strides, strict=True))
 
 
+def is_empty(value: object) -> bool:
+    """Whether a node's value is a layout with no elements, or several of them."""
+    if isinstance(value, tuple):
+        return bool(value) and all(map(is_empty, value))
+    return isinstance(value, Layout) and 0 in value.shape
+
+
 class Symbols:
     """Where each of a graph's symbols is found among its arguments."""
 

@@ -5,22 +5,21 @@ from __future__ import annotations
 import operator
 import os
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from functools import lru_cache
 from pathlib import Path
 from typing import Any, cast
 
 import torch
 from torch import fx
-from torch.utils._pytree import tree_leaves
 
 from ..ir.errors import Origin
 from ..ir.graph import Graph, Scatter, Write
 from ..ir.index import affine, axes
-from ..ir.scalar import DTYPES, Buffer, Const, const, type_name
+from ..ir.scalar import Buffer, const
 from ..ir.view import Strided, View
-from .lowering import LOWERINGS, CannotLower, Context
-from .sizes import Layout, Sizes, Unknown
+from .lowering import LOWERINGS, CannotLower, Context, check_supported
+from .sizes import Layout, Sizes, Unknown, is_empty
 
 aten = torch.ops.aten
 
@@ -48,13 +47,13 @@ def is_view(node: fx.Node) -> bool:
 
 
 def is_constant(node: fx.Node, sizes: Sizes) -> bool:
-    """Whether the sizes alone decide the node's value: it is arithmetic on them, or a tensor with no elements."""
+    """Whether the sizes alone decide the node's value: it is arithmetic on them, or tensors with no elements."""
     try:
         value = sizes.concrete(node.meta.get("val"))
     except Unknown:
         return False
-    if isinstance(value, Layout):
-        return 0 in value.shape and (node.op != "call_function" or node.target in LOWERINGS)
+    if is_empty(value):
+        return node.op != "call_function" or node.target in LOWERINGS
     return isinstance(value, int | float)
 
 
@@ -82,23 +81,25 @@ class Translator:
             raise CannotLower(
                 "it takes or gives a size, a number or a layout that is known only when it runs"
             ) from None
-        _check(node, tree_leaves(results), tree_leaves(args))
         cx = self._context
-        cx.origin, cx.results = origin(node), results
+        cx.origin = origin(node)
         if node.target is aten.copy_.default:
+            check_supported(args)
             target, source = args[:2]
+            if not target.size:
+                raise CannotLower("it writes to an empty tensor")
             source = source.to(target.dtype).broadcast(target.shape)
             self._writes.append(Write(target.strided, axes(target.shape), source, cx.origin))
         else:
-            self._values[node] = LOWERINGS[node.target](cx, *args, **kwargs)
+            self._values[node] = cx.lower(node.target, args, kwargs, results)
 
     def _value(self, node: fx.Node) -> Any:
         if node not in self._values:  # a constant; or, while ops are only being tried out, an input
             value = self._sizes.concrete(node.meta.get("val"))
             if not isinstance(value, Layout):
                 return value
-            if 0 in value.shape:
-                return View(value.shape, Const(0, value.dtype))
+            if is_empty(value):
+                return View.empty(value.shape, value.dtype)
             self.bind(node, value)
         return self._values[node]
 
@@ -120,16 +121,3 @@ class Translator:
         cx, gaps = self._context, View((layout.span,), const(0, value.dtype))
         offset = affine(zip(axes(value.shape), layout.strides, strict=True))
         return cx.add(gaps.shape, value.dtype, lambda result: Scatter(result, gaps, (offset,), value, cx.origin))
-
-
-def _check(node: fx.Node, results: Collection[Any], args: Collection[Any]) -> None:
-    for value in (*results, *args):
-        if isinstance(value, complex):
-            raise CannotLower("it takes a complex number")
-        if isinstance(value, int) and not -(1 << 63) <= value < 1 << 63:
-            raise CannotLower("it takes an integer of more than 64 bits")
-        if isinstance(value, Layout | View):
-            if value.dtype not in DTYPES:
-                raise CannotLower(f"it works on {type_name(value.dtype)}")
-            if 0 in value.shape and (isinstance(value, Layout) or node.target is not aten.cat.default):
-                raise CannotLower("it works on an empty tensor")

@@ -36,6 +36,8 @@ class Builder:
         return self.add(value.shape, value.dtype, lambda result: Map(result, value, self.origin))
 
     def define(self, value: View) -> View:
+        if not value.size:
+            return View.empty(value.shape, value.dtype)
         if value not in self._maps:
             self._maps[value] = self.copy(value)
         return self._maps[value]
@@ -47,19 +49,22 @@ class Builder:
 
     def reduce(self, op: str, value: View, dims: Sequence[int]) -> View:
         """Fold the given axes, and keep each with size one."""
+        shape = tuple(1 if axis in dims else extent for axis, extent in enumerate(value.shape))
+        if not value.size:
+            return View(shape, neutral(op, value.dtype))
         kept = [axis for axis in range(value.rank) if axis not in dims]
         outer = [value.shape[axis] for axis in kept]
         rows = value.permute([*kept, *dims]).reshape([*outer, value.size // prod(outer)])
         if rows.shape[-1] > 4 * _REDUCTION_CHUNK:
-            rows = self._fold_rows(op, _chunked(rows, neutral(op, rows.dtype)))
-        return self._fold_rows(op, rows).reshape([1 if axis in dims else n for axis, n in enumerate(value.shape)])
+            rows = self._fold_rows(op, chunked(rows, _REDUCTION_CHUNK, neutral(op, rows.dtype)))
+        return self._fold_rows(op, rows).reshape(shape)
 
     def _fold_rows(self, op: str, rows: View) -> View:
         var = Var(REDUCED, rows.shape[-1])
         return self.define(View.of(rows.shape[:-1], lambda *i: Reduce(op, var, rows.at(*i, var))))
 
 
-def _chunked(rows: View, filler: Scalar) -> View:
-    chunks = ceil_div(rows.shape[-1], _REDUCTION_CHUNK)
-    padded = rows.padded(rows.rank - 1, 0, chunks * _REDUCTION_CHUNK, filler)
-    return padded.reshape([*rows.shape[:-1], chunks, _REDUCTION_CHUNK])
+def chunked(rows: View, length: int, filler: Scalar) -> View:
+    """The last axis as two, `[chunk, length]`. `filler` completes the last chunk."""
+    chunks = ceil_div(rows.shape[-1], length)
+    return rows.padded(rows.rank - 1, 0, chunks * length, filler).reshape([*rows.shape[:-1], chunks, length])

@@ -30,16 +30,18 @@ DTYPES = (
     torch.int64,
 )
 
-FLOAT_FUNCTIONS = (
-    "exp", "exp2", "expm1", "log", "log2", "log1p", "sqrt", "rsqrt", "sin", "cos", "tan", "tanh", "erf",
-    "floor", "ceil", "trunc", "round",
+ROUNDINGS = ("floor", "ceil", "trunc", "round")
+UNARY_FUNCTIONS = (
+    "exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "sqrt", "rsqrt", "erf", "erfc",
+    "sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "tanh", "asinh", "acosh", "atanh",
 )  # fmt: skip
+FLOAT_FUNCTIONS = (*ROUNDINGS, *UNARY_FUNCTIONS, "atan2", "copysign", "fmod", "hypot")
 COMPARISONS = ("eq", "ne", "lt", "le")
 OPS = (
     *FLOAT_FUNCTIONS, *COMPARISONS, "add", "sub", "mul", "div", "pow", "neg", "abs", "maximum", "minimum",
     "bitwise_and", "bitwise_or", "bitwise_xor", "bitwise_not", "where",
 )  # fmt: skip
-"""Each means what the torch function of its name means."""
+"""Each means what the torch function of its name means, except that `div` of integers truncates, as in C."""
 
 
 @dataclass(frozen=True)
@@ -98,6 +100,15 @@ class Scalar(Expr):
 
     def __neg__(self) -> Scalar:
         return apply("neg", self)
+
+    def __and__(self, other: Scalar | Number) -> Scalar:
+        return apply("bitwise_and", self, other)
+
+    def __or__(self, other: Scalar | Number) -> Scalar:
+        return apply("bitwise_or", self, other)
+
+    def __invert__(self) -> Scalar:
+        return apply("bitwise_not", self)
 
 
 @dataclass(frozen=True, eq=False)
@@ -236,6 +247,10 @@ def apply(op: str, *args: Scalar | Number) -> Scalar:
 def _typed(args: tuple[Scalar | Number, ...]) -> tuple[Scalar, ...]:
     (dtype,) = {arg.dtype for arg in args if isinstance(arg, Scalar)}
     return tuple(arg if isinstance(arg, Scalar) else const(arg, dtype) for arg in args)
+
+
+def is_nan(value: Scalar) -> Scalar:
+    return apply("ne", value, value)
 
 
 def below(index: Index, limit: int) -> Scalar:

@@ -10,7 +10,7 @@ import torch
 
 from .expr import substitute
 from .index import Index, Var, affine, axes, fixed, flatten, row_major, unflatten
-from .scalar import Buffer, Read, Scalar, apply, below
+from .scalar import Buffer, Read, Scalar, apply, below, const
 
 
 @dataclass(frozen=True)
@@ -25,6 +25,11 @@ class View:
     @staticmethod
     def whole(buffer: Buffer, shape: Sequence[int]) -> View:
         return Strided(buffer, tuple(shape), row_major(shape)).view
+
+    @staticmethod
+    def empty(shape: Sequence[int], dtype: torch.dtype) -> View:
+        """A view with no elements reads nothing."""
+        return View(tuple(shape), const(0, dtype))
 
     @property
     def dtype(self) -> torch.dtype:
@@ -45,6 +50,8 @@ class View:
         return View(self.shape, self.element.to(dtype))
 
     def reshape(self, shape: Sequence[int]) -> View:
+        if not self.size:
+            return View.empty(shape, self.dtype)
         return View.of(shape, lambda *i: self.at(*unflatten(flatten(i, shape), self.shape)))
 
     def permute(self, order: Sequence[int]) -> View:
@@ -70,6 +77,8 @@ class View:
         Positions outside wrap around and are then discarded, so no read is ever out of bounds or behind a branch.
         """
         own = self.shape[axis]
+        if not own:
+            return View((*self.shape[:axis], extent, *self.shape[axis + 1 :]), filler)
         wrapped = self.along(axis, extent, lambda i: (i - before) % own)
         position = axes(wrapped.shape)[axis]
         inside = apply("where", below(position, before + own), wrapped.element, filler)

@@ -47,6 +47,8 @@ def _evaluate(roots: list[Expr], variables: Mapping[str, Tensor], elements: Elem
 
 def _value(expr: Expr, args: list[Tensor], variables: Mapping[str, Tensor], elements: Elements) -> Tensor:
     match expr:
+        case Apply("div", dtype=dtype) if not dtype.is_floating_point:
+            return torch.div(args[0], args[1], rounding_mode="trunc")
         case Apply(op):
             return getattr(torch, op)(*args)
         case Cast(dtype=dtype):

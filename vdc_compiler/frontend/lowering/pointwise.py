@@ -8,21 +8,16 @@ from typing import Any
 import torch
 
 from ...ir.index import Index
-from ...ir.scalar import FLOAT_FUNCTIONS, Number, Position, Scalar, apply
+from ...ir.scalar import ROUNDINGS, UNARY_FUNCTIONS, Const, Number, Position, Scalar, apply, const, is_nan
 from ...ir.view import View
-from .table import CannotLower, Context, Operand, aten, filled, lowers, math_type
+from .table import Context, Operand, aten, filled, lowers, promoted, promoted_together, widened
 
 Formula = Callable[..., Scalar]
 
 
-def _promoted(operand: Operand, dtype: torch.dtype) -> View:
-    """Numbers skip the rounding to a half type, as they do in eager's arithmetic."""
-    return operand.to(dtype).to(math_type(dtype)) if isinstance(operand, View) else filled(operand, math_type(dtype))
-
-
 def pointwise(cx: Context, formula: Formula, *operands: Operand) -> View:
     dtype = cx.out.dtype
-    return cx.map(lambda *values: formula(*values).to(dtype), *(_promoted(operand, dtype) for operand in operands))
+    return cx.map(lambda *values: formula(*values).to(dtype), *(promoted(operand, dtype) for operand in operands))
 
 
 def _formula(formula: Formula, *ops: Any, arity: int = 1) -> None:
@@ -60,22 +55,43 @@ def _rounding(op: str, x: Scalar) -> Scalar:
     return apply(op, x) if x.dtype.is_floating_point else x
 
 
-for _op in (*FLOAT_FUNCTIONS, "neg", "abs", "bitwise_not"):
-    _formula(
-        partial(_rounding if _op in ("floor", "ceil", "trunc", "round") else apply, _op), getattr(aten, _op).default
-    )
-for _op in ("mul", "div", "bitwise_and", "bitwise_or", "bitwise_xor"):
+def _sign(x: Scalar) -> Scalar:
+    return x if x.dtype == torch.bool else apply("lt", 0, x).to(x.dtype) - apply("lt", x, 0).to(x.dtype)
+
+
+def _ignoring_nan(op: str, a: Scalar, b: Scalar) -> Scalar:
+    return apply("where", is_nan(a), b, apply("where", is_nan(b), a, apply(op, a, b)))
+
+
+def _round_to(x: Scalar, decimals: int) -> Scalar:
+    unit = 10.0 ** abs(decimals)
+    return apply("round", x * unit) / unit if decimals >= 0 else apply("round", x / unit) * unit
+
+
+for _op in (*UNARY_FUNCTIONS, "neg", "abs", "bitwise_not"):
+    _formula(partial(apply, _op), getattr(aten, _op).default)
+for _op in ROUNDINGS:
+    _formula(partial(_rounding, _op), getattr(aten, _op).default)
+for _op in ("atan2", "hypot"):
+    _formula(partial(apply, _op), getattr(aten, _op).default, arity=2)
+for _op in ("mul", "div", "copysign", "bitwise_and", "bitwise_or", "bitwise_xor"):
     _formula(partial(apply, _op), getattr(aten, _op).Tensor, getattr(aten, _op).Scalar, arity=2)
 
 _formula(lambda a, b, alpha=1: a + _scaled(b, alpha), aten.add.Tensor, aten.add.Scalar, arity=2)
 _formula(lambda a, b, alpha=1: a - _scaled(b, alpha), aten.sub.Tensor, aten.sub.Scalar, arity=2)
 _formula(lambda a, b, alpha=1: b - _scaled(a, alpha), aten.rsub.Tensor, aten.rsub.Scalar, arity=2)
-_formula(partial(apply, "maximum"), aten.maximum.default, aten.clamp_min.default, arity=2)
-_formula(partial(apply, "minimum"), aten.minimum.default, aten.clamp_max.default, arity=2)
+_formula(partial(apply, "maximum"), aten.maximum.default, aten.clamp_min.default, aten.clamp_min.Tensor, arity=2)
+_formula(partial(apply, "minimum"), aten.minimum.default, aten.clamp_max.default, aten.clamp_max.Tensor, arity=2)
+_formula(partial(_ignoring_nan, "maximum"), aten.fmax.default, arity=2)
+_formula(partial(_ignoring_nan, "minimum"), aten.fmin.default, arity=2)
 _formula(partial(apply, "bitwise_and"), aten.logical_and.default, arity=2)
 _formula(partial(apply, "bitwise_or"), aten.logical_or.default, arity=2)
 _formula(partial(apply, "bitwise_xor"), aten.logical_xor.default, arity=2)
 _formula(partial(apply, "bitwise_not"), aten.logical_not.default)
+_formula(_sign, aten.sign.default, aten.sgn.default)
+_formula(_round_to, aten.round.decimals)
+_formula(lambda x: x - apply("trunc", x), aten.frac.default)
+_formula(lambda x: apply("where", is_nan(x), x, apply("lt", x, 0).to(x.dtype) * pi), aten.angle.default)
 _formula(_reciprocal, aten.reciprocal.default)
 _formula(lambda x: _reciprocal(apply("exp", -x) + 1), aten.sigmoid.default)
 _formula(lambda x: x / (apply("exp", -x) + 1), aten.silu.default)
@@ -94,19 +110,25 @@ def power(cx: Context, base: Operand, exponent: Operand) -> View:
             return pointwise(cx, lambda x: reduce(Scalar.__mul__, [x] * int(exponent)), base)
         if exponent in (0.5, -0.5):
             return pointwise(cx, partial(apply, "sqrt" if exponent > 0 else "rsqrt"), base)
-    if not cx.out.dtype.is_floating_point:
-        raise CannotLower("it is a general power of integers")
-    return pointwise(cx, partial(apply, "pow"), base, exponent)
+    return pointwise(cx, partial(apply, "pow") if cx.out.dtype.is_floating_point else _whole_power, base, exponent)
+
+
+def _whole_power(base: Scalar, exponent: Scalar) -> Scalar:
+    """By squaring, and wrapping around."""
+    if base.dtype == torch.bool:
+        return base | ~exponent
+    bits = int(exponent.value if isinstance(exponent, Const) else torch.iinfo(base.dtype).max).bit_length()
+    result: Scalar = const(1, base.dtype)
+    square = base
+    for bit in range(bits):
+        result, square = apply("where", apply("eq", exponent & 1 << bit, 0), result, result * square), square * square
+    return apply("where", apply("lt", exponent, 0) & apply("ne", apply("abs", base), 1), 0, result)
 
 
 def _comparison(name: str, op: str, swapped: bool = False) -> None:
     @lowers(getattr(aten, name).Tensor, getattr(aten, name).Scalar)
     def lower(cx: Context, a: View, b: Operand) -> View:
-        stand_ins: Any = [
-            torch.empty([1] * x.rank, dtype=x.dtype, device="meta") if isinstance(x, View) else x for x in (a, b)
-        ]
-        dtype = torch.result_type(*stand_ins)
-        operands = [_promoted(x if isinstance(x, View) else filled(x, dtype), dtype) for x in (a, b)]
+        operands = promoted_together(a, b)
         return cx.map(partial(apply, op), *(reversed(operands) if swapped else operands))
 
 
@@ -118,7 +140,15 @@ _comparison("ge", "le", swapped=True)
 
 @lowers(aten.isnan.default)
 def isnan(cx: Context, x: View) -> View:
-    return cx.map(lambda value: apply("ne", value, value), _promoted(x, x.dtype))
+    return cx.map(is_nan, widened(x))
+
+
+@lowers(aten.signbit.default)
+def signbit(cx: Context, x: View) -> View:
+    def element(value: Scalar) -> Scalar:
+        return apply("lt", apply("copysign", 1, value) if value.dtype.is_floating_point else value, 0)
+
+    return cx.map(element, widened(x))
 
 
 @lowers(aten.where.self)

@@ -6,14 +6,14 @@ from typing import Any
 import torch
 
 from ...ir.graph import Attention, Product, is_live
-from ...ir.scalar import HALF_TYPES, Number, Scalar, apply
+from ...ir.index import Checked, Index
+from ...ir.scalar import HALF_TYPES, Number, Position, Scalar, apply
 from ...ir.target import MAX_PRODUCT_ROWS, MAX_QUERY_ROWS
 from ...ir.view import View
 from .. import capture  # noqa: F401  (defines the attention op)
 from .pointwise import lower_triangle
-from .table import Context, aten, lowers, widened
+from .table import SMALL_WORK, CannotLower, Context, aten, lowers, widened
 
-_SMALL_PRODUCT = 1 << 22  # multiply-adds that cost less as a plain reduction than leaving the launch does
 _MAX_HEAD_SIZE = 256
 
 
@@ -37,11 +37,11 @@ def _dots(cx: Context, a: View, b: View) -> View:
 def _product(cx: Context, x: View, weight: View) -> View:
     """`x @ weight.mT`, not yet rounded."""
     rows, depth = x.shape[-2:]
-    if rows > MAX_PRODUCT_ROWS and depth > 1 and (x.rank == 2 or rows * weight.size > _SMALL_PRODUCT):
+    if rows > MAX_PRODUCT_ROWS and depth > 1 and (x.rank == 2 or rows * weight.size > SMALL_WORK):
         cx.prefer_library(f"it has {rows} rows, and above {MAX_PRODUCT_ROWS} cuBLAS is faster")
-    if x.rank == 2 and x.dtype in (*HALF_TYPES, torch.float32) and weight.strided and weight.strided.streams:
+    if x.rank == 2 and depth and x.dtype in (*HALF_TYPES, torch.float32) and weight.strided and weight.strided.streams:
         return cx.add((rows, weight.shape[0]), torch.float32, lambda result: Product(result, x, weight, cx.origin))
-    if rows * weight.size > _SMALL_PRODUCT and depth > 1:
+    if rows * weight.size > SMALL_WORK and depth > 1:
         cx.prefer_library("its weight is not one matrix of aligned [out, in] rows, so cuBLAS is faster")
     return _dots(cx, x, weight)
 
@@ -60,13 +60,51 @@ def matvec(cx: Context, weight: View, x: View) -> View:
     return cx.define(_product(cx, x.reshape([1, x.size]), weight).to(cx.out.dtype)).reshape(cx.out.shape)
 
 
-@lowers(aten.addmm.default, aten.baddbmm.default)
-def addmm(cx: Context, bias: View, a: View, b: View, beta: Number = 1, alpha: Number = 1) -> View:
+@lowers(aten.dot.default, aten.vdot.default)
+def dot(cx: Context, a: View, b: View) -> View:
+    return cx.rounded(_dots(cx, a.reshape([1, a.size]), b.reshape([1, b.size])))
+
+
+def _biased(cx: Context, product: View, bias: View, beta: Number, alpha: Number) -> View:
     def element(total: Scalar, bias: Scalar) -> Scalar:
         total = total if alpha == 1 else total * alpha
         return (total if beta == 0 else total + (bias if beta == 1 else bias * beta)).to(cx.out.dtype)
 
-    return cx.map(element, _product(cx, a, _transposed(b)), widened(bias))
+    return cx.map(element, product, widened(bias))
+
+
+@lowers(aten.addmm.default, aten.baddbmm.default)
+def addmm(cx: Context, bias: View, a: View, b: View, beta: Number = 1, alpha: Number = 1) -> View:
+    return _biased(cx, _product(cx, a, _transposed(b)), bias, beta, alpha)
+
+
+@lowers(aten.addmv.default)
+def addmv(cx: Context, bias: View, weight: View, x: View, beta: Number = 1, alpha: Number = 1) -> View:
+    return _biased(cx, _product(cx, x.reshape([1, x.size]), weight).reshape(cx.out.shape), bias, beta, alpha)
+
+
+@lowers(aten.addbmm.default)
+def addbmm(cx: Context, bias: View, a: View, b: View, beta: Number = 1, alpha: Number = 1) -> View:
+    (rows, columns), depth = cx.out.shape, a.shape[0] * a.shape[2]
+    return addmm(cx, bias, a.permute([1, 0, 2]).reshape([rows, depth]), b.reshape([depth, columns]), beta, alpha)
+
+
+@lowers(aten._grouped_mm.default)
+def grouped_matmul(
+    cx: Context, x: View, weights: View, offs: View | None = None, bias: View | None = None, out_dtype: Any = None
+) -> View:
+    """Each row takes the weight of the group whose end, in `offs`, is the first beyond it."""
+    if offs is None or bias is not None or (x.rank, weights.rank) != (2, 3) or not offs.size:
+        raise CannotLower("it is not groups of rows, each with one weight")
+    (rows, depth), (groups, _, columns) = x.shape, weights.shape
+    ended = View.of((rows, groups), lambda row, group: apply("le", offs.at(group).to(torch.int64), Position(row)))
+    passed = cx.reduce("add", ended.to(torch.int32), [1]).reshape([rows])
+
+    def chosen(row: Index, column: Index, k: Index) -> Scalar:
+        group = apply("minimum", passed.at(row), groups - 1)  # what rows after the last group give is not defined
+        return weights.at(Checked(group.to(torch.int64), groups), k, column)
+
+    return cx.rounded(_product(cx, x.reshape([rows, 1, depth]), View.of((rows, columns, depth), chosen)))
 
 
 @lowers(torch.ops.vdcores.scaled_dot_product_attention.default)
@@ -90,7 +128,7 @@ def attention(
         mask = cx.map(_both, triangle, mask) if mask else triangle
     mask = mask and by_head(mask.broadcast([*batch, tokens, keys]))
     factor = size**-0.5 if scale is None else scale
-    if query.dtype in HALF_TYPES and key.shape == value.shape and size % 16 == 0 and size <= _MAX_HEAD_SIZE:
+    if query.dtype in HALF_TYPES and keys and key.shape == value.shape and size % 16 == 0 and size <= _MAX_HEAD_SIZE:
         result = cx.add(query.shape, query.dtype, lambda to: Attention(to, query, key, value, mask, factor, cx.origin))
     else:
         result = _written_out(cx, query, key, value, mask, factor)

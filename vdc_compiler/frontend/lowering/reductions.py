@@ -1,13 +1,14 @@
 """Reductions, and the softmaxes and norms that are made of them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from math import prod
 from typing import Any
 
 import torch
 
 from ...ir.index import flatten
-from ...ir.scalar import Position, Scalar, apply
+from ...ir.scalar import Position, Scalar, apply, is_nan
 from ...ir.view import View
 from .table import Context, aten, filled, lowers, math_type, widened
 
@@ -20,15 +21,10 @@ def _axes(x: View, dims: Dims) -> list[int]:
     return sorted(dim % x.rank for dim in given) if given and x.rank else list(range(x.rank))
 
 
-def _finished(cx: Context, x: View, dtype: torch.dtype | None = None) -> View:
-    dtype = dtype or cx.out.dtype
-    return (x if x.dtype == dtype else cx.define(x.to(dtype))).reshape(cx.out.shape)
-
-
 def _fold(op: str, *ops: Any) -> None:
     @lowers(*ops)
     def lower(cx: Context, x: View, dim: Dims = None, keepdim: bool = False, dtype: torch.dtype | None = None) -> View:
-        return _finished(cx, cx.reduce(op, widened(x.to(cx.out.dtype)), _axes(x, dim)))
+        return cx.rounded(cx.reduce(op, widened(x.to(cx.out.dtype)), _axes(x, dim)))
 
 
 _fold("add", aten.sum.default, aten.sum.dim_IntList)
@@ -37,14 +33,14 @@ _fold("maximum", aten.amax.default, aten.max.default)
 _fold("minimum", aten.amin.default, aten.min.default)
 
 
-@lowers(aten.any.default, aten.any.dim)
+@lowers(aten.any.default, aten.any.dim, aten.any.dims)
 def any_(cx: Context, x: View, dim: Dims = None, keepdim: bool = False) -> View:
-    return _finished(cx, cx.reduce("maximum", x.to(torch.bool), _axes(x, dim)))
+    return cx.rounded(cx.reduce("maximum", x.to(torch.bool), [] if dim == [] else _axes(x, dim)))
 
 
-@lowers(aten.all.default, aten.all.dim)
+@lowers(aten.all.default, aten.all.dim, aten.all.dims)
 def all_(cx: Context, x: View, dim: Dims = None, keepdim: bool = False) -> View:
-    return _finished(cx, cx.reduce("minimum", x.to(torch.bool), _axes(x, dim)))
+    return cx.rounded(cx.reduce("minimum", x.to(torch.bool), [] if dim == [] else _axes(x, dim)))
 
 
 def _mean(cx: Context, x: View, axes: Sequence[int], correction: float = 0) -> View:
@@ -58,14 +54,24 @@ def _squared(x: View) -> View:
 
 @lowers(aten.mean.default, aten.mean.dim)
 def mean(cx: Context, x: View, dim: Dims = None, keepdim: bool = False, dtype: torch.dtype | None = None) -> View:
-    return _finished(cx, _mean(cx, x.to(math_type(cx.out.dtype)), _axes(x, dim)))
+    return cx.rounded(_mean(cx, x.to(math_type(cx.out.dtype)), _axes(x, dim)))
 
 
-@lowers(aten.var.correction)
-def var(cx: Context, x: View, dim: Dims = None, correction: float | None = None, keepdim: bool = False) -> View:
-    x, axes = widened(x), _axes(x, dim)
-    centred = cx.map(Scalar.__sub__, x, _mean(cx, x, axes))
-    return _finished(cx, _mean(cx, _squared(centred), axes, 1 if correction is None else correction))
+def _spread(finish: Callable[[Scalar], Scalar], op: Any, op_with_mean: Any) -> None:
+    @lowers(op_with_mean)
+    def pair(
+        cx: Context, x: View, dim: Dims = None, correction: float | None = None, keepdim: bool = False
+    ) -> tuple[View, View]:
+        x, axes = widened(x), _axes(x, dim)
+        centre = _mean(cx, x, axes)
+        variance = _mean(cx, _squared(cx.map(Scalar.__sub__, x, centre)), axes, 1 if correction is None else correction)
+        return cx.rounded(cx.map(finish, variance)), cx.rounded(centre)
+
+    lowers(op)(lambda *args, **kwargs: pair(*args, **kwargs)[0])
+
+
+_spread(lambda variance: variance, aten.var.correction, aten.var_mean.correction)
+_spread(partial(apply, "sqrt"), aten.std.correction, aten.std_mean.correction)
 
 
 def _extreme(cx: Context, op: str, x: View, dim: int | None) -> tuple[View, View]:
@@ -75,12 +81,11 @@ def _extreme(cx: Context, op: str, x: View, dim: int | None) -> tuple[View, View
     positions = View.of(x.shape, lambda *i: Position(flatten([i[axis] for axis in axes], extents)))
 
     def candidate(value: Scalar, best: Scalar, position: Scalar) -> Scalar:
-        found = apply("bitwise_or", apply("eq", value, best), apply("ne", value, value))
-        return apply("where", found, position, prod(extents))
+        return apply("where", apply("eq", value, best) | is_nan(value), position, prod(extents))
 
     best = cx.reduce(op, x, axes)
     first = cx.reduce("minimum", cx.map(candidate, x, best, positions), axes)
-    return _finished(cx, best), _finished(cx, first, torch.int64)
+    return cx.rounded(best), cx.rounded(first, -1)
 
 
 def _selection(op: str, position_op: Any, pair_op: Any) -> None:
@@ -105,13 +110,13 @@ def _softmax_terms(cx: Context, x: View, dim: int) -> tuple[View, View, View]:
 @lowers(aten._softmax.default)
 def softmax(cx: Context, x: View, dim: int, half_to_float: bool) -> View:
     _, powers, total = _softmax_terms(cx, x, dim)
-    return _finished(cx, cx.map(Scalar.__truediv__, powers, total))
+    return cx.rounded(cx.map(Scalar.__truediv__, powers, total))
 
 
 @lowers(aten._log_softmax.default)
 def log_softmax(cx: Context, x: View, dim: int, half_to_float: bool) -> View:
     shifted, _, total = _softmax_terms(cx, x, dim)
-    return _finished(cx, cx.map(lambda value, total: value - apply("log", total), shifted, total))
+    return cx.rounded(cx.map(lambda value, total: value - apply("log", total), shifted, total))
 
 
 def _normalised(
@@ -121,7 +126,7 @@ def _normalised(
     result = cx.map(
         lambda value, scale, weight: value * scale * weight, x, scale, (weight or filled(1, x.dtype)).to(x.dtype)
     )
-    return _finished(cx, cx.map(Scalar.__add__, result, bias.to(x.dtype)) if bias else result), scale
+    return cx.rounded(cx.map(Scalar.__add__, result, bias.to(x.dtype)) if bias else result), scale
 
 
 @lowers(aten.native_layer_norm.default)

@@ -1,15 +1,16 @@
 """The lowering table: one small function for each ATen overload, from views to a view."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import torch
+from torch.utils._pytree import tree_leaves, tree_map
 
 from ...ir.builder import Builder
-from ...ir.scalar import HALF_TYPES, Number, const
+from ...ir.scalar import DTYPES, HALF_TYPES, Number, const, type_name
 from ...ir.view import View
-from ..sizes import Layout
+from ..sizes import Layout, is_empty
 
 aten = torch.ops.aten
 
@@ -18,6 +19,10 @@ Lowering = Callable[..., View | tuple[View, ...]]
 F = TypeVar("F", bound=Lowering)
 
 LOWERINGS: dict[Any, Lowering] = {}
+
+SMALL_WORK = 1 << 22
+"""Terms of plain reductions that cost less than leaving the launch does."""
+_MAX_PAIRS = 1 << 32
 
 
 class CannotLower(Exception):
@@ -33,9 +38,39 @@ class Context(Builder):
     def out(self) -> Layout:
         return self.results[0] if isinstance(self.results, tuple) else self.results
 
+    def lower(self, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any], results: Any) -> Any:
+        check_supported((results, args, kwargs))
+        if is_empty(results):
+            return tree_map(lambda layout: View.empty(layout.shape, layout.dtype), results)
+        self.results = results
+        return LOWERINGS[op](self, *args, **kwargs)
+
+    def rounded(self, value: View, result: int = 0) -> View:
+        """A value in the type and the shape of one of the op's results."""
+        layout = self.results[result] if isinstance(self.results, tuple) else self.results
+        return (value if value.dtype == layout.dtype else self.define(value.to(layout.dtype))).reshape(layout.shape)
+
     def prefer_library(self, reason: str) -> None:
         if self.hands_off:
             raise CannotLower(reason)
+
+    def allow_pairs(self, pairs: int) -> None:
+        """For a lowering that holds every element against many others, and so suits only small tensors."""
+        reason = f"here it would compare {pairs:,} pairs of elements"
+        if pairs > _MAX_PAIRS:
+            raise CannotLower(reason)
+        if pairs > SMALL_WORK:
+            self.prefer_library(reason)
+
+
+def check_supported(values: Any) -> None:
+    for value in tree_leaves(values):
+        if isinstance(value, complex):
+            raise CannotLower("it takes a complex number")
+        if isinstance(value, int) and not -(1 << 63) <= value < 1 << 63:
+            raise CannotLower("it takes an integer of more than 64 bits")
+        if isinstance(value, Layout | View) and value.dtype not in DTYPES:
+            raise CannotLower(f"it works on {type_name(value.dtype)}")
 
 
 def lowers(*ops: Any) -> Callable[[F], F]:
@@ -56,3 +91,35 @@ def widened(view: View) -> View:
 
 def filled(value: Number, dtype: torch.dtype, shape: tuple[int, ...] = ()) -> View:
     return View(shape, const(value, dtype))
+
+
+def promoted(operand: Operand, dtype: torch.dtype) -> View:
+    """Numbers skip the rounding to a half type, as they do in eager's arithmetic."""
+    return widened(operand.to(dtype)) if isinstance(operand, View) else filled(operand, math_type(dtype))
+
+
+def promoted_together(a: Operand, b: Operand) -> tuple[View, View]:
+    """In the type that they are compared in."""
+    stand_ins: Any = [
+        torch.empty([1] * x.rank, dtype=x.dtype, device="meta") if isinstance(x, View) else x for x in (a, b)
+    ]
+    dtype = torch.result_type(*stand_ins)
+    left, right = (promoted(x if isinstance(x, View) else filled(x, dtype), dtype) for x in (a, b))
+    return left, right
+
+
+def with_an_axis(x: View) -> View:
+    """Ops that take a `dim` treat a tensor with no axes as one of a single element."""
+    return x if x.rank else x.reshape([1])
+
+
+def rows_of(x: View, dim: int) -> View:
+    """With axis `dim` last, and the others in order."""
+    x = with_an_axis(x)
+    return x.permute([*(axis for axis in range(x.rank) if axis != dim % x.rank), dim])
+
+
+def from_rows(rows: View, dim: int) -> View:
+    order = list(range(rows.rank - 1))
+    order.insert(dim % rows.rank, -1)
+    return rows.permute(order)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from ...ir.expr import walk
-from ...ir.index import Division, fixed
+from ...ir.index import Division, Index, fixed
 from ...ir.scalar import Number, Position, const
 from ...ir.view import View
 from .table import CannotLower, Context, aten, filled, lowers
@@ -75,6 +75,26 @@ def split(cx: Context, x: View, sizes: Any, dim: int = 0) -> tuple[View, ...]:
 @lowers(aten.unbind.int)
 def unbind(cx: Context, x: View, dim: int = 0) -> tuple[View, ...]:
     return tuple(select(cx, x, dim, index) for index in range(x.shape[dim]))
+
+
+@lowers(aten.unfold.default)
+def unfold(cx: Context, x: View, dim: int, size: int, step: int) -> View:
+    if not x.rank:
+        return x.reshape(cx.out.shape)
+    dim %= x.rank
+    return View.of(cx.out.shape, lambda *i: x.at(*i[:dim], i[dim] * step + i[-1], *i[dim + 1 : -1]))
+
+
+def on_diagonal(i: Sequence[Index], offset: int, dim1: int, dim2: int) -> tuple[Index, ...]:
+    """Where an element of a diagonal lies in the whole."""
+    rank, others = len(i) + 1, iter(i)
+    crossing = {dim1 % rank: i[-1] + max(-offset, 0), dim2 % rank: i[-1] + max(offset, 0)}
+    return tuple(crossing[axis] if axis in crossing else next(others) for axis in range(rank))
+
+
+@lowers(aten.diagonal.default, aten.diagonal_copy.default)
+def diagonal(cx: Context, x: View, offset: int = 0, dim1: int = 0, dim2: int = 1) -> View:
+    return View.of(cx.out.shape, lambda *i: x.at(*on_diagonal(i, offset, dim1, dim2)))
 
 
 @lowers(operator.getitem)

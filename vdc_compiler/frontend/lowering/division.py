@@ -1,0 +1,64 @@
+"""Divisions that round, and their remainders. What an integer divided by zero gives is not defined, as on CUDA."""
+
+from typing import Any
+
+from ...ir.scalar import Scalar, apply
+from ...ir.view import View
+from .pointwise import pointwise
+from .table import Context, Operand, aten, lowers
+
+
+def _truncated(a: Scalar, b: Scalar) -> Scalar:
+    """Of integers."""
+    trivial = apply("le", b, 1) & apply("le", -1 if b.dtype.is_signed else 0, b)  # C traps on 0, and overflows on -1
+    return apply("where", trivial, a * b, a / apply("where", trivial, 1, b))
+
+
+def _fmod(a: Scalar, b: Scalar) -> Scalar:
+    return apply("fmod", a, b) if a.dtype.is_floating_point else a - _truncated(a, b) * b
+
+
+def _rounded_up(a: Scalar, b: Scalar) -> Scalar:
+    """Whether truncating the quotient gives more than its floor."""
+    rest = _fmod(a, b)
+    return apply("ne", rest, 0) & apply("ne", apply("lt", rest, 0), apply("lt", b, 0))
+
+
+def _remainder(a: Scalar, b: Scalar) -> Scalar:
+    return apply("where", _rounded_up(a, b), _fmod(a, b) + b, _fmod(a, b))
+
+
+def floored(a: Scalar, b: Scalar) -> Scalar:
+    """For floats, `a / b` may round to a whole number that the true quotient is just short of. `fmod` is exact."""
+    excess = _rounded_up(a, b).to(a.dtype)
+    if not a.dtype.is_floating_point:
+        return _truncated(a, b) - excess
+    nearly_whole = (a - _fmod(a, b)) / b - excess
+    whole = apply("floor", nearly_whole)
+    whole += apply("lt", 0.5, nearly_whole - whole).to(a.dtype)
+    return apply("where", apply("eq", b, 0), a / b, apply("copysign", whole, a / b))
+
+
+@lowers(aten.div.Tensor_mode, aten.div.Scalar_mode)
+def divide(cx: Context, a: Operand, b: Operand, rounding_mode: str | None) -> View:
+    def truncated(a: Scalar, b: Scalar) -> Scalar:
+        """Eager rounds a quotient of floats to their type first."""
+        return apply("trunc", (a / b).to(cx.out.dtype).to(a.dtype)) if a.dtype.is_floating_point else _truncated(a, b)
+
+    formulas: dict[str | None, Any] = {None: Scalar.__truediv__, "trunc": truncated, "floor": floored}
+    return pointwise(cx, formulas[rounding_mode], a, b)
+
+
+@lowers(aten.floor_divide.default, aten.floor_divide.Scalar)
+def floor_divide(cx: Context, a: Operand, b: Operand) -> View:
+    return pointwise(cx, floored, a, b)
+
+
+@lowers(aten.fmod.Tensor, aten.fmod.Scalar)
+def fmod(cx: Context, a: Operand, b: Operand) -> View:
+    return pointwise(cx, _fmod, a, b)
+
+
+@lowers(aten.remainder.Tensor, aten.remainder.Scalar, aten.remainder.Scalar_Tensor)
+def remainder(cx: Context, a: Operand, b: Operand) -> View:
+    return pointwise(cx, _remainder, a, b)

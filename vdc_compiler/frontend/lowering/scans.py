@@ -1,0 +1,55 @@
+"""Running sums, products and extremes. Each element folds the part of its chunk up to itself, and the chunks before."""
+
+from functools import partial
+from typing import Any
+
+import torch
+
+from ...ir.builder import chunked
+from ...ir.scalar import Position, Scalar, apply, is_nan, neutral
+from ...ir.view import View
+from .table import Context, aten, from_rows, lowers, rows_of, widened
+
+_CHUNK = 32  # a lane for each term
+
+
+def _scan(cx: Context, op: str, rows: View) -> View:
+    cx.allow_pairs(rows.size * min(rows.shape[-1], _CHUNK))
+    last, length, nothing = rows.rank - 1, rows.shape[-1], neutral(op, rows.dtype)
+    if length <= _CHUNK:
+        terms = View.of(
+            (*rows.shape, length),
+            lambda *i: apply("where", apply("le", Position(i[-1] - i[-2]), 0), rows.at(*i[:-2], i[-1]), nothing),
+        )
+        return cx.reduce(op, terms, [rows.rank]).reshape(rows.shape)
+    chunks = chunked(rows, _CHUNK, nothing)
+    totals = cx.reduce(op, chunks, [rows.rank]).reshape(chunks.shape[:-1])
+    before = _scan(cx, op, totals).padded(last, 1, totals.shape[-1], nothing).reshape([*totals.shape, 1])
+    whole = cx.map(partial(apply, op), before, _scan(cx, op, chunks))
+    return whole.reshape([*rows.shape[:-1], totals.shape[-1] * _CHUNK]).along(last, length, lambda i: i)
+
+
+def _running_total(op: str, aten_op: Any) -> None:
+    @lowers(aten_op)
+    def lower(cx: Context, x: View, dim: int, dtype: torch.dtype | None = None) -> View:
+        return cx.rounded(from_rows(_scan(cx, op, rows_of(widened(x.to(cx.out.dtype)), dim)), dim))
+
+
+def _running_extreme(op: str, aten_op: Any) -> None:
+    @lowers(aten_op)
+    def lower(cx: Context, x: View, dim: int) -> tuple[View, View]:
+        """Of equal values the last counts, and so does the last NaN."""
+
+        def candidate(value: Scalar, best: Scalar, position: Scalar) -> Scalar:
+            return apply("where", apply("eq", value, best) | is_nan(value), position, 0)
+
+        rows = rows_of(widened(x), dim)
+        best = _scan(cx, op, rows)
+        last = _scan(cx, "maximum", cx.map(candidate, rows, best, View.of(rows.shape[-1:], Position)))
+        return cx.rounded(from_rows(best, dim)), cx.rounded(from_rows(last, dim), 1)
+
+
+_running_total("add", aten.cumsum.default)
+_running_total("mul", aten.cumprod.default)
+_running_extreme("maximum", aten.cummax.default)
+_running_extreme("minimum", aten.cummin.default)

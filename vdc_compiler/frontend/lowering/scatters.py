@@ -1,0 +1,152 @@
+"""Scatters. One that accumulates is a reduction, for each target, over what may land on it: so it needs no atomics."""
+
+from collections.abc import Sequence
+from math import prod
+from typing import Any
+
+import torch
+
+from ...ir.expr import substitute
+from ...ir.graph import Scatter
+from ...ir.index import Index, Var, axes, fixed
+from ...ir.scalar import Number, Position, Scalar, apply, folded, neutral
+from ...ir.view import View
+from .division import floored
+from .indexing import Picks, advanced_picks, element_picks, is_mask, slice_picks
+from .pointwise import where
+from .table import Context, Operand, aten, filled, lowers, widened, with_an_axis
+from .views import on_diagonal
+
+_FOLDS = {
+    "add": "add",
+    "sum": "add",
+    "mean": "add",
+    "multiply": "mul",
+    "prod": "mul",
+    "amax": "maximum",
+    "amin": "minimum",
+}
+
+
+def _scatter(cx: Context, x: View, picks: Picks, source: Operand, reduce: str | None = None, own: bool = True) -> View:
+    """With `reduce`, what lands on one element is folded, and with `own` so is the element itself."""
+    (shape, coordinates), base = picks, with_an_axis(x)
+    if 0 in shape:
+        return x
+    values = (source.to(x.dtype) if isinstance(source, View) else filled(source, x.dtype)).broadcast(shape)
+    if reduce:
+        return cx.rounded(_accumulated(cx, widened(base), picks, widened(values), reduce, own))
+    result = cx.add(base.shape, x.dtype, lambda to: Scatter(to, base, coordinates, values, cx.origin))
+    return result.reshape(x.shape)
+
+
+def _accumulated(cx: Context, base: View, picks: Picks, values: View, reduce: str, own: bool) -> View:
+    op = _FOLDS[reduce]
+    total = _landing(cx, op, base.shape, picks, values)
+    hits = _landing(cx, "add", base.shape, picks, filled(1, torch.int64, values.shape))
+
+    def element(before: Scalar, total: Scalar, hits: Scalar) -> Scalar:
+        total = apply(op, before, total) if own else total
+        if reduce == "mean":
+            count = (hits + int(own)).to(total.dtype)
+            total = total / count if total.dtype.is_floating_point else floored(total, count)
+        return total if own else apply("where", apply("eq", hits, 0), before, total)
+
+    return cx.map(element, base, total, hits)
+
+
+def _landing(cx: Context, op: str, targets: tuple[int, ...], picks: Picks, values: View) -> View:
+    """An axis that the selection shares with its target needs no search."""
+    shape, coordinates = picks
+    shared = {var: axis for axis, var in enumerate(coordinates) if isinstance(var, Var)}
+    searched = [var for var in axes(shape) if var not in shared]
+    whole = (*targets, *(var.extent for var in searched))
+    cx.allow_pairs(prod(whole))
+
+    def term(*i: Index) -> Scalar:
+        point = {var: i[axis] % var.extent for var, axis in shared.items()}
+        point |= dict(zip(searched, i[len(targets) :], strict=True))
+        misses = [substitute(coordinate, point) - at for coordinate, at in zip(coordinates, i, strict=False)]
+        lands = folded("bitwise_and", [apply("eq", Position(miss), 0) for miss in misses])
+        return apply("where", lands, substitute(values.element, point), neutral(op, values.dtype))
+
+    return cx.reduce(op, View.of(whole, term), range(len(targets), len(whole))).reshape(targets)
+
+
+def _into_slices(cx: Context, x: View, dim: int, index: View, source: View, *reduction: Any) -> View:
+    picks = slice_picks(x, dim, with_an_axis(index))
+    return _scatter(cx, x, picks, source.reshape(picks[0]), *reduction)
+
+
+lowers(aten.index_copy.default)(_into_slices)
+
+
+@lowers(aten.index_reduce.default)
+def index_reduce(cx: Context, *args: Any, include_self: bool = True) -> View:
+    return _into_slices(cx, *args, include_self)
+
+
+@lowers(aten.index_add.default)
+def index_add(cx: Context, x: View, dim: int, index: View, source: View, alpha: Number = 1) -> View:
+    scaled = source if alpha == 1 else View(source.shape, widened(source).element * alpha)
+    return _into_slices(cx, x, dim, index, scaled, "add")
+
+
+@lowers(aten.index_fill.int_Scalar, aten.index_fill.int_Tensor)
+def index_fill(cx: Context, x: View, dim: int, index: View, value: Operand) -> View:
+    return _scatter(cx, x, slice_picks(x, dim, with_an_axis(index), wraps=True), value)
+
+
+@lowers(aten.index_put.default)
+def index_put(cx: Context, x: View, indices: Sequence[View | None], values: View, accumulate: bool = False) -> View:
+    *skipped, last = indices
+    if last and is_mask(last) and not any(skipped) and values.size == 1 and not accumulate:
+        mask = last.reshape([*last.shape, *[1] * (x.rank - len(skipped) - last.rank)])
+        return where(cx, mask, values.reshape([]), x)
+    picks = advanced_picks(x, indices)
+    values = values.reshape(values.shape[max(values.rank - len(picks[0]), 0) :])
+    return _scatter(cx, x, picks, values, "add" if accumulate else None)
+
+
+@lowers(aten.put.default)
+def put(cx: Context, x: View, index: View, source: View, accumulate: bool = False) -> View:
+    flat = x.reshape([x.size])
+    picks = advanced_picks(flat, [index])
+    return cx.rounded(_scatter(cx, flat, picks, source.reshape(index.shape), "add" if accumulate else None))
+
+
+@lowers(aten.scatter.src, aten.scatter.value, aten.scatter.reduce, aten.scatter.value_reduce, aten.scatter_reduce.two)
+def scatter(
+    cx: Context, x: View, dim: int, index: View, source: Operand, reduce: str | None = None, include_self: bool = True
+) -> View:
+    if not index.size:
+        return x
+    picks = element_picks(x, dim, index)
+    values = View.of(picks[0], with_an_axis(source).at) if isinstance(source, View) else source
+    return _scatter(cx, x, picks, values, reduce, include_self)
+
+
+@lowers(aten.scatter_add.default)
+def scatter_add(cx: Context, x: View, dim: int, index: View, source: View) -> View:
+    return scatter(cx, x, dim, index, source, "add")
+
+
+@lowers(aten.slice_scatter.default)
+def slice_scatter(
+    cx: Context, x: View, source: View, dim: int = 0, start: int | None = None, end: int | None = None, step: int = 1
+) -> View:
+    if source.shape == x.shape:
+        return source.to(x.dtype)
+    i, dim, first = axes(source.shape), dim % x.rank, range(x.shape[dim])[start:end].start
+    return _scatter(cx, x, (source.shape, (*i[:dim], i[dim] * step + first, *i[dim + 1 :])), source)
+
+
+@lowers(aten.select_scatter.default)
+def select_scatter(cx: Context, x: View, source: View, dim: int, index: int) -> View:
+    i, dim = axes(source.shape), dim % x.rank
+    return _scatter(cx, x, (source.shape, (*i[:dim], fixed(index % x.shape[dim]), *i[dim:])), source)
+
+
+@lowers(aten.diagonal_scatter.default)
+def diagonal_scatter(cx: Context, x: View, source: View, offset: int = 0, dim1: int = 0, dim2: int = 1) -> View:
+    return _scatter(cx, x, (source.shape, on_diagonal(axes(source.shape), offset, dim1, dim2)), source)

@@ -1,0 +1,118 @@
+"""Sorting and selection by counting: an element's place is the number of elements that go before it.
+
+That takes no step-by-step network, only two reductions, and suits short rows such as a router's. The order is stable,
+and NaN is the greatest value.
+"""
+
+from functools import partial
+from math import nan
+
+import torch
+
+from ...ir.builder import chunked
+from ...ir.index import Checked, Index
+from ...ir.scalar import Position, Scalar, apply, const, is_nan, neutral
+from ...ir.view import View
+from .table import Context, Operand, aten, from_rows, lowers, promoted_together, rows_of, widened
+
+_MIN_HEAT = 64  # the fewest elements that compete among themselves, where only the first few of a row are wanted
+
+
+def _less(a: Scalar, b: Scalar) -> Scalar:
+    return apply("lt", a, b) | (is_nan(b) & ~is_nan(a)) if a.dtype.is_floating_point else apply("lt", a, b)
+
+
+def _taken(cx: Context, rows: View, positions: View) -> View:
+    def element(*i: Index) -> Scalar:
+        return rows.at(*i[:-1], Checked(positions.at(*i), rows.shape[-1]))
+
+    return cx.define(View.of(positions.shape, element))
+
+
+def _first(cx: Context, rows: View, count: int, descending: bool) -> View:
+    """Where the first `count` elements of each row's order lie."""
+    *outer, length = rows.shape
+    heat = max(_MIN_HEAT, 4 * count)
+    if length > 4 * heat:
+        return _first_by_heats(cx, rows, count, descending, heat)
+    cx.allow_pairs(rows.size * length)
+
+    def goes_before(*i: Index) -> Scalar:
+        own, other = rows.at(*i[:-1]), rows.at(*i[:-2], i[-1])
+        ahead, behind = (_less(own, other), _less(other, own))[:: 1 if descending else -1]
+        return (ahead | (~behind & apply("lt", Position(i[-1] - i[-2]), 0))).to(torch.int32)
+
+    places = cx.reduce("add", View.of((*rows.shape, length), goes_before), [rows.rank]).reshape(rows.shape)
+
+    def if_placed(*i: Index) -> Scalar:
+        here = apply("eq", places.at(*i[:-2], i[-1]), Position(i[-2]).to(torch.int32))
+        return apply("where", here, Position(i[-1]), 0)
+
+    return cx.reduce("maximum", View.of((*outer, count, length), if_placed), [rows.rank]).reshape([*outer, count])
+
+
+def _first_by_heats(cx: Context, rows: View, count: int, descending: bool, heat: int) -> View:
+    """Only the first of each chunk go on. What pads the last chunk loses every tie, since it comes last."""
+    greatest = const(nan, rows.dtype) if rows.dtype.is_floating_point else neutral("minimum", rows.dtype)
+    heats = chunked(rows, heat, neutral("maximum", rows.dtype) if descending else greatest)
+    winners = _first(cx, heats, count, descending)
+    field = (*rows.shape[:-1], heats.shape[-2] * count)
+    positions = View.of(winners.shape, lambda *i: winners.at(*i) + Position(i[-2] * heat)).reshape(field)
+    return _taken(cx, positions, _first(cx, _taken(cx, heats, winners).reshape(field), count, descending))
+
+
+def _selected(cx: Context, x: View, dim: int, places: range, descending: bool = False) -> tuple[View, View]:
+    rows = rows_of(x, dim)
+    first = _first(cx, widened(rows), places.stop, descending)
+    positions = first.along(first.rank - 1, len(places), lambda i: i + places.start)
+    return cx.rounded(from_rows(_taken(cx, rows, positions), dim)), cx.rounded(from_rows(positions, dim), -1)
+
+
+@lowers(aten.sort.default, aten.sort.stable)
+def sort(
+    cx: Context, x: View, dim: int = -1, descending: bool = False, stable: bool | None = None
+) -> tuple[View, View]:
+    return _selected(cx, x, dim, range(rows_of(x, dim).shape[-1]), descending)
+
+
+@lowers(aten.topk.default)
+def topk(cx: Context, x: View, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> tuple[View, View]:
+    return _selected(cx, x, dim, range(k), largest)
+
+
+@lowers(aten.kthvalue.default)
+def kthvalue(cx: Context, x: View, k: int, dim: int = -1, keepdim: bool = False) -> tuple[View, View]:
+    return _selected(cx, x, dim, range(k - 1, k))
+
+
+@lowers(aten.searchsorted.Tensor, aten.searchsorted.Scalar)
+def searchsorted(
+    cx: Context, ordered: View, x: Operand, out_int32: bool = False, right: bool = False, side: str | None = None,
+    sorter: View | None = None,
+) -> View:  # fmt: skip
+    """Counting needs no order, and so no `sorter`."""
+    ordered, x = promoted_together(ordered, x)
+    values = x.reshape([x.size]) if ordered.rank == 1 else x
+    cx.allow_pairs(values.size * ordered.shape[-1])
+
+    def passed(*i: Index) -> Scalar:
+        bound, value = ordered.at(*i[:-2], i[-1]), values.at(*i[:-1])
+        return (~_less(value, bound) if right or side == "right" else _less(bound, value) | is_nan(value)).to(
+            torch.int32
+        )
+
+    return cx.rounded(cx.reduce("add", View.of((*values.shape, ordered.shape[-1]), passed), [values.rank]))
+
+
+@lowers(aten.bucketize.Tensor, aten.bucketize.Scalar)
+def bucketize(cx: Context, x: Operand, bounds: View, out_int32: bool = False, right: bool = False) -> View:
+    return searchsorted(cx, bounds, x, right=right)
+
+
+@lowers(aten.isin.Tensor_Tensor)
+def isin(cx: Context, x: View, members: View, assume_unique: bool = False, invert: bool = False) -> View:
+    x, members = promoted_together(x, members)
+    cx.allow_pairs(x.size * members.size)
+    matches = cx.map(partial(apply, "eq"), x.reshape([x.size, 1]), members.reshape([members.size]))
+    found = cx.reduce("maximum", matches, [1])
+    return cx.rounded(cx.map(Scalar.__invert__, found) if invert else found)
