@@ -32,6 +32,7 @@ OTHER_ENTRIES = {
     "var_mean",
     "products": "__rmatmul__ addbmm addmm addmv addr baddbmm bilinear bmm dot einsum inner kron linalg.multi_dot "
     "linalg.vecdot linear matmul mm mv outer tensordot vdot",
+    "convolutions": "conv1d conv2d",
     "softmax": "log_softmax softmax softmin torch.ops.aten._safe_softmax.default scaled_dot_product_attention",
     "norms": "batch_norm cosine_similarity group_norm instance_norm layer_norm native_group_norm native_layer_norm "
     "normalize rms_norm",
@@ -52,7 +53,7 @@ NOT_INFERENCE_OPS = ("jiterator", "hash_tensor", "bmm.triton", "nn.functional.rr
 ON_ATEN = {
     "a size or a Python value that depends on data": "__getitem__ allclose bincount equal index_put masked_select "
     "narrow nn.functional.one_hot nonzero repeat_interleave tensor_split",
-    "complex numbers": "cdouble cfloat chalf complex polar",
+    "complex numbers": "chalf complex polar",
     "the storage around a tensor": "as_strided as_strided.partial_views",
     "no lowering": "bitwise_left_shift bitwise_right_shift frexp gcd histc lcm logcumsumexp mode nextafter "
     "nn.functional.bilinear norm.nuc",

@@ -97,6 +97,40 @@ def of_nothing(x, nothing):
     return sums, F.pad(nothing, (1, 1), value=2.0), x.split([0, 3, 0])[1] * 2, nothing.sort()
 
 
+def rotates(x, table, at):
+    turned = torch.view_as_complex(x.float().view(2, 4, -1, 2)) * table[at].unsqueeze(1)
+    spin = torch.polar(torch.ones_like(x[..., :1]), x[..., 1:2]) * 2
+    return (
+        torch.view_as_real(turned).flatten(-2),
+        torch.view_as_real(turned * spin),
+        turned.transpose(0, 1) * x[0, 0, 0],
+    )
+
+
+@pytest.mark.emulated
+def test_complex_rotations(device):
+    inputs = randn(2, 4, 16), randn(9, 8, dtype=torch.complex64), torch.tensor([7, 2])
+    torch.testing.assert_close(compiled(rotates)(*inputs), rotates(*inputs))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda z: z.conj() * z,
+        lambda z: torch.view_as_real(z * z).sum() + (z * z).abs(),
+        lambda z: z.mul_(z).real + 1,
+        lambda z: (z * 2).to(torch.float32) * z.to(torch.bool),
+        lambda z: (z * 1j)[:0] * 2,
+        lambda z: z.to(torch.complex32).to(torch.complex64) * z,
+        lambda z: torch.view_as_real(z).mul_(2) + 1,
+    ],
+)
+@pytest.mark.filterwarnings("ignore:Casting complex", "ignore:ComplexHalf")
+def test_other_complex_ops_run_on_aten(function):
+    ours, eager = (z := randn(3, 4, dtype=torch.complex64)), z.clone()
+    torch.testing.assert_close((compiled(function, fallback="aten")(ours), ours), (function(eager), eager))
+
+
 PROGRAMS = {
     "scans": (scans, lambda: [randn(2, 1100), randint(-9, 9, (33, 70))]),
     "orders": (orders, lambda: [with_ties(5, 70)]),

@@ -111,8 +111,8 @@ class Partition:
         for value in tree_leaves([other.meta.get("val") for other in (node, *node.all_input_nodes)]):
             if isinstance(value, torch.Tensor) and value.device != self.device:
                 raise CannotLower(f"it has a tensor that is not on {self.device}")
-            if isinstance(value, torch.Tensor) and value.is_neg():
-                raise CannotLower("it has a tensor that is negated lazily")
+            if isinstance(value, torch.Tensor) and (value.is_neg() or value.is_conj()):
+                raise CannotLower("it has a tensor that is negated or conjugated lazily")
         if node.target in _KEEP_STORAGE and any("as_strided" in str(user.target) for user in node.users):
             raise CannotLower("`as_strided` may read the storage around its result")
 

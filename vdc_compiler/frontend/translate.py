@@ -12,6 +12,7 @@ from typing import Any, cast
 
 import torch
 from torch import fx
+from torch.utils._pytree import tree_leaves
 
 from ..ir.errors import Origin
 from ..ir.graph import Graph, Scatter, Write
@@ -19,6 +20,7 @@ from ..ir.index import affine, axes
 from ..ir.scalar import Buffer, const
 from ..ir.view import Strided, View
 from .lowering import LOWERINGS, CannotLower, Context, check_supported
+from .lowering.complex_numbers import Complex, as_pairs, is_complex, lower_complex
 from .sizes import Layout, Sizes, Unknown, is_empty
 
 aten = torch.ops.aten
@@ -67,12 +69,16 @@ class Translator:
 
     def bind(self, node: fx.Node, layout: Layout, aligned: bool = True) -> None:
         """Make the node's value an input."""
-        buffer = Buffer(f"in{len(self._inputs)}", layout.dtype, layout.span, aligned)
+        real = as_pairs(layout) if is_complex(layout) else layout
+        buffer = Buffer(f"in{len(self._inputs)}", real.dtype, real.span, aligned)
         self._inputs.append(buffer)
-        self._values[node] = Strided(buffer, layout.shape, layout.strides).view
+        view = Strided(buffer, real.shape, real.strides).view
+        self._values[node] = Complex.of_pairs(view) if is_complex(layout) else view
 
     def lower(self, node: fx.Node) -> None:
-        if node.target is not aten.copy_.default and node.target not in LOWERINGS:
+        examples = tree_leaves([other.meta.get("val") for other in (node, *node.all_input_nodes)])
+        has_complex = any(isinstance(example, torch.Tensor) and example.is_complex() for example in examples)
+        if node.target is not aten.copy_.default and node.target not in LOWERINGS and not has_complex:
             raise CannotLower("it has no lowering")
         try:
             results = self._sizes.concrete(node.meta.get("val"))
@@ -83,7 +89,9 @@ class Translator:
             ) from None
         cx = self._context
         cx.origin = origin(node)
-        if node.target is aten.copy_.default:
+        if has_complex:
+            self._values[node] = lower_complex(cx, node.target, args, kwargs, results)
+        elif node.target is aten.copy_.default:
             check_supported(args)
             target, source = args[:2]
             if not target.size:
@@ -107,7 +115,10 @@ class Translator:
         cx, results = self._context, []
         for node, layout in outputs:
             cx.origin = origin(node)
-            stored = self._laid_out(self._values[node], layout)
+            value = self._values[node]
+            stored = (
+                self._laid_out(value.pairs, as_pairs(layout)) if is_complex(layout) else self._laid_out(value, layout)
+            )
             taken = stored.buffer is None or stored.buffer in self._inputs or stored.buffer in results
             buffer = (cx.copy(stored) if taken else stored).buffer
             assert buffer

@@ -1,0 +1,157 @@
+"""Decoders that differ from Llama: each step is one launch, and passes the accuracy gate."""
+
+import pytest
+import torch
+import transformers
+from support import compiled
+from torch import nn
+from torch.nn import functional as F
+
+from vdc_compiler.cli.gate import judge
+from vdc_compiler.cli.models import build, randomised
+from vdc_compiler.runtime.launcher import Variant
+
+PROMPT, STEPS, CAPACITY, VOCABULARY = 9, 3, 24, 131
+SIMULATE = Variant.simulate
+
+
+@pytest.fixture(autouse=True)
+def one_kernel_compiles(monkeypatch, simulated_kernels_compile):
+    """A window's counters make a kernel for each step, and NVRTC would take most of the tests' time."""
+    compile_and_simulate = Variant.simulate
+
+    def first(self, tensors):
+        monkeypatch.setattr(Variant, "simulate", SIMULATE)
+        compile_and_simulate(self, tensors)
+
+    monkeypatch.setattr(Variant, "simulate", first)
+
+
+def assert_decodes(model, launches, start, precise=torch.float64):
+    """`start(model)` gives a function that calls the model, or its stand-in, on the next tokens of one generation."""
+    prompt, *news = torch.randint(1, VOCABULARY, (2, PROMPT + STEPS)).split([PROMPT, *[1] * STEPS], dim=1)
+
+    def logits(forward):
+        call = start(model)
+        call(model, prompt)
+        return torch.stack([call(forward, new.clone(memory_format=torch.contiguous_format)) for new in news])
+
+    ours, eager = logits(compiled(model, sms=3)), logits(model)
+    verdict = judge(ours, eager, logits(model.to(precise)))
+    assert verdict.passed, verdict
+    assert len(launches) == STEPS
+
+
+SIZES = {
+    "hidden_size": 64,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 4,
+    "vocab_size": VOCABULARY,
+    "pad_token_id": 0,
+}
+GROUPED = SIZES | {"intermediate_size": 96, "num_key_value_heads": 2, "head_dim": 16}
+WINDOW = GROUPED | {"sliding_window": PROMPT + 1}  # the first step fills it
+EXPERTS = GROUPED | {"num_experts_per_tok": 2}
+FAMILIES = {
+    "qwen2": ("qwen2", GROUPED),
+    "mistral": ("mistral", WINDOW),
+    "gemma2": ("gemma2", WINDOW),
+    "gemma3": ("gemma3_text", WINDOW),
+    "phi3": ("phi3", GROUPED),
+    "gpt2": ("gpt2", SIZES),
+    "eager-attention": ("llama", GROUPED | {"attn_implementation": "eager"}),
+    "qwen3-moe": (
+        "qwen3_moe",
+        EXPERTS | {"num_experts": 8, "moe_intermediate_size": 32, "experts_implementation": "batched_mm"},
+    ),
+    "mixtral": ("mixtral", EXPERTS | {"num_local_experts": 4, "experts_implementation": "grouped_mm"}),
+}
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_causal_models(launches, name):
+    def start(model):
+        cache = transformers.StaticCache(config=model.config, max_cache_len=CAPACITY)
+        return lambda forward, ids: forward(ids, past_key_values=cache).logits
+
+    family, settings = FAMILIES[name]
+    model = randomised(build(transformers.AutoConfig.for_model(family, **settings), torch.bfloat16, "cpu"))
+    assert_decodes(
+        model, launches, start, torch.float32 if name == "mixtral" else torch.float64
+    )  # as `_grouped_mm` needs
+
+
+ENCODER_DECODERS = {
+    "whisper": {
+        "d_model": 64,
+        "encoder_layers": 1,
+        "decoder_layers": 1,
+        "encoder_attention_heads": 4,
+        "decoder_attention_heads": 4,
+        "decoder_ffn_dim": 96,
+    },
+    "t5": {"d_model": 64, "d_kv": 16, "d_ff": 96, "num_layers": 1, "num_heads": 4},
+}
+
+
+@pytest.mark.parametrize("family", ENCODER_DECODERS)
+def test_decoders_that_attend_to_an_encoder(launches, family):
+    def start(model):
+        own, cross = (
+            transformers.StaticCache(config=model.config, max_cache_len=n) for n in (CAPACITY, encoded.shape[1])
+        )
+        inputs = {
+            "past_key_values": transformers.EncoderDecoderCache(own, cross),
+            "encoder_outputs": (encoded.to(model.dtype),),
+        }
+        return lambda forward, ids: forward(decoder_input_ids=ids, **inputs).logits
+
+    encoded = torch.randn(2, 20, 64).bfloat16()
+    config = transformers.AutoConfig.for_model(
+        family, vocab_size=VOCABULARY, pad_token_id=0, **ENCODER_DECODERS[family]
+    )
+    kind = transformers.AutoModelForSpeechSeq2Seq if family == "whisper" else transformers.AutoModelForSeq2SeqLM
+    assert_decodes(randomised(kind.from_config(config, dtype=torch.bfloat16).eval()), launches, start)
+
+
+class PlainDecoder(nn.Module):
+    """One product for q, k and v, rotations of neighbouring pairs, and a cache in buffers."""
+
+    def __init__(self):
+        super().__init__()
+        self.embed, self.head = nn.Embedding(VOCABULARY, 64), nn.Linear(64, VOCABULARY)
+        self.qkv, self.out = nn.Linear(64, 128), nn.Linear(64, 64)
+        self.gate_and_up, self.down = nn.Linear(64, 192), nn.Linear(96, 64)
+        self.norms = nn.ModuleList(nn.RMSNorm(64, eps=1e-5) for _ in range(3))
+        self.register_buffer("angles", torch.arange(CAPACITY)[:, None] * 0.4 ** torch.arange(8))
+        self.register_buffer("visible", torch.ones(CAPACITY, CAPACITY, dtype=torch.bool).tril())
+        self.register_buffer("keys", torch.zeros(2, 2, CAPACITY, 16))
+        self.register_buffer("values", torch.zeros(2, 2, CAPACITY, 16))
+
+    def rotated(self, x, at):
+        (even, odd), angles = x.unflatten(-1, (8, 2)).unbind(-1), self.angles[at]
+        return torch.stack(
+            [even * angles.cos() - odd * angles.sin(), odd * angles.cos() + even * angles.sin()], -1
+        ).flatten(-2)
+
+    def forward(self, ids, at):
+        x = self.embed(ids)
+        q, k, v = (
+            part.unflatten(-1, (-1, 16)).transpose(1, 2) for part in self.qkv(self.norms[0](x)).split([64, 32, 32], -1)
+        )
+        self.keys[:, :, at], self.values[:, :, at] = self.rotated(k, at), v
+        mixed = F.scaled_dot_product_attention(
+            self.rotated(q * 2, at), self.keys, self.values, self.visible[at], enable_gqa=True
+        )
+        x = x + self.out(mixed.transpose(1, 2).flatten(2))
+        gate, up = self.gate_and_up(self.norms[1](x)).chunk(2, -1)
+        return self.head(self.norms[2](x + self.down(F.silu(gate) * up)))
+
+
+def test_a_decoder_in_plain_pytorch(launches):
+    def start(model):
+        model.keys.zero_(), model.values.zero_()
+        positions = iter(torch.arange(PROMPT + STEPS).split([PROMPT, *[1] * STEPS]))
+        return lambda forward, ids: forward(ids, next(positions).clone())
+
+    assert_decodes(PlainDecoder().bfloat16(), launches, start)

@@ -1,0 +1,38 @@
+"""Small convolutions, such as the causal one before linear attention: a reduction over a view of the windows."""
+
+from collections.abc import Sequence
+from math import prod
+
+from ...ir.index import Index
+from ...ir.scalar import Scalar, const
+from ...ir.view import View
+from .table import SMALL_WORK, CannotLower, Context, aten, lowers, widened
+
+
+@lowers(aten.convolution.default)
+def convolution(
+    cx: Context, x: View, weight: View, bias: View | None, stride: Sequence[int], padding: Sequence[int],
+    dilation: Sequence[int], transposed: bool, output_padding: Sequence[int], groups: int,
+) -> View:  # fmt: skip
+    if transposed:
+        raise CannotLower("it is transposed")
+    terms_shape, rank = (*cx.out.shape, *weight.shape[1:]), x.rank
+    if prod(terms_shape) > SMALL_WORK:
+        cx.prefer_library("it is a large convolution, which cuDNN runs on tensor cores")
+    stride, padding, dilation = (list(given) * ((rank - 2) // len(given)) for given in (stride, padding, dilation))
+    x, weight = widened(x), widened(weight)
+    for axis, margin in enumerate(padding, start=2):
+        x = x.padded(axis, margin, x.shape[axis] + 2 * margin, const(0, x.dtype))
+
+    def term(*i: Index) -> Scalar:
+        (request, channel, *places), (source, *taps) = i[:rank], i[rank:]
+        group = channel // (weight.shape[0] // groups)
+        window = (
+            place * step + tap * gap for place, step, tap, gap in zip(places, stride, taps, dilation, strict=True)
+        )
+        return x.at(request, group * weight.shape[1] + source, *window) * weight.at(channel, source, *taps)
+
+    total = cx.reduce("add", View.of(terms_shape, term), range(rank, len(terms_shape))).reshape(cx.out.shape)
+    if bias:
+        total = cx.map(Scalar.__add__, total, widened(bias).reshape([bias.size, *[1] * (rank - 2)]))
+    return cx.rounded(total)
