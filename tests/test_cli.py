@@ -6,6 +6,7 @@ import torch
 from support import QWEN3, compiled, explain_step
 from torch import nn
 
+from vdc_compiler.cli import bench
 from vdc_compiler.cli.main import main
 from vdc_compiler.cli.trace import breakdown, events
 from vdc_compiler.runtime.launcher import Variant
@@ -56,6 +57,15 @@ def test_bench(folder, capsys):
     assert main(["bench", folder, "--no-inductor"]) == 0
     heading, row = capsys.readouterr().out.splitlines()[-2:]
     assert "of floor" in heading and row.endswith("pass")
+
+
+def test_bench_prints_raw_figures_and_fails_with_the_gate(monkeypatch, capsys):
+    row = bench.Row("made-up", 2, 1.0, 1.2345678, 1.5, None, 9.0, accurate=False)
+    monkeypatch.setattr(bench, "measure", lambda *_, **__: [row])
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "none")
+    assert main(["bench", "--json"]) == 1
+    figures = json.loads(capsys.readouterr().out)
+    assert (figures["version"], figures["gpu"], [bench.Row(**own) for own in figures["rows"]]) == (1, "none", [row])
 
 
 def test_a_trace_has_every_op_in_order(monkeypatch):

@@ -1,9 +1,10 @@
 """`vdc bench`: one decode step against tuned Inductor, and against the floor that reading its bytes sets."""
 
+import json
 import multiprocessing
 from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from statistics import median
 from time import perf_counter
 from typing import Any
@@ -16,6 +17,7 @@ from .gate import Decoding
 from .models import UsageError, build, find_config, randomised, static_cache
 
 PROMPT, CAPACITY = 128, 1024
+_JSON_VERSION = 1
 _STEPS, _ROUNDS = 16, 15  # each round starts again from the prompt
 
 
@@ -133,6 +135,16 @@ def measure(models: Sequence[str], batch: int, inductor: bool) -> list[Row]:
     with context.Manager() as manager, ProcessPoolExecutor(len(models), context) as pool:
         shared = manager.Barrier(len(models)), manager.Lock()
         return [job.result() for job in [pool.submit(_measure, name, batch, inductor, *shared) for name in models]]
+
+
+def as_json(rows: Sequence[Row]) -> str:
+    conditions = {
+        "gpu": torch.cuda.get_device_name(),
+        "torch": torch.__version__,
+        "prompt": PROMPT,
+        "capacity": CAPACITY,
+    }
+    return json.dumps({"version": _JSON_VERSION, **conditions, "rows": list(map(asdict, rows))}, indent=1)
 
 
 def table(rows: Sequence[Row]) -> str:

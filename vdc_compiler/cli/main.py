@@ -43,6 +43,7 @@ def _parser() -> argparse.ArgumentParser:
 
     timing.add_argument("models", metavar="MODEL", nargs="*", default=["llama-3.2-1b", "llama-3.1-8b"], help=_MODEL)
     timing.add_argument("--no-inductor", action="store_true", help="skip the baseline, which compiles for minutes")
+    timing.add_argument("--json", action="store_true", help="print the raw figures, and not a table")
 
     tracing.add_argument("model", metavar="MODEL", help=_MODEL)
     tracing.add_argument("--output", type=Path, default="trace.json", help="for Perfetto (default: trace.json)")
@@ -60,7 +61,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             print(trace(args.model, args.batch, args.output), flush=True)
             return 0
         rows = bench.measure(args.models, args.batch, inductor=not args.no_inductor)
-        print(bench.table(rows), flush=True)
+        print(bench.as_json(rows) if args.json else bench.table(rows), flush=True)
         return 0 if all(row.accurate for row in rows) else 1
     except (UsageError, CompileError, LaunchError) as error:
         print(f"vdc: {error}", file=sys.stderr)
