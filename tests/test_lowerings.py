@@ -117,6 +117,7 @@ def test_complex_rotations(device):
     "function",
     [
         lambda z: z.conj() * z,
+        lambda z: torch.linalg.solve(z[:, :3], z[:, 1:], left=False) * 2,
         lambda z: torch.view_as_real(z * z).sum() + (z * z).abs(),
         lambda z: z.mul_(z).real + 1,
         lambda z: (z * 2).to(torch.float32) * z.to(torch.bool),
@@ -129,6 +130,29 @@ def test_complex_rotations(device):
 def test_other_complex_ops_run_on_aten(function):
     ours, eager = (z := randn(3, 4, dtype=torch.complex64)), z.clone()
     torch.testing.assert_close((compiled(function, fallback="aten")(ours), ours), (function(eager), eager))
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_numbers_round_as_in_eager(dtype):
+    def divisions(x):
+        return x.fmod(6.283185307), x % 6.283185307, x.div(0.1, rounding_mode="trunc"), x // 0.1
+
+    x = torch.tensor([1000, 0.7, -33], dtype=dtype)
+    torch.testing.assert_close(compiled(divisions)(x), divisions(x), rtol=0, atol=0)
+
+
+def test_a_running_product_overflows_only_where_a_prefix_does():
+    assert not compiled(torch.cumprod)(torch.tensor([0.0] + [20.0] * 63), 0).any()
+
+
+def test_a_mask_is_not_broadcast():
+    with pytest.raises(IndexError, match="shape of the mask"):
+        compiled(torch.index_put, fallback="aten")(randn(3, 3), [randn(3, 1) > 0], torch.tensor(0.0))
+
+
+def test_what_a_decomposition_refuses_runs_on_aten():
+    nowhere = torch.zeros(3, dtype=torch.bool)
+    assert_matches_eager(lambda *args: torch.masked_scatter(*args), randn(3), nowhere, randn(0), fallback="aten")
 
 
 PROGRAMS = {
@@ -182,6 +206,7 @@ def test_grouped_products():
         lambda x, at: x.scatter_add(0, at, x),
         lambda x, at: x.index_fill(0, at, 1),
         lambda x, at: x.take(at),
+        lambda x, at: x[:1].expand(4)[at],
     ],
 )
 def test_a_bad_index_is_never_dropped(function):

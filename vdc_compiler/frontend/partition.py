@@ -214,7 +214,7 @@ def _as_traced(result: torch.Tensor, shape: tuple[int, ...], dtype: torch.dtype)
             f"An op on ATen gave a tensor of shape {list(result.shape)}, where tracing gave {list(shape)}. "
             "If it is a custom op, correct its `register_fake` function."
         )
-    return result.to(dtype)
+    return result.resolve_conj().resolve_neg().to(dtype)
 
 
 def _base(node: fx.Node) -> fx.Node:

@@ -6,6 +6,7 @@ fallback or a fault still names the user's op, and an op with any part that cann
 
 from collections.abc import Callable
 from functools import wraps
+from itertools import starmap
 from typing import Any, TypeVar
 
 import torch
@@ -39,16 +40,20 @@ class _Composing(TorchDispatchMode):
         self._views: dict[Tensor, View] = {}
 
     def call(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        layouts = self._cx.results
         args, kwargs = tree_map_only(View, self._stand_in, (args, kwargs))
         try:
             with self:
                 results = function(*args, **kwargs)
-        except RuntimeError as error:  # a decomposition may be stricter than its op
+        except (
+            RuntimeError,
+            IndexError,
+            TypeError,
+            ValueError,
+        ) as error:  # a decomposition may be stricter than its op
             raise CannotLower(f"its decomposition refuses these arguments ({error})") from error
-        return (
-            tuple(map(self._result, results, layouts)) if isinstance(layouts, tuple) else self._result(results, layouts)
-        )
+        if isinstance(self._cx.results, tuple):
+            return tuple(starmap(self._result, enumerate(results)))
+        return self._result(0, results)
 
     def _stand_in(self, view: View) -> Tensor:
         self._views[tensor := torch.empty(view.shape, dtype=view.dtype, device="meta")] = view
@@ -59,14 +64,14 @@ class _Composing(TorchDispatchMode):
             raise CannotLower("its decomposition has a constant tensor")
         return self._views[tensor]
 
-    def _result(self, tensor: Tensor, layout: Layout) -> View:
+    def _result(self, which: int, tensor: Tensor) -> View:
         """Devices differ in the types of some results, and in which they leave empty."""
+        layout = self._cx.result(which)
         if is_empty(layout):
             return View.empty(layout.shape, layout.dtype)
         if tensor.shape != layout.shape:
             raise CannotLower("its decomposition gives another shape")
-        self._cx.results = layout
-        return self._cx.rounded(self._view(tensor))
+        return self._cx.as_result(self._view(tensor), which)
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}

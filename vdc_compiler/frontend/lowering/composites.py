@@ -14,12 +14,11 @@ from .table import CannotLower, aten
 # They are named one by one, because some decompositions drop a check that their op makes.
 _DECOMPOSED = """
     addcdiv addcmul addr aminmax block_diag celu clamp.Tensor count_nonzero count_nonzero.dim_IntList deg2rad diag_embed
-    dist elu glu hardshrink hardsigmoid hardswish heaviside isinf isneginf isposinf ldexp.Tensor lerp.Scalar lerp.Tensor
+    dist elu glu hardshrink hardsigmoid hardswish heaviside isinf isneginf isposinf lerp.Scalar lerp.Tensor
     linalg_vector_norm log_sigmoid_forward logaddexp logaddexp2 logit logsumexp mish nan_to_num nansum native_group_norm
-    _native_batch_norm_legit.no_stats _native_batch_norm_legit_functional
-    pixel_shuffle pixel_unshuffle _prelu_kernel rad2deg reflection_pad1d reflection_pad2d reflection_pad3d
-    replication_pad1d replication_pad2d replication_pad3d rot90 _safe_softmax sinc softshrink threshold trace
-    xlogy.Tensor xlogy.Scalar_Self xlogy.Scalar_Other
+    _native_batch_norm_legit.no_stats _native_batch_norm_legit_functional pixel_shuffle pixel_unshuffle _prelu_kernel
+    rad2deg reflection_pad1d reflection_pad2d reflection_pad3d replication_pad1d replication_pad2d replication_pad3d
+    rot90 _safe_softmax sinc softshrink trace xlogy.Tensor
 """
 
 for _name in _DECOMPOSED.split():

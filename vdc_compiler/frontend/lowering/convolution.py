@@ -35,4 +35,4 @@ def convolution(
     total = cx.reduce("add", View.of(terms_shape, term), range(rank, len(terms_shape))).reshape(cx.out.shape)
     if bias:
         total = cx.map(Scalar.__add__, total, widened(bias).reshape([bias.size, *[1] * (rank - 2)]))
-    return cx.rounded(total)
+    return cx.as_result(total)

@@ -5,7 +5,7 @@ from typing import Any
 from ...ir.scalar import Scalar, apply
 from ...ir.view import View
 from .pointwise import pointwise
-from .table import Context, Operand, aten, lowers
+from .table import Context, Operand, aten, filled, lowers, math_type
 
 
 def _truncated(a: Scalar, b: Scalar) -> Scalar:
@@ -41,9 +41,10 @@ def floored(a: Scalar, b: Scalar) -> Scalar:
 
 @lowers(aten.div.Tensor_mode, aten.div.Scalar_mode)
 def divide(cx: Context, a: Operand, b: Operand, rounding_mode: str | None) -> View:
+    rounding = cx.out.dtype if isinstance(b, View) else math_type(cx.out.dtype)  # of the quotient, as in eager
+
     def truncated(a: Scalar, b: Scalar) -> Scalar:
-        """Eager rounds a quotient of floats to their type first."""
-        return apply("trunc", (a / b).to(cx.out.dtype).to(a.dtype)) if a.dtype.is_floating_point else _truncated(a, b)
+        return apply("trunc", (a / b).to(rounding).to(a.dtype)) if a.dtype.is_floating_point else _truncated(a, b)
 
     formulas: dict[str | None, Any] = {None: Scalar.__truediv__, "trunc": truncated, "floor": floored}
     return pointwise(cx, formulas[rounding_mode], a, b)
@@ -54,11 +55,16 @@ def floor_divide(cx: Context, a: Operand, b: Operand) -> View:
     return pointwise(cx, floored, a, b)
 
 
+def _in_own_type(cx: Context, *operands: Operand) -> list[View]:
+    """For remainders, unlike for other arithmetic, eager rounds a number to a half type."""
+    return [x if isinstance(x, View) else filled(x, cx.out.dtype) for x in operands]
+
+
 @lowers(aten.fmod.Tensor, aten.fmod.Scalar)
 def fmod(cx: Context, a: Operand, b: Operand) -> View:
-    return pointwise(cx, _fmod, a, b)
+    return pointwise(cx, _fmod, *_in_own_type(cx, a, b))
 
 
 @lowers(aten.remainder.Tensor, aten.remainder.Scalar, aten.remainder.Scalar_Tensor)
 def remainder(cx: Context, a: Operand, b: Operand) -> View:
-    return pointwise(cx, _remainder, a, b)
+    return pointwise(cx, _remainder, *_in_own_type(cx, a, b))

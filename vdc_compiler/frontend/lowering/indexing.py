@@ -5,8 +5,9 @@ from typing import Any
 
 import torch
 
+from ...ir.expr import walk
 from ...ir.index import Checked, Index, axes
-from ...ir.scalar import apply
+from ...ir.scalar import Position, apply
 from ...ir.view import View
 from .table import CannotLower, Context, aten, lowers, with_an_axis
 
@@ -57,7 +58,12 @@ def element_picks(x: View, dim: int, index: View) -> Picks:
 
 def _gather(cx: Context, x: View, picks: Picks) -> View:
     shape, coordinates = picks
-    return cx.define(View(shape, with_an_axis(x).at(*coordinates))).reshape(cx.out.shape)
+    element = with_an_axis(x).at(*coordinates)
+    used = set(walk(element))
+    for index in coordinates:
+        if isinstance(index, Checked) and index not in used:  # `x` is the same all along this axis: keep the check
+            element = apply("where", apply("le", 0, Position(index)), element, element)
+    return cx.define(View(shape, element)).reshape(cx.out.shape)
 
 
 @lowers(aten.embedding.default)

@@ -64,7 +64,7 @@ def _ignoring_nan(op: str, a: Scalar, b: Scalar) -> Scalar:
 
 
 def _round_to(x: Scalar, decimals: int) -> Scalar:
-    unit = 10.0 ** abs(decimals)
+    unit = float(f"1e{abs(decimals)}")
     return apply("round", x * unit) / unit if decimals >= 0 else apply("round", x / unit) * unit
 
 
@@ -98,6 +98,7 @@ _formula(lambda x: x / (apply("exp", -x) + 1), aten.silu.default)
 _formula(lambda x: apply("maximum", x, 0), aten.relu.default)
 _formula(lambda x, slope=0.01: apply("where", apply("lt", 0, x), x, x * slope), aten.leaky_relu.default)
 _formula(lambda x, low=-1, high=1: _clamp(x, low, high), aten.hardtanh.default)
+_formula(lambda x, limit, value: apply("where", apply("le", x, limit), value, x), aten.threshold.default)
 _formula(_clamp, aten.clamp.default)
 _formula(_gelu, aten.gelu.default)
 _formula(_softplus, aten.softplus.default)

@@ -62,7 +62,7 @@ def matvec(cx: Context, weight: View, x: View) -> View:
 
 @lowers(aten.dot.default, aten.vdot.default)
 def dot(cx: Context, a: View, b: View) -> View:
-    return cx.rounded(_dots(cx, a.reshape([1, a.size]), b.reshape([1, b.size])))
+    return cx.as_result(_dots(cx, a.reshape([1, a.size]), b.reshape([1, b.size])))
 
 
 def _biased(cx: Context, product: View, bias: View, beta: Number, alpha: Number) -> View:
@@ -104,7 +104,7 @@ def grouped_matmul(
         group = apply("minimum", passed.at(row), groups - 1)  # what rows after the last group give is not defined
         return weights.at(Checked(group.to(torch.int64), groups), k, column)
 
-    return cx.rounded(_product(cx, x.reshape([rows, 1, depth]), View.of((rows, columns, depth), chosen)))
+    return cx.as_result(_product(cx, x.reshape([rows, 1, depth]), View.of((rows, columns, depth), chosen)))
 
 
 @lowers(torch.ops.vdcores.scaled_dot_product_attention.default)

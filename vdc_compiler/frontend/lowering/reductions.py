@@ -24,7 +24,7 @@ def _axes(x: View, dims: Dims) -> list[int]:
 def _fold(op: str, *ops: Any) -> None:
     @lowers(*ops)
     def lower(cx: Context, x: View, dim: Dims = None, keepdim: bool = False, dtype: torch.dtype | None = None) -> View:
-        return cx.rounded(cx.reduce(op, widened(x.to(cx.out.dtype)), _axes(x, dim)))
+        return cx.as_result(cx.reduce(op, widened(x.to(cx.out.dtype)), _axes(x, dim)))
 
 
 _fold("add", aten.sum.default, aten.sum.dim_IntList)
@@ -35,12 +35,12 @@ _fold("minimum", aten.amin.default, aten.min.default)
 
 @lowers(aten.any.default, aten.any.dim, aten.any.dims)
 def any_(cx: Context, x: View, dim: Dims = None, keepdim: bool = False) -> View:
-    return cx.rounded(cx.reduce("maximum", x.to(torch.bool), [] if dim == [] else _axes(x, dim)))
+    return cx.as_result(cx.reduce("maximum", x.to(torch.bool), [] if dim == [] else _axes(x, dim)))
 
 
 @lowers(aten.all.default, aten.all.dim, aten.all.dims)
 def all_(cx: Context, x: View, dim: Dims = None, keepdim: bool = False) -> View:
-    return cx.rounded(cx.reduce("minimum", x.to(torch.bool), [] if dim == [] else _axes(x, dim)))
+    return cx.as_result(cx.reduce("minimum", x.to(torch.bool), [] if dim == [] else _axes(x, dim)))
 
 
 def _mean(cx: Context, x: View, axes: Sequence[int], correction: float = 0) -> View:
@@ -54,7 +54,7 @@ def _squared(x: View) -> View:
 
 @lowers(aten.mean.default, aten.mean.dim)
 def mean(cx: Context, x: View, dim: Dims = None, keepdim: bool = False, dtype: torch.dtype | None = None) -> View:
-    return cx.rounded(_mean(cx, x.to(math_type(cx.out.dtype)), _axes(x, dim)))
+    return cx.as_result(_mean(cx, x.to(math_type(cx.out.dtype)), _axes(x, dim)))
 
 
 def _spread(finish: Callable[[Scalar], Scalar], op: Any, op_with_mean: Any) -> None:
@@ -65,7 +65,7 @@ def _spread(finish: Callable[[Scalar], Scalar], op: Any, op_with_mean: Any) -> N
         x, axes = widened(x), _axes(x, dim)
         centre = _mean(cx, x, axes)
         variance = _mean(cx, _squared(cx.map(Scalar.__sub__, x, centre)), axes, 1 if correction is None else correction)
-        return cx.rounded(cx.map(finish, variance)), cx.rounded(centre)
+        return cx.as_result(cx.map(finish, variance)), cx.as_result(centre)
 
     lowers(op)(lambda *args, **kwargs: pair(*args, **kwargs)[0])
 
@@ -85,7 +85,7 @@ def _extreme(cx: Context, op: str, x: View, dim: int | None) -> tuple[View, View
 
     best = cx.reduce(op, x, axes)
     first = cx.reduce("minimum", cx.map(candidate, x, best, positions), axes)
-    return cx.rounded(best), cx.rounded(first, -1)
+    return cx.as_result(best), cx.as_result(first, -1)
 
 
 def _selection(op: str, position_op: Any, pair_op: Any) -> None:
@@ -110,13 +110,13 @@ def _softmax_terms(cx: Context, x: View, dim: int) -> tuple[View, View, View]:
 @lowers(aten._softmax.default)
 def softmax(cx: Context, x: View, dim: int, half_to_float: bool) -> View:
     _, powers, total = _softmax_terms(cx, x, dim)
-    return cx.rounded(cx.map(Scalar.__truediv__, powers, total))
+    return cx.as_result(cx.map(Scalar.__truediv__, powers, total))
 
 
 @lowers(aten._log_softmax.default)
 def log_softmax(cx: Context, x: View, dim: int, half_to_float: bool) -> View:
     shifted, _, total = _softmax_terms(cx, x, dim)
-    return cx.rounded(cx.map(lambda value, total: value - apply("log", total), shifted, total))
+    return cx.as_result(cx.map(lambda value, total: value - apply("log", total), shifted, total))
 
 
 def _normalised(
@@ -126,7 +126,7 @@ def _normalised(
     result = cx.map(
         lambda value, scale, weight: value * scale * weight, x, scale, (weight or filled(1, x.dtype)).to(x.dtype)
     )
-    return cx.rounded(cx.map(Scalar.__add__, result, bias.to(x.dtype)) if bias else result), scale
+    return cx.as_result(cx.map(Scalar.__add__, result, bias.to(x.dtype)) if bias else result), scale
 
 
 @lowers(aten.native_layer_norm.default)

@@ -32,7 +32,10 @@ def _scan(cx: Context, op: str, rows: View) -> View:
 def _running_total(op: str, aten_op: Any) -> None:
     @lowers(aten_op)
     def lower(cx: Context, x: View, dim: int, dtype: torch.dtype | None = None) -> View:
-        return cx.rounded(from_rows(_scan(cx, op, rows_of(widened(x.to(cx.out.dtype)), dim)), dim))
+        terms = widened(x.to(cx.out.dtype))
+        if op == "mul" and terms.dtype.is_floating_point:  # a chunk's product may overflow where no prefix does
+            terms = terms.to(torch.float64)
+        return cx.as_result(from_rows(_scan(cx, op, rows_of(terms, dim)), dim))
 
 
 def _running_extreme(op: str, aten_op: Any) -> None:
@@ -46,7 +49,7 @@ def _running_extreme(op: str, aten_op: Any) -> None:
         rows = rows_of(widened(x), dim)
         best = _scan(cx, op, rows)
         last = _scan(cx, "maximum", cx.map(candidate, rows, best, View.of(rows.shape[-1:], Position)))
-        return cx.rounded(from_rows(best, dim)), cx.rounded(from_rows(last, dim), 1)
+        return cx.as_result(from_rows(best, dim)), cx.as_result(from_rows(last, dim), 1)
 
 
 _running_total("add", aten.cumsum.default)

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from math import prod
-from typing import Any
 
 import torch
 
@@ -35,7 +34,7 @@ def _scatter(cx: Context, x: View, picks: Picks, source: Operand, reduce: str | 
         return x
     values = (source.to(x.dtype) if isinstance(source, View) else filled(source, x.dtype)).broadcast(shape)
     if reduce:
-        return cx.rounded(_accumulated(cx, widened(base), picks, widened(values), reduce, own))
+        return cx.as_result(_accumulated(cx, widened(base), picks, widened(values), reduce, own))
     result = cx.add(base.shape, x.dtype, lambda to: Scatter(to, base, coordinates, values, cx.origin))
     return result.reshape(x.shape)
 
@@ -73,23 +72,18 @@ def _landing(cx: Context, op: str, targets: tuple[int, ...], picks: Picks, value
     return cx.reduce(op, View.of(whole, term), range(len(targets), len(whole))).reshape(targets)
 
 
-def _into_slices(cx: Context, x: View, dim: int, index: View, source: View, *reduction: Any) -> View:
+@lowers(aten.index_copy.default, aten.index_reduce.default)
+def index_copy(
+    cx: Context, x: View, dim: int, index: View, source: View, reduce: str | None = None, include_self: bool = True
+) -> View:
     picks = slice_picks(x, dim, with_an_axis(index))
-    return _scatter(cx, x, picks, source.reshape(picks[0]), *reduction)
-
-
-lowers(aten.index_copy.default)(_into_slices)
-
-
-@lowers(aten.index_reduce.default)
-def index_reduce(cx: Context, *args: Any, include_self: bool = True) -> View:
-    return _into_slices(cx, *args, include_self)
+    return _scatter(cx, x, picks, source.reshape(picks[0]), reduce, include_self)
 
 
 @lowers(aten.index_add.default)
 def index_add(cx: Context, x: View, dim: int, index: View, source: View, alpha: Number = 1) -> View:
     scaled = source if alpha == 1 else View(source.shape, widened(source).element * alpha)
-    return _into_slices(cx, x, dim, index, scaled, "add")
+    return index_copy(cx, x, dim, index, scaled, "add")
 
 
 @lowers(aten.index_fill.int_Scalar, aten.index_fill.int_Tensor)
@@ -100,7 +94,8 @@ def index_fill(cx: Context, x: View, dim: int, index: View, value: Operand) -> V
 @lowers(aten.index_put.default)
 def index_put(cx: Context, x: View, indices: Sequence[View | None], values: View, accumulate: bool = False) -> View:
     *skipped, last = indices
-    if last and is_mask(last) and not any(skipped) and values.size == 1 and not accumulate:
+    masks = last and is_mask(last) and not any(skipped) and last.shape == x.shape[len(skipped) :][: last.rank]
+    if last and masks and values.size == 1 and not accumulate:
         mask = last.reshape([*last.shape, *[1] * (x.rank - len(skipped) - last.rank)])
         return where(cx, mask, values.reshape([]), x)
     picks = advanced_picks(x, indices)
@@ -112,7 +107,7 @@ def index_put(cx: Context, x: View, indices: Sequence[View | None], values: View
 def put(cx: Context, x: View, index: View, source: View, accumulate: bool = False) -> View:
     flat = x.reshape([x.size])
     picks = advanced_picks(flat, [index])
-    return cx.rounded(_scatter(cx, flat, picks, source.reshape(index.shape), "add" if accumulate else None))
+    return cx.as_result(_scatter(cx, flat, picks, source.reshape(index.shape), "add" if accumulate else None))
 
 
 @lowers(aten.scatter.src, aten.scatter.value, aten.scatter.reduce, aten.scatter.value_reduce, aten.scatter_reduce.two)

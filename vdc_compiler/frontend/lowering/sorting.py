@@ -39,7 +39,8 @@ def _first(cx: Context, rows: View, count: int, descending: bool) -> View:
 
     def goes_before(*i: Index) -> Scalar:
         own, other = rows.at(*i[:-1]), rows.at(*i[:-2], i[-1])
-        ahead, behind = (_less(own, other), _less(other, own))[:: 1 if descending else -1]
+        lower, higher = _less(other, own), _less(own, other)
+        ahead, behind = (higher, lower) if descending else (lower, higher)
         return (ahead | (~behind & apply("lt", Position(i[-1] - i[-2]), 0))).to(torch.int32)
 
     places = cx.reduce("add", View.of((*rows.shape, length), goes_before), [rows.rank]).reshape(rows.shape)
@@ -65,7 +66,7 @@ def _selected(cx: Context, x: View, dim: int, places: range, descending: bool = 
     rows = rows_of(x, dim)
     first = _first(cx, widened(rows), places.stop, descending)
     positions = first.along(first.rank - 1, len(places), lambda i: i + places.start)
-    return cx.rounded(from_rows(_taken(cx, rows, positions), dim)), cx.rounded(from_rows(positions, dim), -1)
+    return cx.as_result(from_rows(_taken(cx, rows, positions), dim)), cx.as_result(from_rows(positions, dim), 1)
 
 
 @lowers(aten.sort.default, aten.sort.stable)
@@ -101,7 +102,7 @@ def searchsorted(
             torch.int32
         )
 
-    return cx.rounded(cx.reduce("add", View.of((*values.shape, ordered.shape[-1]), passed), [values.rank]))
+    return cx.as_result(cx.reduce("add", View.of((*values.shape, ordered.shape[-1]), passed), [values.rank]))
 
 
 @lowers(aten.bucketize.Tensor, aten.bucketize.Scalar)
@@ -115,4 +116,4 @@ def isin(cx: Context, x: View, members: View, assume_unique: bool = False, inver
     cx.allow_pairs(x.size * members.size)
     matches = cx.map(partial(apply, "eq"), x.reshape([x.size, 1]), members.reshape([members.size]))
     found = cx.reduce("maximum", matches, [1])
-    return cx.rounded(cx.map(Scalar.__invert__, found) if invert else found)
+    return cx.as_result(cx.map(Scalar.__invert__, found) if invert else found)

@@ -36,18 +36,23 @@ class Context(Builder):
 
     @property
     def out(self) -> Layout:
-        return self.results[0] if isinstance(self.results, tuple) else self.results
+        return self.result(0)
+
+    def result(self, which: int) -> Layout:
+        return self.results[which] if isinstance(self.results, tuple) else self.results
 
     def lower(self, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any], results: Any) -> Any:
         check_supported((results, args, kwargs))
         if is_empty(results):
             return tree_map(lambda layout: View.empty(layout.shape, layout.dtype), results)
-        self.results = results
-        return LOWERINGS[op](self, *args, **kwargs)
+        outer, self.results = self.results, results  # one op's lowering may lower others
+        value = LOWERINGS[op](self, *args, **kwargs)
+        self.results = outer
+        return value
 
-    def rounded(self, value: View, result: int = 0) -> View:
+    def as_result(self, value: View, which: int = 0) -> View:
         """A value in the type and the shape of one of the op's results."""
-        layout = self.results[result] if isinstance(self.results, tuple) else self.results
+        layout = self.result(which)
         return (value if value.dtype == layout.dtype else self.define(value.to(layout.dtype))).reshape(layout.shape)
 
     def prefer_library(self, reason: str) -> None:
