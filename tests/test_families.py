@@ -27,7 +27,7 @@ def one_kernel_compiles(monkeypatch, simulated_kernels_compile):
     monkeypatch.setattr(Variant, "simulate", first)
 
 
-def assert_decodes(model, launches, start, precise=torch.float64):
+def assert_decodes(model, start, precise=torch.float64):
     """`start(model)` gives a function that calls the model, or its stand-in, on the next tokens of one generation."""
     prompt, *news = torch.randint(1, VOCABULARY, (2, PROMPT + STEPS)).split([PROMPT, *[1] * STEPS], dim=1)
 
@@ -39,7 +39,6 @@ def assert_decodes(model, launches, start, precise=torch.float64):
     ours, eager = logits(compiled(model, sms=3)), logits(model)
     verdict = judge(ours, eager, logits(model.to(precise)))
     assert verdict.passed, verdict
-    assert len(launches) == STEPS
 
 
 SIZES = {
@@ -68,17 +67,28 @@ FAMILIES = {
 }
 
 
+def causal_model(family, settings):
+    return randomised(build(transformers.AutoConfig.for_model(family, **settings), torch.bfloat16, "cpu"))
+
+
+def with_static_cache(model):
+    cache = transformers.StaticCache(config=model.config, max_cache_len=CAPACITY)
+    return lambda forward, ids: forward(ids, past_key_values=cache).logits
+
+
 @pytest.mark.parametrize("name", FAMILIES)
 def test_causal_models(launches, name):
-    def start(model):
-        cache = transformers.StaticCache(config=model.config, max_cache_len=CAPACITY)
-        return lambda forward, ids: forward(ids, past_key_values=cache).logits
+    precise = torch.float32 if name == "mixtral" else torch.float64  # `_grouped_mm` takes no float64
+    assert_decodes(causal_model(*FAMILIES[name]), with_static_cache, precise)
+    assert len(launches) == STEPS
 
-    family, settings = FAMILIES[name]
-    model = randomised(build(transformers.AutoConfig.for_model(family, **settings), torch.bfloat16, "cpu"))
-    assert_decodes(
-        model, launches, start, torch.float32 if name == "mixtral" else torch.float64
-    )  # as `_grouped_mm` needs
+
+def test_graph_breaks(launches):
+    """Dynamic RoPE branches on the position, and changes its angles during these steps."""
+    rope = {"rope_type": "dynamic", "factor": 8.0, "rope_theta": 100.0}
+    settings = GROUPED | {"rope_parameters": rope, "max_position_embeddings": PROMPT + 1}
+    assert_decodes(causal_model("llama", settings), with_static_cache)
+    assert len(launches) > STEPS
 
 
 ENCODER_DECODERS = {
@@ -111,7 +121,8 @@ def test_decoders_that_attend_to_an_encoder(launches, family):
         family, vocab_size=VOCABULARY, pad_token_id=0, **ENCODER_DECODERS[family]
     )
     kind = transformers.AutoModelForSpeechSeq2Seq if family == "whisper" else transformers.AutoModelForSeq2SeqLM
-    assert_decodes(randomised(kind.from_config(config, dtype=torch.bfloat16).eval()), launches, start)
+    assert_decodes(randomised(kind.from_config(config, dtype=torch.bfloat16).eval()), start)
+    assert len(launches) == STEPS
 
 
 class PlainDecoder(nn.Module):
@@ -154,4 +165,5 @@ def test_a_decoder_in_plain_pytorch(launches):
         positions = iter(torch.arange(PROMPT + STEPS).split([PROMPT, *[1] * STEPS]))
         return lambda forward, ids: forward(ids, next(positions).clone())
 
-    assert_decodes(PlainDecoder().bfloat16(), launches, start)
+    assert_decodes(PlainDecoder().bfloat16(), start)
+    assert len(launches) == STEPS
