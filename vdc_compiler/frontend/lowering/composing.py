@@ -44,12 +44,7 @@ class _Composing(TorchDispatchMode):
         try:
             with self:
                 results = function(*args, **kwargs)
-        except (
-            RuntimeError,
-            IndexError,
-            TypeError,
-            ValueError,
-        ) as error:  # a decomposition may be stricter than its op
+        except (RuntimeError, IndexError, TypeError, ValueError) as error:  # it may be stricter than its op
             raise CannotLower(f"its decomposition refuses these arguments ({error})") from error
         if isinstance(self._cx.results, tuple):
             return tuple(starmap(self._result, enumerate(results)))
