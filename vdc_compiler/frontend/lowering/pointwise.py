@@ -6,6 +6,7 @@ from math import pi, sqrt
 from typing import Any
 
 import torch
+from torch._subclasses.fake_tensor import unset_fake_temporarily
 
 from ...ir.index import Index
 from ...ir.scalar import ROUNDINGS, UNARY_FUNCTIONS, Const, Number, Position, Scalar, apply, const, is_nan
@@ -59,6 +60,13 @@ def _sign(x: Scalar) -> Scalar:
     return x if x.dtype == torch.bool else apply("lt", 0, x).to(x.dtype) - apply("lt", x, 0).to(x.dtype)
 
 
+def _angle(x: Scalar) -> Scalar:
+    with unset_fake_temporarily():  # Releases of torch differ on the angle of -0.0, so we ask this one.
+        zero_has_sign = bool(torch.tensor(-0.0, device="cpu").angle())
+    negative = apply("lt", apply("copysign", 1, x) if zero_has_sign else x, 0)
+    return apply("where", is_nan(x), x, negative.to(x.dtype) * pi)
+
+
 def _ignoring_nan(op: str, a: Scalar, b: Scalar) -> Scalar:
     return apply("where", is_nan(a), b, apply("where", is_nan(b), a, apply(op, a, b)))
 
@@ -91,7 +99,7 @@ _formula(partial(apply, "bitwise_not"), aten.logical_not.default)
 _formula(_sign, aten.sign.default, aten.sgn.default)
 _formula(_round_to, aten.round.decimals)
 _formula(lambda x: x - apply("trunc", x), aten.frac.default)
-_formula(lambda x: apply("where", is_nan(x), x, apply("lt", x, 0).to(x.dtype) * pi), aten.angle.default)
+_formula(_angle, aten.angle.default)
 _formula(_reciprocal, aten.reciprocal.default)
 _formula(lambda x: _reciprocal(apply("exp", -x) + 1), aten.sigmoid.default)
 _formula(lambda x: x / (apply("exp", -x) + 1), aten.silu.default)
