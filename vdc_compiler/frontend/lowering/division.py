@@ -5,7 +5,7 @@ from typing import Any
 from ...ir.scalar import Scalar, apply
 from ...ir.view import View
 from .pointwise import pointwise
-from .table import Context, Operand, aten, filled, lowers, math_type
+from .table import Context, Operand, aten, in_type, lowers, math_type
 
 
 def _truncated(a: Scalar, b: Scalar) -> Scalar:
@@ -57,7 +57,7 @@ def floor_divide(cx: Context, a: Operand, b: Operand) -> View:
 
 def _in_own_type(cx: Context, *operands: Operand) -> list[View]:
     """For remainders, unlike for other arithmetic, eager rounds a number to a half type."""
-    return [x if isinstance(x, View) else filled(x, cx.out.dtype) for x in operands]
+    return [in_type(x, cx.out.dtype) for x in operands]
 
 
 @lowers(aten.fmod.Tensor, aten.fmod.Scalar)

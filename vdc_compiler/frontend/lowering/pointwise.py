@@ -11,7 +11,7 @@ from torch._subclasses.fake_tensor import unset_fake_temporarily
 from ...ir.index import Index
 from ...ir.scalar import ROUNDINGS, UNARY_FUNCTIONS, Const, Number, Position, Scalar, apply, const, is_nan
 from ...ir.view import View
-from .table import Context, Operand, aten, filled, lowers, promoted, promoted_together, widened
+from .table import Context, Operand, aten, in_type, lowers, promoted, promoted_together, widened
 
 Formula = Callable[..., Scalar]
 
@@ -60,10 +60,14 @@ def _sign(x: Scalar) -> Scalar:
     return x if x.dtype == torch.bool else apply("lt", 0, x).to(x.dtype) - apply("lt", x, 0).to(x.dtype)
 
 
+def _signbit(x: Scalar) -> Scalar:
+    return apply("lt", apply("copysign", 1, x) if x.dtype.is_floating_point else x, 0)
+
+
 def _angle(x: Scalar) -> Scalar:
     with unset_fake_temporarily():  # Releases of torch differ on the angle of -0.0, so we ask this one.
         zero_has_sign = bool(torch.tensor(-0.0, device="cpu").angle())
-    negative = apply("lt", apply("copysign", 1, x) if zero_has_sign else x, 0)
+    negative = _signbit(x) if zero_has_sign else apply("lt", x, 0)
     return apply("where", is_nan(x), x, negative.to(x.dtype) * pi)
 
 
@@ -154,15 +158,12 @@ def isnan(cx: Context, x: View) -> View:
 
 @lowers(aten.signbit.default)
 def signbit(cx: Context, x: View) -> View:
-    def element(value: Scalar) -> Scalar:
-        return apply("lt", apply("copysign", 1, value) if value.dtype.is_floating_point else value, 0)
-
-    return cx.map(element, widened(x))
+    return cx.map(_signbit, widened(x))
 
 
 @lowers(aten.where.self)
 def where(cx: Context, condition: View, a: Operand, b: Operand) -> View:
-    choices = (x.to(cx.out.dtype) if isinstance(x, View) else filled(x, cx.out.dtype) for x in (a, b))
+    choices = (in_type(x, cx.out.dtype) for x in (a, b))
     return cx.map(partial(apply, "where"), condition.to(torch.bool), *choices)
 
 

@@ -13,7 +13,7 @@ from ...ir.view import View
 from .division import floored
 from .indexing import Picks, advanced_picks, element_picks, is_mask, slice_picks
 from .pointwise import where
-from .table import Context, Operand, aten, filled, lowers, widened, with_an_axis
+from .table import Context, Operand, aten, filled, in_type, lowers, widened, with_an_axis
 from .views import on_diagonal
 
 _FOLDS = {
@@ -32,7 +32,7 @@ def _scatter(cx: Context, x: View, picks: Picks, source: Operand, reduce: str | 
     (shape, coordinates), base = picks, with_an_axis(x)
     if 0 in shape:
         return x
-    values = (source.to(x.dtype) if isinstance(source, View) else filled(source, x.dtype)).broadcast(shape)
+    values = in_type(source, x.dtype).broadcast(shape)
     if reduce:
         return cx.as_result(_accumulated(cx, widened(base), picks, widened(values), reduce, own))
     result = cx.add(base.shape, x.dtype, lambda to: Scatter(to, base, coordinates, values, cx.origin))

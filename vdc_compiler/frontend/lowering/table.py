@@ -98,6 +98,10 @@ def filled(value: Number, dtype: torch.dtype, shape: tuple[int, ...] = ()) -> Vi
     return View(shape, const(value, dtype))
 
 
+def in_type(operand: Operand, dtype: torch.dtype) -> View:
+    return operand.to(dtype) if isinstance(operand, View) else filled(operand, dtype)
+
+
 def promoted(operand: Operand, dtype: torch.dtype) -> View:
     """Numbers skip the rounding to a half type, as they do in eager's arithmetic."""
     return widened(operand.to(dtype)) if isinstance(operand, View) else filled(operand, math_type(dtype))
@@ -109,8 +113,7 @@ def promoted_together(a: Operand, b: Operand) -> tuple[View, View]:
         torch.empty([1] * x.rank, dtype=x.dtype, device="meta") if isinstance(x, View) else x for x in (a, b)
     ]
     dtype = torch.result_type(*stand_ins)
-    left, right = (promoted(x if isinstance(x, View) else filled(x, dtype), dtype) for x in (a, b))
-    return left, right
+    return widened(in_type(a, dtype)), widened(in_type(b, dtype))
 
 
 def with_an_axis(x: View) -> View:
