@@ -22,7 +22,8 @@
 #define __launch_bounds__(...)
 #define __builtin_assume(x)
 #define __threadfence_system()
-#define __nanosleep(x)
+#define __nanosleep(x) host::yield()
+#define __fdividef(a, b) ((a) / (b))
 #define __ldg(pointer) *(pointer)
 #define __ffs __builtin_ffs
 #define threadIdx host::fibre->thread
@@ -138,7 +139,8 @@ inline double __longlong_as_double(u64 x) { return host::bits<double>(x); }
 inline u32 __vmaxu2(u32 a, u32 b) { return max(a >> 16, b >> 16) << 16 | max(a & 0xffff, b & 0xffff); }
 inline u32 __vminu2(u32 a, u32 b) { return min(a >> 16, b >> 16) << 16 | min(a & 0xffff, b & 0xffff); }
 inline int atomicExch(int* at, int value) { return std::exchange(*at, value); }
-inline i64 clock64() { return host::yield(), host::cycles; }
+inline i64 clock64() { return host::cycles; }
+inline int __float_as_int(float x) { return host::bits<int>(x); }
 inline void __syncwarp() { host::exchange(); }
 inline void __syncthreads() { host::meet(host::fibre->block->everyone, host::block_threads, threadIdx.x); }
 template <class T> T __shfl_sync(u32, T value, int from) {
@@ -152,11 +154,17 @@ inline u32 __ballot_sync(u32, bool flag) {
   for (const auto& value : host::exchange({flag})) result |= value[0] << lane++;
   return result;
 }
+inline int __reduce_max_sync(u32, int own) {
+  for (const auto& value : host::exchange({u32(own)})) own = max(own, int(value[0]));
+  return own;
+}
 inline bool __any_sync(u32 mask, bool flag) { return __ballot_sync(mask, flag); }
 
 namespace ptx {
 
 inline u32 shared_address(const void* pointer) { return static_cast<const u8*>(pointer) - shared_memory; }
+template <class T> const T* shared_pointer(u32 address) { return reinterpret_cast<const T*>(shared_memory + address); }
+inline bool elected() { return host::lane() == 0; }
 inline u64 nanoseconds() { return host::cycles; }
 using std::exp2;
 inline float widen(bf16 value) { return __uint_as_float(u32(value.bits) << 16); }
@@ -178,7 +186,7 @@ struct Barrier {
   }
   void arrive() { pending--, settle(); }
   void arrive_expecting(u32 more) { bytes += more, arrive(); }
-  bool passed(u32 parity) { return phase != parity; }
+  bool passed(u32 parity) const { return phase != parity || (host::yield(), false); }
 };
 
 template <int THREADS> bool sync_threads_or(bool flag) {
@@ -188,7 +196,7 @@ template <int THREADS> bool sync_threads_or(bool flag) {
 }
 template <int THREADS> void sync_threads() { host::meet(host::fibre->block->named, THREADS, threadIdx.x); }
 
-inline int load_acquire(const int* counter) { return *counter; }
+inline int load_acquire(const int* counter) { return host::yield(), *counter; }
 inline void increment_release(int* counter) { ++*counter; }
 inline int increment_acquire_release(int* counter) { return (*counter)++; }
 
@@ -197,7 +205,7 @@ inline void require_multiple(u64 value, int unit) {
 }
 template <int BYTES> uint4 load_relaxed(const void* from) {
   uint4 v{};
-  return require_multiple(u64(from), BYTES), memcpy(&v, from, BYTES), v;
+  return host::yield(), require_multiple(u64(from), BYTES), memcpy(&v, from, BYTES), v;
 }
 template <int BYTES> void store_relaxed(void* to, uint4 v) { require_multiple(u64(to), BYTES), memcpy(to, &v, BYTES); }
 
@@ -205,7 +213,8 @@ inline void fence_shared_for_bulk() {}
 inline void fence_global_for_bulk() {}
 inline u64 evict_first_policy() { return 0; }
 inline void bulk_prefetch(const void* from, u32 bytes) { require_multiple(u64(from) | bytes, 16); }
-inline void bulk_load(void* to, const void* from, u32 bytes, Barrier& landed, u64) {
+inline void bulk_load(u32 address, const void* from, u32 bytes, Barrier& landed, u64) {
+  u8* to = shared_memory + address;
   require_multiple(u64(to) | u64(from) | bytes, 16);
   host::copies.push_back([=, &landed] { memcpy(to, from, bytes), landed.bytes -= bytes, landed.settle(); });
 }

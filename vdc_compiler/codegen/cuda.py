@@ -17,8 +17,7 @@ from .loops import emit_loops
 from .scalars import C_TYPES, literal, pointer
 
 _CONSTANTS = {
-    machine: "THREADS COMPUTE_WARPS COMPUTE_THREADS PIECES PIECE_BYTES WEIGHT_PITCH_BYTES KEY_PITCH_BYTES SLOT_BYTES "
-    "MAX_SLOTS CONTROL_BYTES",
+    machine: "THREADS COMPUTE_WARPS COMPUTE_THREADS PIECES PIECE_BYTES PITCH_BYTES SLOT_BYTES MAX_SLOTS CONTROL_BYTES",
     layout: "MAX_WAITS SIGNAL_BYTES SCRATCH_BIT NO_SIGNAL",
 }
 _HEADERS = {Loops: "loops.cuh", Multiply: "multiply.cuh", Attend: "attend.cuh"}

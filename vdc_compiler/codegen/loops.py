@@ -5,34 +5,55 @@ shows which reads are then neighbours too, and which are the same.
 """
 
 from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import accumulate
 
 from ..ir.expr import substitute
-from ..ir.index import Index, Var, ceil_div, round_up, unflatten
+from ..ir.index import Index, Var, ceil_div, unflatten
 from ..ir.routines import Loop, Loops
-from ..ir.scalar import Reduce, Scalar, folded, neutral
-from ..ir.target import COMPUTE_THREADS
+from ..ir.scalar import Reduce, Scalar, buffers, folded, neutral
+from ..ir.target import COMPUTE_WARPS
 from .scalars import C_TYPES, Block, index_type, is_run, literal, operation, pointer
 
 _WIDTHS = (1, 2, 4, 8)
-_UNROLLED_LINES = 320  # code that every layer runs should stay in the instruction cache
+
+# Unrolling hides the latency of reads, but every layer has to fetch the code again: it pays only for global memory.
+_UNROLLED_LINES, _UNROLLED_LINES_IN_ARENA, _MAX_UNROLL = 200, 64, 12
+
+
+@dataclass(frozen=True)
+class _Team:
+    first_warp: int
+    warps: int
+
+    @property
+    def threads(self) -> int:
+        return 32 * self.warps
+
+    def __str__(self) -> str:
+        return f"Team<{self.first_warp}, {self.warps}>"
 
 
 def emit_loops(routine: Loops) -> list[str]:
-    """Maps are as narrow as still lets all of them run at once: width adds latency, a second pass adds more."""
-    maps = [loop for loop in routine.loops if not isinstance(loop.value, Reduce)]
-
-    def fits(width: int) -> bool:
-        return sum(round_up(ceil_div(loop.points, width), 32) for loop in maps) <= COMPUTE_THREADS
-
-    widest = next(filter(fits, _WIDTHS), _WIDTHS[-1])
-    lines, first = [], 0
-    for loop in routine.loops:
-        code, threads = (
-            _reduce(loop, loop.value, first) if isinstance(loop.value, Reduce) else _map(loop, widest, first)
-        )
-        lines += code
-        first = round_up(first + threads, 32) % COMPUTE_THREADS
+    lines = []
+    for at in range(0, len(routine.loops), COMPUTE_WARPS):
+        loops = routine.loops[at : at + COMPUTE_WARPS]
+        for loop, team in zip(loops, _teams(loops), strict=True):
+            lines += _reduce(loop, loop.value, team) if isinstance(loop.value, Reduce) else _map(loop, team)
     return lines
+
+
+def _teams(loops: Sequence[Loop]) -> list[_Team]:
+    """Each loop has a warp, and each further warp goes to the loop whose warps have the most to do."""
+    warps = [1] * len(loops)
+
+    def burden(number: int) -> float:
+        loop = loops[number]
+        return loop.work / warps[number] if min(loop.points, loop.work / 32) > warps[number] else 0
+
+    while sum(warps) < COMPUTE_WARPS and burden(busiest := max(range(len(loops)), key=burden)):
+        warps[busiest] += 1
+    return list(map(_Team, accumulate(warps, initial=0), warps))
 
 
 def _at(loop: Loop, point: Index) -> dict[Var, Index]:
@@ -54,17 +75,19 @@ def _can_widen(loop: Loop, width: int) -> bool:
     return is_run([substitute(loop.offset, lane) for lane in lanes])
 
 
-def _map(loop: Loop, widest: int, first: int) -> tuple[list[str], int]:
-    width = max(width for width in _WIDTHS if width == 1 or (width <= widest and _can_widen(loop, width)))
+def _map(loop: Loop, team: _Team) -> list[str]:
+    """As narrow as still takes one pass: width adds latency, and a second pass adds more."""
+    widths = [width for width in _WIDTHS if width == 1 or _can_widen(loop, width)]
+    width = next((width for width in widths if loop.points <= width * team.threads), widths[-1])
     lanes, items = _lanes(loop, width), loop.points // width
     body = _body(loop, lanes[0], [substitute(loop.value, lane) for lane in lanes])
     count, item_type = _counter(items)
-    unroll = _unroll(ceil_div(items, COMPUTE_THREADS), body)
-    call = f"map<{count}, {first}, {unroll}>(engine, {_target(loop)}, [&]({item_type} item, bool& early)"
-    return _call(call, loop, width, body), items
+    unroll = _unroll(loop, ceil_div(items, team.threads), body)
+    call = f"map<{count}, {team}, {unroll}>(engine, {_target(loop)}, [&]({item_type} item, bool& early)"
+    return _call(call, loop, width, body)
 
 
-def _reduce(loop: Loop, reduce: Reduce, first: int) -> tuple[list[str], int]:
+def _reduce(loop: Loop, reduce: Reduce, team: _Team) -> list[str]:
     extent = reduce.var.extent
     width = max(width for width in _WIDTHS if width == 1 or (extent % width == 0 and extent // width >= 32))
     term, point = Var("term", extent // width), _lanes(loop, 1)[0]
@@ -72,11 +95,11 @@ def _reduce(loop: Loop, reduce: Reduce, first: int) -> tuple[list[str], int]:
     body = _body(loop, point, [folded(reduce.op, values)])
     lanes = min(1 << term.extent.bit_length() - 1, 32)
     (count, item_type), c_type = _counter(loop.points), C_TYPES[reduce.dtype]
-    shape = f"{count}, {term.extent}, {lanes}, {first}, {_unroll(ceil_div(term.extent, lanes), body)}"
+    shape = f"{count}, {term.extent}, {lanes}, {team}, {_unroll(loop, ceil_div(term.extent, lanes), body)}"
     fold = f"[]({c_type} a, {c_type} b) -> {c_type} {{ return {operation(reduce.op, 'a', 'b')}; }}"
     start = literal(neutral(reduce.op, reduce.dtype))
     call = f"reduce<{shape}>(engine, {_target(loop)}, {start}, {fold}, [&]({item_type} item, int term, bool& early)"
-    return _call(call, loop, 1, body), loop.points * lanes
+    return _call(call, loop, 1, body)
 
 
 def _target(loop: Loop) -> str:
@@ -92,8 +115,9 @@ def _counter(items: int) -> tuple[str, str]:
     return f"{items}{'ll' if c_type == 'i64' else ''}", c_type
 
 
-def _unroll(rounds: int, body: Sequence[str]) -> int:
-    most = min(max(_UNROLLED_LINES // len(body), 1), 8)
+def _unroll(loop: Loop, rounds: int, body: Sequence[str]) -> int:
+    lines = _UNROLLED_LINES if buffers(*loop.exprs) else _UNROLLED_LINES_IN_ARENA
+    most = min(max(lines // len(body), 1), _MAX_UNROLL)
     return ceil_div(rounds, ceil_div(rounds, most))
 
 

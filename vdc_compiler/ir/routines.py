@@ -6,13 +6,14 @@ variable `part`. Where one routine serves several chunks of a long axis, the var
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from math import prod
 
 from .expr import Expr
 from .index import Index, Var, ceil_div
 from .scalar import Buffer, Local, Reduce, Scalar, buffers
-from .target import MAX_QUERY_ROWS, PIECES
+from .target import HELD_TILES, MAX_QUERY_ROWS, PIECES
 from .view import Strided
 
 PART = "part"
@@ -61,7 +62,8 @@ class Loops:
 class Panel:
     """How a weight is cut into tiles. Each of its rows makes one column of the product.
 
-    A part takes `share` columns, in groups of eight; a group's `depth_bytes` arrive `piece_bytes` at a time.
+    A part takes `share` columns, in groups of eight. The `depth_bytes` of two groups arrive together, `piece_bytes` at
+    a time.
     """
 
     columns: int
@@ -72,6 +74,13 @@ class Panel:
     def columns_of(self, part: int) -> range:
         first = part % ceil_div(self.columns, self.share) * self.share
         return range(first, min(first + self.share, self.columns))
+
+    def pairs(self, part: int) -> Iterator[list[tuple[slice, slice]]]:
+        """The tiles in order, as they are popped: each one's columns within the part, and its bytes of the depth."""
+        groups = [slice(at, at + PIECES) for at in range(0, len(self.columns_of(part)), PIECES)]
+        for first in range(0, len(groups), HELD_TILES):
+            for at in range(0, self.depth_bytes, self.piece_bytes):
+                yield [(group, slice(at, at + self.piece_bytes)) for group in groups[first : first + HELD_TILES]]
 
 
 @dataclass(frozen=True)

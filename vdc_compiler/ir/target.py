@@ -6,17 +6,18 @@ from .errors import CompileError
 
 COMPUTE_WARPS = 8
 COMPUTE_THREADS = 32 * COMPUTE_WARPS
-THREADS = COMPUTE_THREADS + 4 * 32  # a warp each to load, to prefetch, to decode and to publish
+THREADS = COMPUTE_THREADS + 5 * 32  # a warp each to decode, to publish, to prefetch, to load and to list tiles
 
 PIECES = 8
-"""A tile is eight pieces, one bulk copy each: the eight columns of one tensor-core instruction."""
+"""A tile is eight pieces, one bulk copy each: the eight rows of one ldmatrix."""
 PIECE_BYTES = 2048
-WEIGHT_PITCH_BYTES = PIECE_BYTES + 64  # pieces are spaced so that 16-byte reads meet no bank conflict
-KEY_PITCH_BYTES = PIECE_BYTES + 16  # the same, for ldmatrix
-SLOT_BYTES = PIECES * WEIGHT_PITCH_BYTES
+PITCH_BYTES = PIECE_BYTES + 16  # pieces are spaced so that ldmatrix meets no bank conflict
+SLOT_BYTES = PIECES * PITCH_BYTES
+HELD_TILES = 2
+"""The compute engine pops tiles in pairs: sixteen columns of a weight, or a block's keys and values."""
 MAX_SLOTS = 16
 
-CONTROL_BYTES = 2560
+CONTROL_BYTES = 3968
 """Shared memory starts with barriers and decoded instructions. The arena follows, then the ring."""
 
 MAX_PRODUCT_ROWS = 32

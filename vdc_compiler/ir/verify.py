@@ -16,7 +16,7 @@ from .errors import ScheduleError
 from .routines import PART, Blocks, Loops, Panel, tiling
 from .scalar import Buffer, Local, reads
 from .schedule import MicroOp, Schedule
-from .target import MAX_SLOTS, PIECE_BYTES
+from .target import HELD_TILES, MAX_SLOTS, PIECE_BYTES
 
 Raisers = dict[int, list[int]]
 """For each signal, the ops that raise it."""
@@ -59,11 +59,10 @@ def _check_ring(schedule: Schedule) -> None:
         if (tiling(load.routine), load.parts, load.sms) != (tiles, op.parts, op.sms):
             raise _refuse("slot lifetime", index, op, f"pops other tiles than micro-op {pushed[0]} pushes")
         assert isinstance(tiles, Panel | Blocks)
-        held, piece_bytes = (
-            (1, tiles.piece_bytes) if isinstance(tiles, Panel) else (2, tiles.piece_keys * tiles.row_bytes)
-        )
-        if held > schedule.ring.slots or piece_bytes > PIECE_BYTES:
-            raise _refuse("slot lifetime", index, op, f"holds {held} tiles in pieces of {piece_bytes} bytes: no room")
+        piece_bytes = tiles.piece_bytes if isinstance(tiles, Panel) else tiles.piece_keys * tiles.row_bytes
+        if schedule.ring.slots < HELD_TILES or piece_bytes > PIECE_BYTES:
+            problem = f"holds {HELD_TILES} tiles in pieces of {piece_bytes} bytes: no room"
+            raise _refuse("slot lifetime", index, op, problem)
 
 
 def _overlap(a: Local, b: Local) -> bool:

@@ -7,9 +7,8 @@ from ..ir.errors import CompileError
 from ..ir.index import round_up
 from ..ir.routines import tiling
 from ..ir.schedule import MicroOp, Ring
-from ..ir.target import CONTROL_BYTES, MAX_SLOTS, PIECE_BYTES, PIECES, SLOT_BYTES, Target
+from ..ir.target import CONTROL_BYTES, HELD_TILES, MAX_SLOTS, PIECE_BYTES, PIECES, SLOT_BYTES, Target
 
-_MIN_SLOTS = 2  # a block of keys and its values
 _PREFETCH_TILES = 8
 _PREFETCH_PACE = 0.8  # of a tile's time at the SM's fair share: a little quicker, to make up for hops
 
@@ -18,7 +17,7 @@ def allocate_slots(ops: Sequence[MicroOp], target: Target) -> Ring:
     arena_bytes = max((local.stop_bytes for op in ops for local in arena_use(op.routine)[1]), default=0)
     start_bytes = round_up(CONTROL_BYTES + arena_bytes, 128)
     streams = any(tiling(op.routine) for op in ops)
-    needed = start_bytes + streams * _MIN_SLOTS * SLOT_BYTES
+    needed = start_bytes + streams * HELD_TILES * SLOT_BYTES
     if needed > target.smem_bytes:
         raise CompileError(
             f"This graph needs {needed} bytes of shared memory on each SM, and the budget is {target.smem_bytes}. "
@@ -27,5 +26,5 @@ def allocate_slots(ops: Sequence[MicroOp], target: Target) -> Ring:
     slots = streams * min((target.smem_bytes - start_bytes) // SLOT_BYTES, MAX_SLOTS)
     # Just enough requests to cover the latency: a deeper queue slows the stream, and every hop that waits behind it.
     tile_us = PIECES * PIECE_BYTES / target.sm_bytes_per_us
-    in_flight = min(max(round(target.memory_latency_us / tile_us), _MIN_SLOTS), slots)
+    in_flight = min(max(round(target.memory_latency_us / tile_us), HELD_TILES), slots)
     return Ring(start_bytes, slots, in_flight, _PREFETCH_TILES, round(tile_us * target.clock_mhz * _PREFETCH_PACE))

@@ -14,33 +14,34 @@ from ..ir.index import Index, Var, axes, ceil_div, flatten, round_up, unflatten
 from ..ir.routines import PART, STEP, Attend, Blocks, Guard, LoadKeys, LoadWeights, Loop, Multiply, Panel
 from ..ir.scalar import Buffer, Local, Read, Reduce
 from ..ir.stages import Branch, MapStage, ProductStage
-from ..ir.target import COMPUTE_WARPS, MAX_PRODUCT_ROWS, MAX_QUERY_ROWS, PIECE_BYTES, PIECES, Target
+from ..ir.target import COMPUTE_WARPS, HELD_TILES, MAX_PRODUCT_ROWS, MAX_QUERY_ROWS, PIECE_BYTES, PIECES, Target
 from ..ir.view import Strided, View
-from .script import Script
+from .script import Script, guarded
 
 _PART_WORK = 2048  # elements of a map that are worth an SM
 _SPLIT_BLOCKS = 3  # merging splits costs a hop, which is about the time that one SM takes for this many blocks
 
-_PARTIAL_SUMS = 128  # that each warp may hold before they are added up, which takes a barrier
+_PARTIAL_SUMS = 256  # that each warp may hold before they are added up, which takes a barrier
 
 # What the arena takes, the ring loses. These are shares of the SM's shared memory.
 _X_SHARE = 1 / 7  # a product's input, or a chunk of it
 _X_SHARE_MANY_ROWS = 0.3  # it may grow to this before tiles are made narrower
 _SUMS_SHARE = 1 / 24
-_SPARE_SHARE = 1 / 13  # copies that only save time
+_SPARE_SHARE = 1 / 9  # copies that only save time
 
 
-def _guards(*limits: tuple[Index, int]) -> tuple[Guard, ...]:
-    return tuple(Guard(index, limit) for index, limit in limits if index.bounds[1] >= limit)
+def _script(parts: int, awaited: Collection[Buffer], target: Target) -> Script:
+    return Script(parts, awaited, spare_bytes=int(target.smem_bytes * _SPARE_SHARE))
 
 
-def cut_map(stage: MapStage, target: Target) -> Script:
+def cut_map(stage: MapStage, awaited: Collection[Buffer], target: Target) -> Script:
     """Leading axes go to different SMs, one axis is cut into blocks, and the rest stay whole."""
     loop = stage.loop
     shape = [axis.extent for axis in loop.axes]
-    wanted = min(ceil_div(loop.work, _PART_WORK), target.sms, loop.points)
+    repeated = max((inner.var.extent for inner in walk(*loop.value.children) if isinstance(inner, Reduce)), default=0)
+    wanted = min(ceil_div(loop.work, max(_PART_WORK, repeated)), target.sms, loop.points)
     if wanted == 1:
-        script = Script(parts=1)
+        script = _script(1, awaited, target)
         script.run_loops([loop])
         return script
     cut = next(axis for axis in range(len(shape)) if prod(shape[: axis + 1]) >= wanted)
@@ -52,8 +53,8 @@ def cut_map(stage: MapStage, target: Target) -> Script:
     inner = Var(loop.axes[cut].name, block)
     point = dict(zip(loop.axes, (*leading, which * block + inner), strict=False))
     offset, value = substitute(loop.offset, point), substitute(loop.value, point)
-    script = Script(prod(grid))
-    guards = _guards((point[loop.axes[cut]], shape[cut]))
+    script = _script(prod(grid), awaited, target)
+    guards = guarded((point[loop.axes[cut]], shape[cut]))
     script.run_loops([Loop(loop.target, (inner, *loop.axes[cut + 1 :]), offset, value, guards)])
     return script
 
@@ -89,18 +90,19 @@ def _chunking(x: View, rows: int, target: Target) -> tuple[int, int]:
 def _cut_branch(x: View, branch: Branch, rows: int, share: int, awaited: Collection[Buffer], target: Target) -> Script:
     (all_rows, depth), itemsize = x.shape, x.dtype.itemsize
     grid = ceil_div(all_rows, rows), ceil_div(branch.columns, share)
-    script = Script(prod(grid), awaited, spare_bytes=int(target.smem_bytes * _SPARE_SHARE))
+    script = _script(prod(grid), awaited, target)
     row_block, column_block = unflatten(Var(PART, script.parts) + 0, grid)
     chunk_bytes, piece_bytes = _chunking(x, rows, target)
-    chunk, pitch = chunk_bytes // itemsize, (round_up(chunk_bytes, 128) + 64) // itemsize  # no bank conflicts
+    chunk, pitch = chunk_bytes // itemsize, (round_up(chunk_bytes, 128) + 16) // itemsize  # no bank conflicts
     step, (m, k), n = Var(STEP, ceil_div(depth, chunk)), axes((rows, chunk)), axes((rows, share))[1]
     row, position, column = row_block * rows + m, step * chunk + k, column_block * share + n
 
     staged = script.local(x.dtype, rows * pitch)
     sums = {name: script.local(torch.float32, rows * share) for name, _ in branch.weights}
-    batched = min(share, max(_PARTIAL_SUMS // rows // PIECES, 1) * PIECES)
+    pair = HELD_TILES * PIECES
+    batched = min(round_up(share, pair), max(_PARTIAL_SUMS // rows // pair, 1) * pair)
     partials = script.local(torch.float32, COMPUTE_WARPS * rows * batched)
-    fill = Loop(staged, (m, k), m * pitch + k, x.at(row, position), _guards((row, all_rows), (position, depth)))
+    fill = Loop(staged, (m, k), m * pitch + k, x.at(row, position), guarded((row, all_rows), (position, depth)))
     prologue = script.prepare([fill])
     per_chunk = any(isinstance(expr, Reduce) and step in expr.free for expr in walk(fill.value))
     for at in range(step.extent):
@@ -120,7 +122,7 @@ def _cut_branch(x: View, branch: Branch, rows: int, share: int, awaited: Collect
     def own_share(store: Loop) -> Loop:
         point = dict(zip(store.axes, (row, column), strict=True))
         value = rewrite(substitute(store.value, point), local_sums)
-        guards = _guards((row, all_rows), (column, branch.columns))
+        guards = guarded((row, all_rows), (column, branch.columns))
         return Loop(store.target, (m, n), substitute(store.offset, point), value, guards)
 
     script.run_loops([own_share(store) for store in branch.stores])
@@ -138,7 +140,7 @@ def cut_attention(stage: Attention, awaited: Collection[Buffer], target: Target)
     splits = max(min(target.sms // units, ceil_div(keys, _SPLIT_BLOCKS * PIECES * piece_keys)), 1)
     blocks = Blocks(heads, row_blocks, splits, keys, row_bytes, piece_keys, _SPLIT_BLOCKS)
 
-    script = Script(units * splits, awaited, spare_bytes=int(target.smem_bytes * _SPARE_SHARE))
+    script = _script(units * splits, awaited, target)
     request, head, row_block, _ = unflatten(Var(PART, script.parts) + 0, (batch, heads, row_blocks, splits))
     loops: list[Loop] = []
 
@@ -155,14 +157,14 @@ def cut_attention(stage: Attention, awaited: Collection[Buffer], target: Target)
     own_rows = View.of(
         (rows, size), lambda _, column: stage.query.at(request, head * group + row // tokens, row % tokens, column)
     )
-    query = staged(own_rows, size + 8, _guards((row, group * tokens)))
+    query = staged(own_rows, size + 8, guarded((row, group * tokens)))
     assert stage.span and stage.span.buffer
     span = staged(View.of([3], partial(stage.span.at, request)))
     new = stage.fresh
     fresh = (staged(new.positions), staged(of_head(new.key)), staged(of_head(new.value))) if new else None
     script.run_loops(loops)
 
-    work_bytes = 2 * 4 * (rows * (blocks.block_keys + 8) + blocks.block_keys) + row_bytes + 16  # `Attend::Work`
+    work_bytes = 6 * rows * (blocks.block_keys + 8) + 8 * blocks.block_keys + row_bytes + 208  # `Attend::Work`
     merged = script.parts if splits > 1 else 1
     script.run(LoadKeys(blocks, _strided(stage.key), _strided(stage.value), stage.span.buffer))
     script.run(

@@ -3,11 +3,10 @@
 from collections.abc import Iterator, Sequence
 
 from ..ir.graph import Attention
-from ..ir.scalar import Buffer, buffers
+from ..ir.scalar import Buffer, Scalar, buffers
 from ..ir.schedule import MicroOp
 from ..ir.stages import Fused, MapStage, Stage, results
 from ..ir.target import Target
-from ..ir.view import View
 from .cut import cut_attention, cut_map, cut_product
 from .script import Script
 
@@ -19,18 +18,18 @@ def decompose(fused: Fused, target: Target) -> list[Round]:
     rounds: list[Round] = []
     producers: dict[Buffer, int] = {}
 
-    def awaited(main_input: View) -> list[Buffer]:
+    def awaited(main_input: Scalar) -> list[Buffer]:
         """The results of the last stage to contribute to it."""
-        latest = [producers[source] for source in buffers(main_input.element) if source in producers]
+        latest = [producers[source] for source in buffers(main_input) if source in producers]
         return results(fused.stages[max(latest)]) if latest else []
 
     for index, stage in enumerate(fused.stages):
         if isinstance(stage, MapStage):
-            scripts = [cut_map(stage, target)]
+            scripts = [cut_map(stage, awaited(stage.loop.value), target)]
         elif isinstance(stage, Attention):
-            scripts = [cut_attention(stage, awaited(stage.query), target)]
+            scripts = [cut_attention(stage, awaited(stage.query.element), target)]
         else:
-            scripts = cut_product(stage, awaited(stage.x), target)
+            scripts = cut_product(stage, awaited(stage.x.element), target)
         rounds += _rounds(index, stage, scripts, target.sms)
         producers.update(dict.fromkeys(results(stage), index))
     return rounds

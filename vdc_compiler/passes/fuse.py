@@ -88,7 +88,7 @@ def _product_stage(group: Sequence[Epilogue], inliner: Inliner) -> ProductStage:
         )
         return Branch(weights, tuple(map(_store, epilogue.stored, values)))
 
-    return ProductStage(inliner.view(first.x), tuple(map(branch, group)), first.origin)
+    return ProductStage(inliner.operand(first.x), tuple(map(branch, group)), first.origin)
 
 
 def _attention_stage(node: Attention, inliner: Inliner) -> Attention:

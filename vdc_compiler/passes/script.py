@@ -7,8 +7,9 @@ from math import prod
 
 import torch
 
+from ..ir.effects import arena_use
 from ..ir.expr import E, Expr, rewrite, substitute, walk
-from ..ir.index import Index, Var, fixed, flatten, round_up
+from ..ir.index import Index, Var, affine, fixed, flatten, round_up
 from ..ir.program import MAX_OPERANDS
 from ..ir.routines import PART, STEP, Guard, Loop, Loops, Routine, operands_of
 from ..ir.scalar import Buffer, Cast, Local, Read, Reduce, Scalar, buffers, folded, reads
@@ -21,8 +22,8 @@ _WARP_REDUCTION = 256  # the fewest elements that are worth a warp of their own
 class Script:
     """Turns loops over whole expressions into loops that templates can run.
 
-    Reductions are computed first, into the arena. And whatever does not depend on the `awaited` buffers (a norm's
-    weight, a residual) is fetched before the wait for them, so that its latency is not added to the hop's.
+    Reductions are computed first, into the arena. And whatever a later routine needs that does not depend on the
+    `awaited` buffers (a norm's weight, a residual) is fetched beside the first, so that its latency hides in the hop's.
     """
 
     parts: int
@@ -32,13 +33,16 @@ class Script:
     _early: list[Loop] = field(default_factory=list)
     _pending: list[Loop] = field(default_factory=list)
     _hoisted: dict[Scalar, Scalar] = field(default_factory=dict)
-    _copies: dict[Buffer | Local, Buffer | Local] = field(default_factory=dict)
     _used_bytes: int = 0
 
     @property
     def steps(self) -> list[tuple[Routine, int]]:
         """Each routine, with its value of `step`."""
-        return [*((loops, 0) for loops in _side_by_side(self._early)), *self._steps]
+        (first, step), *rest = self._steps
+        assert isinstance(first, Loops)
+        needs_them = arena_use(first)[0] & {loop.target for loop in self._early}
+        levels = [self._early, first.loops] if needs_them else [[*self._early, *first.loops]]
+        return [*((loops, step) for level in levels for loops in _side_by_side(level)), *rest]
 
     def local(self, dtype: torch.dtype, size: int) -> Local:
         local = Local(self._used_bytes, dtype, size)
@@ -54,16 +58,16 @@ class Script:
 
     def prepare(self, loops: Sequence[Loop]) -> list[Loops]:
         """The routines that compute these loops, less what has moved to the script's start."""
+        is_first = not self._steps and not any(_reductions(loop.value) for loop in loops)
         finals = []
         for loop in loops:
-            if isinstance(loop.target, Local) and self._is_early(loop.value):
+            if is_first:
+                finals.append(self._without_reductions(loop))
+            elif isinstance(loop.target, Local) and self._is_early(loop.value):
                 self._early.append(loop)
             else:
-                finals.append(
-                    self._without_reductions(
-                        replace(loop, value=self._fetch_once(self._fetch_early(loop.value, loop.guards)))
-                    )
-                )
+                value = self._fetch_once(self._fetch_early(loop.value, loop.guards))
+                finals.append(self._without_reductions(replace(loop, value=value)))
         depths: dict[object, int] = {}
         for loop in self._pending:
             depths[loop.target] = 1 + max((depths.get(read.source, 0) for read in reads(*loop.exprs)), default=0)
@@ -101,20 +105,20 @@ class Script:
         return rewrite(value, rule)
 
     def _fetch_once(self, value: Scalar) -> Scalar:
-        """Copy a small awaited buffer into the arena if a reduction reads it: the result's user reads it again."""
-        for source in buffers(*(expr for expr in walk(value) if isinstance(expr, Reduce))):
-            if source in self.awaited and source not in self._copies and source.size_bytes <= self.spare_bytes:
-                self.spare_bytes -= source.size_bytes
-                self._copies[source] = self._hoist(
-                    Read(source, Var("element", source.size) + 0), (), self._pending
-                ).source
+        """Copy this part's window of an awaited buffer if a reduction reads it: the result's user reads it again."""
+        windows: dict[object, Read] = {}
+        for source in buffers(*_reductions(value)):
+            start, size = _window([read.offset for read in reads(value) if read.source == source])
+            if source in self.awaited and size * source.dtype.itemsize <= self.spare_bytes:
+                self.spare_bytes -= size * source.dtype.itemsize
+                offset = start + Var("element", size)
+                copy = self._hoist(Read(source, offset), guarded((offset, source.size)), self._pending)
+                windows[source] = Read(copy.source, start)
 
         def rule(expr: Expr) -> Read | None:
-            return (
-                Read(self._copies[expr.source], expr.offset)
-                if isinstance(expr, Read) and expr.source in self._copies
-                else None
-            )
+            if isinstance(expr, Read) and (window := windows.get(expr.source)):
+                return Read(window.source, expr.offset - window.offset)
+            return None
 
         return rewrite(value, rule)
 
@@ -146,6 +150,29 @@ class Script:
         read = self._hoist(share, guards, self._pending, way)
         shares = [substitute(read, {way: fixed(n)}) for n in range(ways)]
         return folded(reduce.op, shares)
+
+
+def guarded(*limits: tuple[Index, int]) -> tuple[Guard, ...]:
+    return tuple(Guard(index, limit) for index, limit in limits if index.bounds[1] >= limit)
+
+
+def _reductions(value: Scalar) -> list[Reduce]:
+    return [expr for expr in walk(value) if isinstance(expr, Reduce)]
+
+
+def _window(offsets: Sequence[Index]) -> tuple[Index, int]:
+    """Where a run of elements starts that holds all of these for any one part, and its length."""
+    by_part = [
+        affine((atom, factor) for atom, factor in offset.terms if factor > 0 and _is_of_part(atom))
+        for offset in offsets
+    ]
+    base = by_part[0] if len(set(by_part)) == 1 else fixed(0)
+    lows, highs = zip(*((offset - base).bounds for offset in offsets), strict=True)
+    return base + min(lows), max(highs) + 1 - min(lows)
+
+
+def _is_of_part(index: Index) -> bool:
+    return all(var.name == PART for var in index.free) and not buffers(index)
 
 
 def _loop_vars(variables: Collection[Var]) -> list[Var]:

@@ -1,6 +1,6 @@
 """The compute engine: what each template means."""
 
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Sequence
 from functools import partial
 from math import inf
 from types import SimpleNamespace
@@ -12,7 +12,7 @@ from torch import Tensor
 from ..ir.program import NO_SIGNAL, Opcode
 from ..ir.routines import PART, STEP, Attend, Loops, Multiply
 from ..ir.scalar import Buffer, Local
-from ..ir.target import KEY_PITCH_BYTES, PIECES, WEIGHT_PITCH_BYTES
+from ..ir.target import PIECES
 from .engine import StreamEngine
 from .evaluate import Elements, run_loop
 from .state import POISON, Early, Steps, Until, publishable
@@ -42,20 +42,21 @@ class ComputeEngine(StreamEngine):
         if instruction.signal != NO_SIGNAL:
             self.memory.signals[instruction.signal] += 1
 
-    def _pop(self, into: np.ndarray, pitch_bytes: int) -> Steps:
-        slot, lap = self.sm.tile(self.tiles)
-        yield slot.landed.passing(lap)
-        into[:] = slot.pieces(pitch_bytes)[: into.shape[0], : into.shape[1]]
-        slot.data.fill(POISON)
-        slot.freed.phase += 1
-        self.tiles += 1
+    def _pop(self, pair: Sequence[np.ndarray]) -> Steps:
+        """Neither tile is freed before both have landed."""
+        held = [self.sm.tile(self.tiles + number) for number in range(len(pair))]
+        yield from (slot.landed.passing(lap) for slot, lap in held)
+        for into, (slot, _) in zip(pair, held, strict=True):
+            into[:] = slot.pieces[: into.shape[0], : into.shape[1]]
+            slot.pieces.fill(POISON)
+            slot.freed.phase += 1
+        self.tiles += len(pair)
 
     def _multiply(self, routine: Multiply, part: int) -> Steps:
         panel, columns = routine.panel, len(routine.panel.columns_of(part))
         popped = np.empty((columns, panel.depth_bytes), np.uint8)
-        for group in range(0, columns, PIECES):
-            for at in range(0, panel.depth_bytes, panel.piece_bytes):
-                yield from self._pop(popped[group : group + PIECES, at : at + panel.piece_bytes], WEIGHT_PITCH_BYTES)
+        for pair in panel.pairs(part):
+            yield from self._pop([popped[tile] for tile in pair])
         weight = torch.from_numpy(popped).view(routine.x.dtype)
         x = self.sm.local(routine.x).view(routine.rows, -1)[:, : weight.shape[1]]
         sums = self.sm.local(routine.sums).view(routine.rows, -1)[:, :columns]
@@ -65,8 +66,8 @@ class ComputeEngine(StreamEngine):
         """The keys and the values, with this launch's fresh rows in place."""
         blocks = routine.blocks
         popped = np.empty((len(keys[:: blocks.block_keys]), 2, PIECES, blocks.piece_keys * blocks.row_bytes), np.uint8)
-        for tile in popped.reshape(-1, *popped.shape[2:]):
-            yield from self._pop(tile, KEY_PITCH_BYTES)
+        for pair in popped:
+            yield from self._pop(pair)
         size = blocks.row_bytes // routine.query.dtype.itemsize
         rows = torch.from_numpy(popped).view(routine.query.dtype).transpose(0, 1).reshape(2, -1, size)[:, : len(keys)]
         if routine.fresh:

@@ -10,12 +10,11 @@ import numpy as np
 
 from ..ir.program import Opcode
 from ..ir.routines import Blocks, Panel
-from ..ir.target import KEY_PITCH_BYTES, PIECES, WEIGHT_PITCH_BYTES
 from .engine import StreamEngine
 from .state import Slot, Steps
 
-Tile = tuple[list[np.ndarray], int]
-"""Its pieces, and their pitch in the slot."""
+Tile = list[np.ndarray]
+"""Its pieces."""
 T = TypeVar("T", Panel, Blocks)
 
 
@@ -30,7 +29,7 @@ class LoadEngine(StreamEngine):
                 yield slot.landed.passing(lap)
             slot, lap = self.sm.tile(self.tiles)
             yield slot.freed.passing(lap + 1)
-            self.sm.copies.append(partial(_land, slot, *tile))
+            self.sm.copies.append(partial(_land, slot, tile))
             self.tiles += 1
 
     def _source(self, load: SimpleNamespace, which: int, outer: int = 0, inner: int = 0) -> np.ndarray:
@@ -39,11 +38,9 @@ class LoadEngine(StreamEngine):
 
     def _weight_tiles(self, load: SimpleNamespace, part: int) -> Iterator[Tile]:
         panel, weight, stride = _tiling(Panel, load), self._source(load, 0), 16 * load.outer_strides[0]
-        columns = panel.columns_of(part)
-        for group in range(0, len(columns), PIECES):
-            rows = [_exactly(weight, column * stride, panel.depth_bytes) for column in columns[group : group + PIECES]]
-            for at in range(0, panel.depth_bytes, panel.piece_bytes):
-                yield [row[at : at + panel.piece_bytes] for row in rows], WEIGHT_PITCH_BYTES
+        rows = [_exactly(weight, column * stride, panel.depth_bytes) for column in panel.columns_of(part)]
+        for pair in panel.pairs(part):
+            yield from ([row[depth] for row in rows[group]] for group, depth in pair)
 
     def _key_tiles(self, load: SimpleNamespace, part: int) -> Iterator[Tile]:
         blocks = _tiling(Blocks, load)
@@ -57,7 +54,7 @@ class LoadEngine(StreamEngine):
             size_bytes = min(blocks.block_keys, keys.stop - key) * blocks.row_bytes
             for which in range(2):
                 block = _exactly(self._source(load, which, request, head), key * blocks.row_bytes, size_bytes)
-                yield [block[at : at + piece_bytes] for at in range(0, size_bytes, piece_bytes)], KEY_PITCH_BYTES
+                yield [block[at : at + piece_bytes] for at in range(0, size_bytes, piece_bytes)]
 
 
 def _tiling(kind: type[T], load: SimpleNamespace) -> T:
@@ -70,7 +67,7 @@ def _exactly(source: np.ndarray, start: int, size_bytes: int) -> np.ndarray:
     return source[start : start + size_bytes]
 
 
-def _land(slot: Slot, pieces: list[np.ndarray], pitch_bytes: int) -> None:
-    for number, piece in enumerate(pieces):
-        slot.data[number * pitch_bytes : number * pitch_bytes + len(piece)] = piece
+def _land(slot: Slot, tile: Tile) -> None:
+    for number, piece in enumerate(tile):
+        slot.pieces[number, : len(piece)] = piece
     slot.landed.phase += 1

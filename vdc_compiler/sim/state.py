@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..ir.program import SCRATCH_BIT, SIGNAL_BYTES, Cause, Program
 from ..ir.scalar import Local
-from ..ir.target import PIECES, SLOT_BYTES
+from ..ir.target import PIECES, PITCH_BYTES
 
 POISON = 0xFF
 
@@ -82,12 +82,9 @@ class Barrier:
 
 @dataclass
 class Slot:
-    data: np.ndarray = field(default_factory=lambda: np.full(SLOT_BYTES, POISON, np.uint8))
+    pieces: np.ndarray = field(default_factory=lambda: np.full((PIECES, PITCH_BYTES), POISON, np.uint8))
     landed: Barrier = field(default_factory=Barrier)
     freed: Barrier = field(default_factory=Barrier)
-
-    def pieces(self, pitch_bytes: int) -> np.ndarray:
-        return self.data[: PIECES * pitch_bytes].reshape(PIECES, pitch_bytes)
 
 
 class Sm:

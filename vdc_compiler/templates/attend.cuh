@@ -1,9 +1,10 @@
 // Attention of up to 16 query rows over blocks of keys and values popped from the ring.
 //
-// Each block takes two phases. For the scores, the warps divide the keys; for the softmax and the values, they divide
-// the head's columns, so no sums need to meet at the end. ldmatrix takes an address for each row, which is used three
-// ways: the eight keys of an mma come from eight pieces, free of bank conflicts; a fresh row is read from the arena in
-// place of the stale one; and a dead key's value is read from a row of zeros, so that a NaN in it goes nowhere.
+// A block takes three phases. The warps divide its keys for the scores, its rows for the softmax, and the head's
+// columns for the values, so no sums need to meet at the end. ldmatrix takes an address for each row, which is used
+// three ways: the eight keys of an mma come from eight pieces, free of bank conflicts; a fresh row is read from the
+// arena in place of the stale one; and a dead key's value is read from a row of zeros, so that a NaN in it goes
+// nowhere.
 #pragma once
 #include "compute.cuh"
 
@@ -13,12 +14,16 @@ template <class A> struct Attend {
   static constexpr int HALVES = ceil_div(A::ROWS, 8);              // of an mma's 16 rows
   static constexpr int BANDS = ceil_div(SIZE, 8 * COMPUTE_WARPS);  // of eight columns, for each warp
   static constexpr int PARTIAL_PITCH = SIZE + 4;                   // a row's sums, its greatest score, its total weight
-  static_assert(A::ROWS <= 16 && SIZE % 16 == 0 && A::PIECE_KEYS % 2 == 0);
+  static_assert(A::ROWS <= 16 && SIZE % 16 == 0 && A::PIECE_KEYS % 2 == 0 && COMPUTE_WARPS == 8);
 
+  // Column 8 * n + piece of a block is key n of that piece.
   struct Work {
-    float scores[2][A::ROWS][BLOCK_KEYS + 8];  // one block's are written while the last one's are read
-    u32 value_rows[2][BLOCK_KEYS];
+    float scores[A::ROWS][BLOCK_KEYS + 8];
+    T weights[A::ROWS][BLOCK_KEYS + 8];
+    u32 value_rows[2][BLOCK_KEYS];  // one block's are written while the last one's are read
     T zeros[SIZE];
+    float fades[16];            // of each row's earlier sums
+    Pack<float, 2> totals[16];  // each row's greatest score, and its total weight
     alignas(16) int ticket;
   };
   static_assert(sizeof(Work) <= A::WORK_BYTES);
@@ -33,11 +38,13 @@ template <class A> struct Attend {
   int* tickets;
   const typename A::Mask* mask;
 
-  const int part = engine.instruction->part(), unit = part / A::SPLITS, head = unit / A::ROW_BLOCKS;  // of all requests
+  const u32 part = engine.instruction->part(), unit = part / A::SPLITS, split = part % A::SPLITS;
+  const int head = unit / A::ROW_BLOCKS;  // of all requests
   const int first_row = unit % A::ROW_BLOCKS * A::ROWS, rows = min(A::ROWS, A::GROUP* A::TOKENS - first_row);
-  const KeyShare keys = share_keys(span[0], span[1], part % A::SPLITS, A::SPLITS, BLOCK_KEYS, A::SPLIT_BLOCKS);
+  const KeyShare keys = share_keys(span[0], span[1], split, A::SPLITS, BLOCK_KEYS, A::SPLIT_BLOCKS);
   const bool dense = !A::MASKED || span[2];
-  float sums[BANDS][4] = {}, tops[HALVES], totals[HALVES] = {};
+  float sums[BANDS][4] = {};           // of the rows `own_row`
+  float tops[HALVES], totals[HALVES];  // of the rows `warp()` and eight further
 
   DEVICE static float lowest() { return __int_as_float(0xff800000); }
   DEVICE static float weight(float score, float top) {
@@ -46,35 +53,47 @@ template <class A> struct Attend {
   }
   DEVICE static int own_row(int half) { return 8 * half + lane() / 4; }
 
+  // The large operand of an mma. Shared memory's speed is the limit here, so rows that do not exist are not read.
+  DEVICE static int operand_row() { return lane() % (8 * HALVES); }
+  DEVICE static int operand_column() { return lane() / (8 * HALVES) % 2 * 8; }
+  DEVICE static uint4 load_rows(u32 address) {
+    if (HALVES == 2) return ptx::load_matrices_4(address);
+    const uint2 low = ptx::load_matrices_2(address);
+    return {low.x, 0, low.y, 0};
+  }
+
   DEVICE void run() {
-    if (part % A::SPLITS >= keys.live_splits) return;
-    if (threadIdx.x < SIZE) work.zeros[threadIdx.x] = {};
+    if (split && keys.first >= keys.end) return;
     uint4 queries[SIZE / 16];
-    const T* row = query + min(lane() % 16, A::ROWS - 1) * A::QUERY_PITCH + lane() / 16 * 8;
+    const T* row = query + min(operand_row(), A::ROWS - 1) * A::QUERY_PITCH + operand_column();
 #pragma unroll
-    for (int i = 0; i < SIZE / 16; i++) queries[i] = ptx::load_matrices_4(ptx::shared_address(row + 16 * i));
+    for (int i = 0; i < SIZE / 16; i++) queries[i] = load_rows(ptx::shared_address(row + 16 * i));
+    if (threadIdx.x < SIZE) work.zeros[threadIdx.x] = {};
 #pragma unroll
-    for (float& top : tops) top = lowest();
+    for (int half = 0; half < HALVES; half++) tops[half] = lowest(), totals[half] = 0;
 
 #pragma unroll 1
     for (int first = keys.first, side = 0; first < keys.end; first += BLOCK_KEYS, side ^= 1) {
-      if (dense) score<true>(queries, first, side);
-      else score<false>(queries, first, side);
+      const u32 key_tile = engine.pop_tile(), value_tile = engine.pop_tile();
+      score(queries, first, engine.slot(key_tile), engine.slot(value_tile), work.value_rows[side]);
       engine.sync();
-      weigh(side);
+      weigh();
+      engine.sync();
+      add_values(work.value_rows[side]);
+      engine.free_tiles(key_tile, value_tile);
     }
 #pragma unroll
-    for (float& total : totals) {
-      total += __shfl_xor_sync(ALL_LANES, total, 1);
-      total += __shfl_xor_sync(ALL_LANES, total, 2);
+    for (int half = 0; half < HALVES; half++) {
+      const float total = fold_lanes<32>(totals[half], [](float a, float b) { return a + b; });
+      if (lane() == 0) work.totals[8 * half + warp()] = {tops[half], total};
     }
-    if (A::SPLITS == 1 || keys.live_splits == 1) finish();
+    engine.sync();
+    if (A::SPLITS == 1 || keys.is_whole()) finish();
     else if (leave_partials()) merge();
   }
 
   // The address of a key's row: in the tile, unless this launch has replaced it.
-  DEVICE u32 row_of(int key, const u8* stored, const T* fresh) const {
-    u32 address = ptx::shared_address(stored);
+  DEVICE u32 row_of(int key, u32 address, const T* fresh) const {
 #pragma unroll
     for (int token = 0; token < A::FRESH; token++)
       if (key == positions[token]) address = ptx::shared_address(fresh + token * SIZE);
@@ -97,83 +116,97 @@ template <class A> struct Attend {
     return (piece % 2 ? odd : even) & 0x11111111u << piece / 2;
   }
 
-  // Column 8 * n + piece of the scores is key n of that piece.
-  template <bool DENSE> DEVICE void score(const uint4 (&queries)[SIZE / 16], int first, int side) {
-    const int piece = lane() % PIECES, piece_first = first + piece * A::PIECE_KEYS;
-    const u8* key_rows = engine.next_tile() + piece * KEY_PITCH_BYTES;
-    Cursor after = engine.ring;
-    after.advance(engine.launch.slots);
-    const u8* value_rows = engine.slot(after.slot) + piece * KEY_PITCH_BYTES;
-    engine.await_tile();
+  DEVICE void score(const uint4 (&queries)[SIZE / 16], int first, u32 key_rows, u32 value_rows, u32* wanted_values) {
+    const int piece = lane() % PIECES;
 #pragma unroll
     for (int round = 0; round < ceil_div(A::PIECE_KEYS, COMPUTE_WARPS); round++) {
       const int n = round * COMPUTE_WARPS + warp();
       if (A::PIECE_KEYS % COMPUTE_WARPS && n >= A::PIECE_KEYS) break;
-      const u32 row = row_of(piece_first + n, key_rows + n * A::ROW_BYTES, fresh_keys) + lane() / 8 % 2 * 16;
+      const int key = first + piece * A::PIECE_KEYS + n, place = piece * PITCH_BYTES + n * A::ROW_BYTES;
+      const u32 row = row_of(key, key_rows + place, fresh_keys) + lane() / 8 % 2 * 16;
       float dots[2][4] = {};
 #pragma unroll
       for (int i = 0; i < SIZE / 16; i++) ptx::mma<T>(dots[i % 2], queries[i], ptx::load_matrices_2(row + 32 * i));
 
-      bool wanted[2] = {};  // by any of this lane's rows, for each of its two keys
+      const auto own_key = [&](int i) { return first + (lane() % 4 * 2 + i) * A::PIECE_KEYS + n; };
+      Pack<float, 2> scores[HALVES];
 #pragma unroll
-      for (int half = 0; half < HALVES; half++) {
-        Pack<float, 2> scores;
+      for (int i = 0; i < 2 * HALVES; i++)
+        scores[i / 2].at[i % 2] = own_key(i % 2) < keys.end ? (dots[0][i] + dots[1][i]) * A::SCALE : lowest();
+      bool live = key < keys.end;
+      if (!dense) {
+        bool wanted[2] = {};  // by any of this lane's rows
 #pragma unroll
-        for (int i = 0; i < 2; i++) {
-          float score = (dots[0][2 * half + i] + dots[1][2 * half + i]) * A::SCALE;
-          const int key = first + (lane() % 4 * 2 + i) * A::PIECE_KEYS + n;
-          const bool live = DENSE ? key < keys.end : is_live(own_row(half), key, score);
-          scores.at[i] = live ? score : lowest();
-          wanted[i] |= live;
+        for (int i = 0; i < 2 * HALVES; i++) {
+          float& score = scores[i / 2].at[i % 2];
+          if (is_live(own_row(i / 2), own_key(i % 2), score)) wanted[i % 2] = true;
+          else score = lowest();
         }
-        if (own_row(half) < A::ROWS) write(&work.scores[side][own_row(half)][8 * n + lane() % 4 * 2], scores);
+        live = is_wanted(wanted, piece);
       }
-      const bool live = DENSE ? piece_first + n < keys.end : is_wanted(wanted, piece);
-      const u32 value = row_of(piece_first + n, value_rows + n * A::ROW_BYTES, fresh_values);
-      if (lane() < PIECES) work.value_rows[side][8 * n + piece] = live ? value : ptx::shared_address(work.zeros);
+#pragma unroll
+      for (int half = 0; half < HALVES; half++)
+        if (own_row(half) < A::ROWS) write(&work.scores[own_row(half)][8 * n + lane() % 4 * 2], scores[half]);
+      if (lane() < PIECES)
+        wanted_values[8 * n + piece] =
+            live ? row_of(key, value_rows + place, fresh_values) : ptx::shared_address(work.zeros);
     }
-    engine.free_tile();
   }
 
-  // One step of the online softmax, which every warp repeats, and the product with this warp's columns of the values.
-  DEVICE void weigh(int side) {
-    u32 weights[2][BLOCK_KEYS / 8] = {}, value_rows[BLOCK_KEYS / 16];
-#pragma unroll
-    for (int i = 0; i < BLOCK_KEYS / 16; i++) value_rows[i] = work.value_rows[side][16 * i + lane() % 16];
+  // One step of the online softmax.
+  DEVICE void weigh() {
+    constexpr int EACH = BLOCK_KEYS > 64 ? 4 : 2;
+    const bool exists = EACH * lane() < BLOCK_KEYS;
 #pragma unroll
     for (int half = 0; half < HALVES; half++) {
-      Pack<float, 2> scores[BLOCK_KEYS / 8];
+      const int row = 8 * half + warp();
+      if (row >= A::ROWS) break;
+      const Pack<float, EACH> scores = read<EACH>(&work.scores[row][exists ? EACH * lane() : 0]);
       float top = tops[half];
 #pragma unroll
-      for (int i = 0; i < BLOCK_KEYS / 8; i++) {
-        scores[i] = read<2>(&work.scores[side][min(own_row(half), A::ROWS - 1)][8 * i + lane() % 4 * 2]);
-        top = fmaxf(top, fmaxf(scores[i].at[0], scores[i].at[1]));
-      }
-      top = fmaxf(top, __shfl_xor_sync(ALL_LANES, top, 1));
-      top = fmaxf(top, __shfl_xor_sync(ALL_LANES, top, 2));
+      for (float score : scores.at) top = fmaxf(top, score);
+      top = warp_maximum(top);
       const float fade = weight(tops[half], top);
       tops[half] = top;
       totals[half] *= fade;
+      if (lane() == 0) work.fades[row] = fade;
+      if (!exists) continue;
+      Pack<u32, EACH / 2> weights;
+#pragma unroll
+      for (int i = 0; i < EACH; i += 2) {
+        const float low = weight(scores.at[i], top), high = weight(scores.at[i + 1], top);
+        totals[half] += low + high;
+        weights.at[i / 2] = ptx::narrow_pair<T>(low, high);
+      }
+      write(reinterpret_cast<u32*>(&work.weights[row][EACH * lane()]), weights);
+    }
+  }
+
+  // A warp reduces integers in one instruction, and floats are in the same order but for the negative ones.
+  DEVICE static float warp_maximum(float value) {
+    const auto ordered = [](int bits) { return bits < 0 ? bits ^ 0x7fffffff : bits; };
+    return __int_as_float(ordered(__reduce_max_sync(ALL_LANES, ordered(__float_as_int(value)))));
+  }
+
+  DEVICE void add_values(const u32* value_rows) {
+#pragma unroll
+    for (int half = 0; half < HALVES; half++) {
+      const float fade = work.fades[min(own_row(half), A::ROWS - 1)];
 #pragma unroll
       for (auto& band : sums) band[2 * half] *= fade, band[2 * half + 1] *= fade;
-#pragma unroll
-      for (int i = 0; i < BLOCK_KEYS / 8; i++) {
-        const float low = weight(scores[i].at[0], top), high = weight(scores[i].at[1], top);
-        totals[half] += low + high;
-        weights[half][i] = ptx::narrow_pair<T>(low, high);
-      }
     }
-    engine.await_tile();
+    const u32 weights = ptx::shared_address(&work.weights[min(operand_row(), A::ROWS - 1)][operand_column()]);
+    u32 own_rows[BLOCK_KEYS / 16];
 #pragma unroll
-    for (int i = 0; i < BLOCK_KEYS / 8; i += 2) {
-      const u32 row = value_rows[i / 2];
-      const uint4 a{weights[0][i], weights[1][i], weights[0][i + 1], weights[1][i + 1]};
+    for (int i = 0; i < BLOCK_KEYS / 16; i++) own_rows[i] = value_rows[16 * i + lane() % 16];
+#pragma unroll
+    for (int i = 0; i < BLOCK_KEYS / 16; i++) {
+      const uint4 a = load_rows(weights + 32 * i);
 #pragma unroll
       for (int band = 0; band < BANDS; band++)
         if (SIZE % (8 * COMPUTE_WARPS) == 0 || band_column(band) < SIZE)
-          ptx::mma<T>(sums[band], a, ptx::load_matrices_2_transposed(row + band_column(band) * sizeof(T)));
+          ptx::mma<T>(sums[band], a, ptx::load_matrices_2_transposed(own_rows[i] + band_column(band) * sizeof(T)));
     }
-    engine.free_tile();
   }
 
   DEVICE static int band_column(int band) { return 8 * (band * COMPUTE_WARPS + warp()); }
@@ -184,20 +217,20 @@ template <class A> struct Attend {
 #pragma unroll
       for (int band = 0; band < BANDS; band++)
         if (own_row(half) < rows && band_column(band) < SIZE)
-          visit(half, band_column(band) + lane() % 4 * 2,
+          visit(own_row(half), band_column(band) + lane() % 4 * 2,
                 Pack<float, 2>{sums[band][2 * half], sums[band][2 * half + 1]});
   }
 
   // A row with no live key gives zeros.
   DEVICE void store(int row, int column, Pack<float, 2> sum, float total) const {
-    const float scale = total == 0 ? 0.f : 1.f / total;
+    const float scale = total == 0 ? 0.f : __fdividef(1.f, total);
     T* to = result + (i64(head) * A::GROUP * A::TOKENS + first_row + row) * SIZE + column;
     write(Polled<T>{to},
           Pack<T, 2>{cast<T>(sum.at[0] * scale), cast<T>(sum.at[1] * scale)});  // serves plain readers too
   }
 
   DEVICE void finish() const {
-    for_own_sums([&](int half, int column, Pack<float, 2> sum) { store(own_row(half), column, sum, totals[half]); });
+    for_own_sums([&](int row, int column, Pack<float, 2> sum) { store(row, column, sum, work.totals[row].at[1]); });
   }
 
   DEVICE float* partial(int split, int row) const {
@@ -206,29 +239,44 @@ template <class A> struct Attend {
 
   // True for the last split to do so.
   DEVICE bool leave_partials() {
-    for_own_sums([&](int half, int column, Pack<float, 2> sum) {
-      float* row = partial(part % A::SPLITS, own_row(half));
-      write(row + column, sum);
-      if (column == 0) write<2>(row + SIZE, {tops[half], totals[half]});
+    for_own_sums([&](int row, int column, Pack<float, 2> sum) {
+      write(partial(split, row) + column, sum);
+      if (column == 0) write(partial(split, row) + SIZE, work.totals[row]);
     });
     engine.sync();
     if (threadIdx.x == 0) work.ticket = ptx::increment_acquire_release(tickets + unit) + 1;  // our sums, and theirs
     engine.sync();
-    return work.ticket == keys.live_splits - 1;
+    return work.ticket == keys.live_splits() - 1;
   }
 
   DEVICE void merge() const {
+    constexpr int AT_ONCE = A::SPLITS < 8 ? A::SPLITS : 8;  // reads in flight together
+    const int splits = keys.live_splits();
+#pragma unroll 1
     for (int at = 2 * threadIdx.x; at < rows * SIZE; at += 2 * COMPUTE_THREADS) {
       const int row = at / SIZE, column = at % SIZE;
       float top = lowest(), total = 0;
       Pack<float, 2> sum{};
-#pragma unroll 4
-      for (int split = 0; split < keys.live_splits; split++) {
-        const Pack<float, 2> own = read<2>(partial(split, row) + column), scale = read<2>(partial(split, row) + SIZE);
-        const float higher = fmaxf(top, scale.at[0]), fade = weight(top, higher), share = weight(scale.at[0], higher);
-        top = higher;
-        total = fmaf(scale.at[1], share, total * fade);
-        sum = {fmaf(own.at[0], share, sum.at[0] * fade), fmaf(own.at[1], share, sum.at[1] * fade)};
+#pragma unroll 1
+      for (int first = 0; first < splits; first += AT_ONCE) {
+        Pack<float, 2> sums[AT_ONCE] = {}, totals[AT_ONCE];
+        float higher = top;
+#pragma unroll
+        for (int i = 0; i < AT_ONCE; i++) {
+          totals[i] = {lowest(), 0};
+          if (const float* own = partial(first + i, row); first + i < splits)
+            sums[i] = read<2>(own + column), totals[i] = read<2>(own + SIZE);
+        }
+#pragma unroll
+        for (const auto& own : totals) higher = fmaxf(higher, own.at[0]);
+        const float fade = weight(top, higher);
+        top = higher, total *= fade, sum = {sum.at[0] * fade, sum.at[1] * fade};
+#pragma unroll
+        for (int i = 0; i < AT_ONCE; i++) {
+          const float share = weight(totals[i].at[0], top);
+          total = fmaf(totals[i].at[1], share, total);
+          sum = {fmaf(sums[i].at[0], share, sum.at[0]), fmaf(sums[i].at[1], share, sum.at[1])};
+        }
       }
       store(row, column, sum, total);
     }

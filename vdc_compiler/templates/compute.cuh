@@ -2,6 +2,14 @@
 #pragma once
 #include "machine.cuh"
 
+// Over each run of LANES lanes, always in the same order.
+template <int LANES, class T, class Fold> DEVICE T fold_lanes(T value, Fold fold) {
+#pragma unroll
+  for (int distance = LANES / 2; distance; distance /= 2)
+    value = fold(value, T(__shfl_xor_sync(ALL_LANES, +value, distance)));
+  return value;
+}
+
 struct Compute : Engine {
   const Decoded<ComputeInstruction>* instruction = nullptr;
   Cursor ring;
@@ -17,23 +25,24 @@ struct Compute : Engine {
     return !failed;
   }
 
-  // Every warp takes and frees every tile, in the order of the load stream.
-  DEVICE const u8* next_tile() const { return slot(ring.slot); }
-  DEVICE void await_tile() {
+  // Every warp pops and frees every tile, in the order of the load stream. A tile is named by its slot.
+  DEVICE u32 pop_tile() {
+    const u32 tile = ring.slot;
     const u64 start = TRACED ? ptx::nanoseconds() : 0;
-    await(control().landed[ring.slot], ring.parity, SLOT_TIMEOUT);
+    await(control().landed[tile], ring.parity, SLOT_TIMEOUT);
     if (TRACED) starved_ns += ptx::nanoseconds() - start;
-  }
-  DEVICE void free_tile() {
-    __syncwarp();
-    if (lane() == 0) control().freed[ring.slot].arrive();
     ring.advance(launch.slots);
+    return tile;
+  }
+  DEVICE void free_tiles(u32 first, u32 second) {
+    __syncwarp();
+    if (lane() <= (first != second)) control().freed[lane() ? second : first].arrive();
   }
 
   // An index that is data. A bad one stops the launch, and stands in as zero until then.
   DEVICE i64 checked(i64 index, i64 extent) {
     if (u64(index) < u64(extent)) return index;
-    if (!failed) report(launch, BAD_INDEX, loading, op, index);
+    if (!failed) report(BAD_INDEX, op, index);
     failed = true;
     return 0;
   }
@@ -43,7 +52,7 @@ struct Compute : Engine {
 DEVICE void run_bundle(Compute& engine, u32 bundle);
 
 DEVICE void run_compute_engine(const Launch& launch) {
-  Compute engine{{launch, false}};
+  Compute engine{{launch}};
   for (Cursor queue;; queue.advance(QUEUE_SLOTS)) {
     engine.await(control().decoded[queue.slot], queue.parity, QUEUE_TIMEOUT);
     const auto& instruction = *(engine.instruction = &control().queue[queue.slot]);
@@ -69,7 +78,7 @@ DEVICE void run_compute_engine(const Launch& launch) {
 // Makes the compute engine's stores known to other SMs. The fence takes a trip to L2, which compute need not wait for.
 DEVICE void run_publisher(const Launch& launch) {
   if (lane()) return;
-  Engine engine{launch, false};
+  Engine engine{launch};
   for (Cursor queue;; queue.advance(QUEUE_SLOTS)) {
     engine.await(control().finished[queue.slot], queue.parity, QUEUE_TIMEOUT);
     const auto& instruction = control().queue[queue.slot];
@@ -81,7 +90,7 @@ DEVICE void run_publisher(const Launch& launch) {
 }
 
 DEVICE void run_decoder(const Launch& launch) {
-  Engine engine{launch, false};
+  Engine engine{launch};
   Reader<ComputeInstruction> reader(launch, launch.compute_stream, launch.compute_length);
   bool more = true;
   for (Cursor queue; more; queue.advance(QUEUE_SLOTS)) {

@@ -2,22 +2,29 @@
 #pragma once
 #include "compute.cuh"
 #include "load.cuh"
+#include "tiler.cuh"
+
+// The lanes of a warp take turns at this, so each array has a warp of its own.
+template <int N> DEVICE void init(int own_warp, ptx::Barrier (&barriers)[N], u32 arrivals) {
+  static_assert(N <= 32);
+  if (warp() == own_warp && lane() < N) barriers[lane()].init(arrivals);
+}
 
 extern "C" __global__ __launch_bounds__(THREADS, 1) void vdcores(const __grid_constant__ Launch launch) {
-  const int thread = threadIdx.x;
-  if (thread < MAX_SLOTS) control().landed[thread].init(1), control().freed[thread].init(COMPUTE_WARPS);
-  if (thread < QUEUE_SLOTS) {
-    control().decoded[thread].init(1), control().retired[thread].init(1);
-    control().finished[thread].init(COMPUTE_WARPS);
+  init(1, control().landed, 1), init(2, control().freed, COMPUTE_WARPS);
+  init(3, control().listed, 1), init(4, control().taken, launch.prefetch ? 2 : 1);
+  init(5, control().decoded, 1), init(6, control().finished, COMPUTE_WARPS), init(7, control().retired, 1);
+  if (threadIdx.x == 0) {
+    control().launch = &launch, control().start_cycles = clock64();
+    control().zeros = {}, control().tiles_issued = 0;
   }
-  if (thread == 0) control().tiles_issued = 0;
   ptx::fence_shared_for_bulk();  // the barriers, before any copy completes on one
   __syncthreads();
 
-  static_assert(THREADS == COMPUTE_THREADS + 4 * 32);
   if (warp() < COMPUTE_WARPS) run_compute_engine(launch);
-  else if (warp() == COMPUTE_WARPS) run_load_engine(launch);
-  else if (warp() == COMPUTE_WARPS + 1) run_prefetch_engine(launch);
-  else if (warp() == COMPUTE_WARPS + 2) run_decoder(launch);
+  else if (warp() == LOAD_WARP) run_load_engine(launch);
+  else if (warp() == PREFETCH_WARP) run_prefetch_engine(launch);
+  else if (warp() == TILER_WARP) run_tiler(launch);
+  else if (warp() == DECODER_WARP) run_decoder(launch);
   else run_publisher(launch);
 }

@@ -1,5 +1,5 @@
 // The two loops that generated scalar code runs in. Each computes UNROLL points before it uses any, so that their
-// reads are in flight together, and starts at thread FIRST, so that small loops of one routine run side by side.
+// reads are in flight together, and runs on a team of warps, so that the loops of one routine run side by side.
 #pragma once
 #include "compute.cuh"
 
@@ -9,60 +9,77 @@ template <class T, int N> struct Point {
   Pack<T, N> values;
 };
 
-template <int FIRST> DEVICE int thread_from() { return (threadIdx.x + COMPUTE_THREADS - FIRST) % COMPUTE_THREADS; }
+template <int FIRST_WARP, int WARPS> struct Team {
+  static constexpr int THREADS = 32 * WARPS;
 
-// Computes `point(u, early)` for each u, and again for as long as any of them has read data that is not there yet.
-template <class P, int UNROLL, class Each> DEVICE void await_points(Compute& engine, P (&points)[UNROLL], Each point) {
+  DEVICE static u32 thread() { return threadIdx.x - 32 * FIRST_WARP; }
+  DEVICE static bool is_member() { return WARPS == COMPUTE_WARPS || thread() < THREADS; }
+};
+
+// Computes `point(u, early)` for each u, until none of them reads data that is not there yet, and then uses them.
+// In between it watches one late point alone: every SM reading everything over and over would crowd out the weights.
+template <int UNROLL, class Each, class Use> DEVICE void for_points(Compute& engine, Each point, Use use) {
+  int late = -1;
   const auto complete = [&] {
-    bool early = false;
+    if (bool early = false; UNROLL > 2 && late >= 0 && (point(late, early), early)) return false;
+    late = -1;
+    decltype(point(0, engine.failed)) points[UNROLL];
 #pragma unroll
-    for (int u = 0; u < UNROLL; u++) points[u] = point(u, early);
-    return !early;
+    for (int u = 0; u < UNROLL; u++) {
+      bool early = false;
+      points[u] = point(u, early);
+      if (early) late = u;
+    }
+    if (late >= 0) return false;
+#pragma unroll
+    for (int u = 0; u < UNROLL; u++) use(u, points[u]);
+    return true;
   };
   engine.await(complete, DATA_TIMEOUT);
 }
 
 // `body(item, early)` gives a point. Nothing is written after a bad index: it might be the offset.
-template <auto ITEMS, int FIRST, int UNROLL, class Target, class Body>
+template <auto ITEMS, class Team, int UNROLL, class Target, class Body>
 DEVICE void map(Compute& engine, Target target, Body body) {
+  if (!Team::is_member()) return;
 #pragma unroll 1
-  for (decltype(ITEMS) first = thread_from<FIRST>(); first < ITEMS; first += UNROLL * COMPUTE_THREADS) {
+  for (decltype(ITEMS) first = Team::thread(); first < ITEMS; first += UNROLL * Team::THREADS) {
     const auto exists = [&](int u) {
-      return ITEMS % (UNROLL * COMPUTE_THREADS) == 0 || first + u * COMPUTE_THREADS < ITEMS;
+      const auto fewest = ITEMS <= UNROLL * Team::THREADS ? ITEMS / Team::THREADS : 1;  // of any thread
+      return u < fewest || ITEMS % (UNROLL * Team::THREADS) == 0 || first + u * Team::THREADS < ITEMS;
     };
-    decltype(body(first, engine.failed)) points[UNROLL];
-    await_points(engine, points,
-                 [&](int u, bool& early) { return body(exists(u) ? first + u * COMPUTE_THREADS : first, early); });
-#pragma unroll
-    for (int u = 0; u < UNROLL; u++)
-      if (exists(u) && points[u].live && !engine.failed) write(target + points[u].offset, points[u].values);
+    for_points<UNROLL>(
+        engine, [&](int u, bool& early) { return body(exists(u) ? first + u * Team::THREADS : first, early); },
+        [&](int u, const decltype(body(first, engine.failed))& point) {
+          if (exists(u) && point.live && !engine.failed) write(target + point.offset, point.values);
+        });
+    if (ITEMS <= UNROLL * Team::THREADS) return;
   }
 }
 
 // LANES lanes fold the TERMS points `body(item, term, early)` of each item, always in the same order.
-template <auto ITEMS, int TERMS, int LANES, int FIRST, int UNROLL, class Target, class T, class Fold, class Body>
+template <auto ITEMS, int TERMS, int LANES, class Team, int UNROLL, class Target, class T, class Fold, class Body>
 DEVICE void reduce(Compute& engine, Target target, T neutral, Fold fold, Body body) {
   static_assert(32 % LANES == 0 && LANES <= TERMS);
+  if (!Team::is_member()) return;
 #pragma unroll 1
-  for (decltype(ITEMS) first = thread_from<FIRST>() / 32 * (32 / LANES); first < ITEMS;
-       first += COMPUTE_THREADS / LANES) {
+  for (decltype(ITEMS) first = Team::thread() / 32 * (32 / LANES); first < ITEMS; first += Team::THREADS / LANES) {
     const auto item = first + lane() / LANES;
-    Point<T, 1> points[UNROLL];
-    T total = neutral;
+    Point<T, 1> total{false, 0, {neutral}};
 #pragma unroll 1
     for (int term = lane() % LANES; term < TERMS; term += UNROLL * LANES) {
       const auto exists = [&](int u) { return TERMS % (UNROLL * LANES) == 0 || term + u * LANES < TERMS; };
-      await_points(engine, points, [&](int u, bool& early) {
-        return body(item < ITEMS ? item : first, exists(u) ? term + u * LANES : term, early);
-      });
-#pragma unroll
-      for (int u = 0; u < UNROLL; u++)
-        if (exists(u)) total = fold(total, points[u].values.at[0]);
+      for_points<UNROLL>(
+          engine,
+          [&](int u, bool& early) {
+            return body(item < ITEMS ? item : first, exists(u) ? term + u * LANES : term, early);
+          },
+          [&](int u, const Point<T, 1>& point) {
+            if (exists(u)) total = {point.live, point.offset, {fold(total.values.at[0], point.values.at[0])}};
+          });
     }
-#pragma unroll
-    for (int distance = LANES / 2; distance; distance /= 2)
-      total = fold(total, T(__shfl_xor_sync(ALL_LANES, +total, distance)));
-    if (lane() % LANES == 0 && item < ITEMS && points[0].live && !engine.failed)
-      write(target + points[0].offset, Pack<T, 1>{total});
+    const Pack<T, 1> folded{fold_lanes<LANES>(total.values.at[0], fold)};
+    if (lane() % LANES == 0 && item < ITEMS && total.live && !engine.failed) write(target + total.offset, folded);
+    if (ITEMS <= Team::THREADS / LANES) return;
   }
 }

@@ -4,13 +4,15 @@
 #include "pack.cuh"
 #include "scalar.cuh"
 
-constexpr int QUEUE_SLOTS = 6;
+constexpr int QUEUE_SLOTS = 6, LISTED_TILES = 32;
+enum { DECODER_WARP = COMPUTE_WARPS, PUBLISHER_WARP, PREFETCH_WARP, LOAD_WARP, TILER_WARP, WARPS };
+static_assert(THREADS == 32 * WARPS);
 
 // An instruction, with its operands turned into addresses.
 template <class Instruction> struct Decoded : Instruction {
   u8* addresses[Instruction::OPERANDS];
 
-  DEVICE int part() const { return this->first_part + blockIdx.x - this->first_sm; }
+  DEVICE u32 part() const { return this->first_part + blockIdx.x - this->first_sm; }
 
   template <class T> DEVICE T* operand(int index) const {
     T* address = reinterpret_cast<T*>(addresses[index]);
@@ -19,12 +21,24 @@ template <class Instruction> struct Decoded : Instruction {
   }
 };
 
+struct alignas(16) Tile {
+  const u8* start;
+  u64 stride_bytes;        // between two pieces, in global memory
+  int piece_bytes, bytes;  // a last tile may have fewer pieces, and a shorter last one
+  u32 op;
+};
+
 struct Control {
   ptx::Barrier landed[MAX_SLOTS], freed[MAX_SLOTS];  // the ring of tiles
   ptx::Barrier decoded[QUEUE_SLOTS], finished[QUEUE_SLOTS],
       retired[QUEUE_SLOTS];  // the compute engine's queue of instructions
   Decoded<ComputeInstruction> queue[QUEUE_SLOTS];
-  Decoded<LoadInstruction> loading, prefetching;
+  ptx::Barrier listed[LISTED_TILES], taken[LISTED_TILES];  // the list of tiles to come
+  Tile tiles[LISTED_TILES];
+  Decoded<LoadInstruction> loading;
+  uint4 zeros;
+  const Launch* launch;  // for the functions that are not inlined
+  i64 start_cycles;
   volatile u32 tiles_issued;
 };
 static_assert(sizeof(Control) <= CONTROL_BYTES);
@@ -53,13 +67,18 @@ DEVICE int* signal_word(const Launch& launch, u32 signal) {
   return reinterpret_cast<int*>(launch.scratch + u64(signal + 1) * SIGNAL_BYTES);
 }
 
+// Most code runs once for each layer, and then takes as long as its instructions take to fetch. So what is rare is out
+// of line, and has few arguments.
+#define OUT_OF_LINE __device__ __noinline__
+
 // Stops the launch. The first fault goes to the host's mailbox, unless an earlier launch's is still there.
-__device__ __noinline__ void report(const Launch& launch, Cause cause, bool loading, u32 op, i64 detail) {
+OUT_OF_LINE void report(Cause cause, u32 op, i64 detail) {
+  const Launch& launch = *control().launch;
   volatile Mailbox& mailbox = *reinterpret_cast<Mailbox*>(launch.mailbox);
   if (atomicExch(stop_word(launch), 0) == 0 || mailbox.cause) return;
   mailbox.kernel = launch.kernel;
   mailbox.sm = blockIdx.x;
-  mailbox.loading = loading;
+  mailbox.loading = warp() >= PREFETCH_WARP;
   mailbox.op = op;
   mailbox.detail = detail;
   __threadfence_system();  // the fields, before the cause that announces them
@@ -68,22 +87,38 @@ __device__ __noinline__ void report(const Launch& launch, Cause cause, bool load
 
 // For a wait that has gone on unusually long. A lost hand-over stalls every ring behind it, so those wait longer, and
 // the report names the cause.
-__device__ __noinline__ bool give_up(const Launch& launch, i64 waited, Cause cause, bool loading, u32 op, u32 detail) {
-  if (waited > launch.deadline_cycles * (cause <= DATA_TIMEOUT ? 1 : 2)) report(launch, cause, loading, op, detail);
+OUT_OF_LINE bool give_up(Cause cause, u32 op, u32 detail) {
+  const Launch& launch = *control().launch;
+  if (clock64() - control().start_cycles > launch.deadline_cycles * (cause <= DATA_TIMEOUT ? 1 : 2))
+    report(cause, op, detail);
   return ptx::load_acquire(stop_word(launch)) == 0;
+}
+
+// False if the launch has stopped. The test comes last, or the compiler would make two copies of it.
+template <class Ready> DEVICE bool spin_until(Ready ready, Cause cause, u32 op, u32 detail = 0) {
+  constexpr u32 PATIENCE = 1024;
+  u32 tries = 0;
+#pragma unroll 1
+  do
+    if (++tries % PATIENCE == 0 && give_up(cause, op, detail)) return false;
+  while (!ready());
+  return true;
+}
+
+OUT_OF_LINE bool spin_on_barrier(u32 barrier, u32 parity, Cause cause, u32 op) {
+  return spin_until([&] { return ptx::shared_pointer<ptx::Barrier>(barrier)->passed(parity); }, cause, op);
 }
 
 // Each thread of an engine has one. Once it has failed, its waits fall through and its engine winds down.
 struct Engine {
   const Launch& launch;
-  const bool loading;
   u32 op = 0;
   bool failed = false;
   u32 starved_ns = 0;  // spent waiting for tiles since the last mark
 
   // For `vdc trace`. In any other kernel this is no code at all.
   DEVICE void mark(Mark which) {
-    if (!TRACED || threadIdx.x != (loading ? COMPUTE_THREADS : 0)) return;
+    if (!TRACED || (threadIdx.x != 0 && warp() != LOAD_WARP)) return;
     u64* marks = reinterpret_cast<u64*>(launch.marks) + (u64(op) * gridDim.x + blockIdx.x) * (STARVED + 1);
     marks[which] = ptx::nanoseconds();
     marks[STARVED] = starved_ns;
@@ -91,16 +126,15 @@ struct Engine {
   }
 
   template <class Ready> DEVICE void await(Ready ready, Cause cause, u32 detail = 0) {
-    constexpr i64 PATIENCE_CYCLES = 1 << 20;
-    for (i64 start = 0; !ready() && !failed;) {
-      const i64 now = clock64();
-      if (!start) start = now;
-      if (now - start > PATIENCE_CYCLES) failed = give_up(launch, now - start, cause, loading, op, detail);
-    }
+    if (!failed && !spin_until(ready, cause, op, detail)) failed = true;
   }
 
-  DEVICE void await(ptx::Barrier& barrier, u32 parity, Cause cause) {
-    await([&] { return barrier.passed(parity); }, cause);
+  // False if it has not passed after all.
+  DEVICE bool await(const ptx::Barrier& barrier, u32 parity, Cause cause) {
+    if (barrier.passed(parity) || (!failed && spin_on_barrier(ptx::shared_address(&barrier), parity, cause, op)))
+      return true;
+    failed = true;
+    return false;
   }
 
   // One thread waits for each signal. The caller's barrier passes on what they have acquired.
@@ -114,7 +148,9 @@ struct Engine {
   // For the engines that are one warp: its lanes must agree before they act together.
   DEVICE bool warp_is_sound() { return !(failed = __any_sync(ALL_LANES, failed)); }
 
-  DEVICE u8* slot(u32 index) const { return shared_memory + u32(launch.ring_start_bytes) + index * SLOT_BYTES; }
+  DEVICE u32 slot(u32 index) const {
+    return ptx::shared_address(shared_memory) + u32(launch.ring_start_bytes) + index * SLOT_BYTES;
+  }
 };
 
 // A warp's view of a stream: the instructions for this SM, each fetched while the one before it is in use.
@@ -157,12 +193,16 @@ template <class Instruction> struct Reader {
 
 // One split's share of a request's live keys. The load engine and the compute engine both count blocks by it.
 struct KeyShare {
-  int first, end, live_splits;
+  int first, end;
+  u32 blocks, each;  // of all splits, and of one
+
+  DEVICE bool is_whole() const { return blocks <= each; }
+  DEVICE int live_splits() const { return (blocks + each - 1) / each; }
 };
 
 DEVICE KeyShare share_keys(int first, int end, int split, int splits, int block_keys, int split_blocks) {
-  const int blocks = ceil_div(max(end - first, 0), block_keys);
-  const int each = max(split_blocks, ceil_div(blocks, splits));
+  const u32 blocks = u32(max(end - first, 0) + block_keys - 1) / block_keys;
+  const u32 each = max(u32(split_blocks), (blocks + splits - 1) / splits);
   const int start = first + split * each * block_keys;
-  return {start, min(start + each * block_keys, end), max(ceil_div(blocks, each), 1)};
+  return {start, min(start + int(each) * block_keys, end), blocks, each};
 }

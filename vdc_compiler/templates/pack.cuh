@@ -27,7 +27,7 @@ template <int N, class T> DEVICE Pack<T, N> poll(const T* from, bool& early) {
 #pragma unroll
   for (int at = 0; at < N; at += BYTES / sizeof(T)) {
     const uint4 v = ptx::load_relaxed<BYTES>(from + at);
-    const u32 top = most<T>(most<T>(v.x, v.y), most<T>(v.z, v.w));
+    const u32 top = BYTES <= 4 ? v.x : most<T>(most<T>(v.x, v.y), BYTES == 8 ? v.y : most<T>(v.z, v.w));
     early |= written<T>(top) != top;
     memcpy(pack.at + at, &v, BYTES);
   }

@@ -25,6 +25,17 @@ namespace ptx {
 
 DEVICE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
 
+template <class T> DEVICE const T* shared_pointer(u32 address) {
+  return static_cast<const T*>(__cvta_shared_to_generic(address));
+}
+
+// True in one lane, always the same. Unlike after a test of the lane's number, the compiler knows that it is alone.
+DEVICE bool elected() {
+  u32 result;
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }" : "=r"(result));
+  return result;
+}
+
 // One clock for all SMs.
 DEVICE u64 nanoseconds() {
   u64 now;
@@ -77,7 +88,7 @@ struct Barrier {
                  : "memory");
   }
   // Whether the phase of this parity is over. May sleep for a moment, never for long.
-  DEVICE bool passed(u32 parity) {
+  DEVICE bool passed(u32 parity) const {
     u32 result;
     asm volatile("{ .reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
                  : "=r"(result)
@@ -147,10 +158,10 @@ DEVICE u64 evict_first_policy() {
   asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
   return policy;
 }
-DEVICE void bulk_load(void* to, const void* from, u32 bytes, Barrier& landed, u64 policy) {
+DEVICE void bulk_load(u32 to, const void* from, u32 bytes, Barrier& landed, u64 policy) {
   asm volatile(
       "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;" ::
-          "r"(shared_address(to)),
+          "r"(to),
       "l"(from), "r"(bytes), "r"(shared_address(&landed)), "l"(policy)
       : "memory");
 }

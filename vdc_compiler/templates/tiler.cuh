@@ -1,0 +1,65 @@
+// The tiler: one warp that turns the load stream into a list of tiles, well ahead of the engines that move them.
+// Decoding an instruction takes as long as a tile takes to arrive, and the load engine must be much quicker than that.
+#pragma once
+#include "machine.cuh"
+
+template <class Visit> DEVICE void for_weight_tiles(const Decoded<LoadInstruction>& load, Visit visit) {
+  const int share = load.share, depth_bytes = load.depth_bytes, piece_bytes = load.piece_bytes;
+  const int first = load.part() % ceil_div(load.columns, share) * share, end = min(first + share, int(load.columns));
+  const u64 stride_bytes = u64(load.outer_strides[0]) * 16;
+  const u8* weight = load.operand<u8>(0) + u64(load.starts[0]) * 16;
+  for (int pair = first; pair < end; pair += 2 * PIECES)
+    for (int at = 0; at < depth_bytes; at += piece_bytes)
+#pragma unroll 1
+      for (int column = pair; column < min(pair + 2 * PIECES, end); column += PIECES) {
+        const int length = min(piece_bytes, depth_bytes - at), pieces = min(PIECES, end - column);
+        if (!visit(Tile{weight + column * stride_bytes + at, stride_bytes, length, pieces * length})) return;
+      }
+}
+
+template <class Visit> DEVICE void for_key_tiles(const Decoded<LoadInstruction>& load, Visit visit) {
+  const u32 part = load.part(), unit = part / (load.splits * load.row_blocks);
+  const u32 request = unit / load.heads, head = unit % load.heads;
+  const int block_keys = PIECES * load.piece_keys, row_bytes = load.row_bytes,
+            piece_bytes = load.piece_keys * row_bytes;
+  const int* span = load.operand<int>(2) + 3 * request;
+  const KeyShare keys = share_keys(span[0], span[1], part % load.splits, load.splits, block_keys, load.split_blocks);
+  for (int key = keys.first; key < keys.end; key += block_keys)
+#pragma unroll 1
+    for (int source = 0; source < 2; source++) {
+      const u64 place =
+          load.starts[source] + u64(request) * load.outer_strides[source] + u64(head) * load.inner_strides[source];
+      const u8* start = load.operand<u8>(source) + place * 16 + u64(key) * row_bytes;
+      if (!visit(Tile{start, u64(piece_bytes), piece_bytes, min(block_keys, keys.end - key) * row_bytes})) return;
+    }
+}
+
+DEVICE void run_tiler(const Launch& launch) {
+  Engine engine{launch};
+  Cursor next;  // of the elected lane
+  const auto list = [&](Tile tile) {
+    if (!engine.await(control().taken[next.slot], next.parity ^ 1, SLOT_TIMEOUT)) return false;
+    tile.op = engine.op;
+    control().tiles[next.slot] = tile;
+    control().listed[next.slot].arrive();
+    next.advance(LISTED_TILES);
+    return true;
+  };
+
+  auto& load = control().loading;
+  for (Reader<LoadInstruction> reader(launch, launch.load_stream, launch.load_length); reader.read(load);) {
+    engine.op = load.op;
+    if (load.counts[0]) {
+      engine.await_signals(load, lane());
+      __syncwarp();
+      ptx::fence_global_for_bulk();  // what other SMs stored, before our copies of it
+      if (!engine.warp_is_sound()) return;
+    }
+    if (ptx::elected()) {
+      if (load.opcode == LOAD_WEIGHTS) for_weight_tiles(load, list);
+      if (load.opcode == LOAD_KEYS) for_key_tiles(load, list);
+    }
+    if (!engine.warp_is_sound()) return;
+  }
+  if (ptx::elected()) list({});
+}
