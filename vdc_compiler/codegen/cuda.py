@@ -125,7 +125,8 @@ def _multiply(routine: Multiply, shape: str) -> tuple[list[str], list[str]]:
         "batched": routine.partials.size // (machine.COMPUTE_WARPS * rows),
         "accumulate": routine.accumulate,
     }
-    call = f"multiply<{shape}>(engine, {', '.join(map(pointer, (x, routine.sums, routine.partials)))});"
+    arguments = f"ptx::shared_address({pointer(x)}), {pointer(routine.sums)}, {pointer(routine.partials)}"
+    call = f"Multiply<{shape}>{{engine, {arguments}}}.run();"
     return _struct(shape, [f"using Type = {C_TYPES[x.dtype]}", *_integers(sizes)]), [call]
 
 

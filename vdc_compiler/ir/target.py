@@ -6,7 +6,7 @@ from .errors import CompileError
 
 COMPUTE_WARPS = 8
 COMPUTE_THREADS = 32 * COMPUTE_WARPS
-THREADS = COMPUTE_THREADS + 5 * 32  # a warp each to decode, to publish, to prefetch, to load and to list tiles
+THREADS = COMPUTE_THREADS + 4 * 32  # the sequencer, the tiler, and the load and prefetch engines
 
 PIECES = 8
 """A tile is eight pieces, one bulk copy each: the eight rows of one ldmatrix."""
@@ -17,7 +17,7 @@ HELD_TILES = 2
 """The compute engine pops tiles in pairs: sixteen columns of a weight, or a block's keys and values."""
 MAX_SLOTS = 16
 
-CONTROL_BYTES = 3968
+CONTROL_BYTES = 3840
 """Shared memory starts with barriers and decoded instructions. The arena follows, then the ring."""
 
 MAX_PRODUCT_ROWS = 32

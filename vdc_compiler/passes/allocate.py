@@ -9,8 +9,8 @@ from ..ir.routines import tiling
 from ..ir.schedule import MicroOp, Ring
 from ..ir.target import CONTROL_BYTES, HELD_TILES, MAX_SLOTS, PIECE_BYTES, PIECES, SLOT_BYTES, Target
 
-_PREFETCH_TILES = 8
-_PREFETCH_PACE = 0.8  # of a tile's time at the SM's fair share: a little quicker, to make up for hops
+_PREFETCH_TILES = 12
+_PREFETCH_PACE = 0.88  # of a tile's time at the SM's fair share: a little quicker, to make up for hops
 
 
 def allocate_slots(ops: Sequence[MicroOp], target: Target) -> Ring:

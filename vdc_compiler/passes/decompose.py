@@ -7,7 +7,8 @@ from ..ir.scalar import Buffer, Scalar, buffers
 from ..ir.schedule import MicroOp
 from ..ir.stages import Fused, MapStage, Stage, results
 from ..ir.target import Target
-from .cut import cut_attention, cut_map, cut_product
+from .cut import cut_attention, cut_map
+from .cut_product import cut_product
 from .script import Script
 
 Round = tuple[MicroOp, ...]
@@ -25,12 +26,12 @@ def decompose(fused: Fused, target: Target) -> list[Round]:
 
     for index, stage in enumerate(fused.stages):
         if isinstance(stage, MapStage):
-            scripts = [cut_map(stage, awaited(stage.loop.value), target)]
+            phases = [[cut_map(stage.loop, awaited(stage.loop.value), target)]]
         elif isinstance(stage, Attention):
-            scripts = [cut_attention(stage, awaited(stage.query.element), target)]
+            phases = [[cut_attention(stage, awaited(stage.query.element), target)]]
         else:
-            scripts = cut_product(stage, awaited(stage.x.element), target)
-        rounds += _rounds(index, stage, scripts, target.sms)
+            phases = list(cut_product(stage, awaited(stage.x.element), target))
+        rounds += (ops for scripts in phases for ops in _rounds(index, stage, scripts, target.sms))
         producers.update(dict.fromkeys(results(stage), index))
     return rounds
 

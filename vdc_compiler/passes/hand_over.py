@@ -11,7 +11,7 @@ from ..ir.effects import pollable
 from ..ir.scalar import Buffer
 from ..ir.schedule import MicroOp
 
-_MAX_POLLED_BYTES = 64 * 1024
+_MAX_POLLED_BYTES = 512 * 1024
 
 
 def choose_polled(ops: Sequence[MicroOp], external: Collection[Buffer]) -> frozenset[Buffer]:

@@ -18,7 +18,7 @@ _MAX_OPERATIONS = 128  # of one inlined value
 _MAX_READERS = 8  # a value that more nodes read, such as a rotary table, is worth a stage of its own
 _MAX_REDUCTION_RESULTS = 1024  # they stay in the arena
 _MAX_REDUCTION_WORK = 1 << 18  # each SM may have to repeat it all
-_MAX_REPEATED_ELEMENTS = 8192
+_MAX_REPEATED_ELEMENTS = 4096
 
 
 class Inliner:
@@ -70,7 +70,7 @@ class Inliner:
         return View(view.shape, self.expand(view.element))
 
     def operand(self, view: View) -> View:
-        """The input of a product, all of which each SM needs. For a large norm, a hop costs less than the repetition."""
+        """The input of a product, which each SM needs whole. For a large norm, a hop costs less than the repetition."""
         expanded = self.view(view)
         if view.size <= _MAX_REPEATED_ELEMENTS or not any(isinstance(expr, Reduce) for expr in walk(expanded.element)):
             return expanded

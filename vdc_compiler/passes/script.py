@@ -1,5 +1,7 @@
 """The routines that one part of a stage runs, in order, and the arena that they share."""
 
+from __future__ import annotations
+
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import groupby
@@ -13,9 +15,10 @@ from ..ir.index import Index, Var, affine, fixed, flatten, round_up
 from ..ir.program import MAX_OPERANDS
 from ..ir.routines import PART, STEP, Guard, Loop, Loops, Routine, operands_of
 from ..ir.scalar import Buffer, Cast, Local, Read, Reduce, Scalar, buffers, folded, reads
-from ..ir.target import COMPUTE_WARPS
+from ..ir.target import COMPUTE_WARPS, Target
 
 _WARP_REDUCTION = 256  # the fewest elements that are worth a warp of their own
+_SPARE_SHARE = 1 / 9  # of the SM's shared memory
 
 
 @dataclass
@@ -35,6 +38,10 @@ class Script:
     _hoisted: dict[Scalar, Scalar] = field(default_factory=dict)
     _used_bytes: int = 0
 
+    @staticmethod
+    def within(target: Target, parts: int, awaited: Collection[Buffer]) -> Script:
+        return Script(parts, awaited, int(target.smem_bytes * _SPARE_SHARE))
+
     @property
     def steps(self) -> list[tuple[Routine, int]]:
         """Each routine, with its value of `step`."""
@@ -52,9 +59,9 @@ class Script:
     def run(self, routine: Routine, step: int = 0) -> None:
         self._steps.append((routine, step))
 
-    def run_loops(self, loops: Sequence[Loop]) -> None:
+    def run_loops(self, loops: Sequence[Loop], step: int = 0) -> None:
         for routine in self.prepare(loops):
-            self.run(routine)
+            self.run(routine, step)
 
     def prepare(self, loops: Sequence[Loop]) -> list[Loops]:
         """The routines that compute these loops, less what has moved to the script's start."""

@@ -1,4 +1,4 @@
-// The compute engine, and the two warps that serve it: one decodes its instructions, one raises its signals.
+// The compute engine, and the warp that serves it by decoding its instructions and raising its signals.
 #pragma once
 #include "machine.cuh"
 
@@ -75,28 +75,22 @@ DEVICE void run_compute_engine(const Launch& launch) {
   }
 }
 
-// Makes the compute engine's stores known to other SMs. The fence takes a trip to L2, which compute need not wait for.
-DEVICE void run_publisher(const Launch& launch) {
-  if (lane()) return;
-  Engine engine{launch};
-  for (Cursor queue;; queue.advance(QUEUE_SLOTS)) {
-    engine.await(control().finished[queue.slot], queue.parity, QUEUE_TIMEOUT);
-    const auto& instruction = control().queue[queue.slot];
-    if (engine.failed || instruction.opcode == HALT) return;
-    const u32 signal = instruction.signal;
-    control().retired[queue.slot].arrive();
-    if (signal != NO_SIGNAL) ptx::increment_release(signal_word(launch, signal));
-  }
-}
-
-DEVICE void run_decoder(const Launch& launch) {
+// As each instruction finishes, makes its stores known to other SMs and puts a new one in its place. Both take a trip
+// to L2, which the compute engine need not wait for.
+DEVICE void run_sequencer(const Launch& launch) {
   Engine engine{launch};
   Reader<ComputeInstruction> reader(launch, launch.compute_stream, launch.compute_length);
-  bool more = true;
-  for (Cursor queue; more; queue.advance(QUEUE_SLOTS)) {
-    engine.await(control().retired[queue.slot], queue.parity ^ 1, QUEUE_TIMEOUT);
-    if (!engine.warp_is_sound()) return;
-    more = reader.read(control().queue[queue.slot]);
+  bool more = true, lapped = false;
+  for (Cursor queue;; queue.advance(QUEUE_SLOTS), lapped |= queue.parity) {
+    auto& instruction = control().queue[queue.slot];
+    if (lapped) {
+      engine.await(control().finished[queue.slot], queue.parity ^ 1, QUEUE_TIMEOUT);
+      if (!engine.warp_is_sound() || instruction.opcode == HALT) return;
+      if (lane() == 0 && instruction.signal != NO_SIGNAL)
+        ptx::increment_release(signal_word(launch, instruction.signal));
+    }
+    if (!more) continue;
+    more = reader.read(instruction);
     if (lane() == 0) control().decoded[queue.slot].arrive();
   }
 }

@@ -13,7 +13,7 @@ template <int N> DEVICE void init(int own_warp, ptx::Barrier (&barriers)[N], u32
 extern "C" __global__ __launch_bounds__(THREADS, 1) void vdcores(const __grid_constant__ Launch launch) {
   init(1, control().landed, 1), init(2, control().freed, COMPUTE_WARPS);
   init(3, control().listed, 1), init(4, control().taken, launch.prefetch ? 2 : 1);
-  init(5, control().decoded, 1), init(6, control().finished, COMPUTE_WARPS), init(7, control().retired, 1);
+  init(5, control().decoded, 1), init(6, control().finished, COMPUTE_WARPS);
   if (threadIdx.x == 0) {
     control().launch = &launch, control().start_cycles = clock64();
     control().zeros = {}, control().tiles_issued = 0;
@@ -25,6 +25,5 @@ extern "C" __global__ __launch_bounds__(THREADS, 1) void vdcores(const __grid_co
   else if (warp() == LOAD_WARP) run_load_engine(launch);
   else if (warp() == PREFETCH_WARP) run_prefetch_engine(launch);
   else if (warp() == TILER_WARP) run_tiler(launch);
-  else if (warp() == DECODER_WARP) run_decoder(launch);
-  else run_publisher(launch);
+  else run_sequencer(launch);
 }

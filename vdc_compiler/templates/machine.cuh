@@ -5,7 +5,7 @@
 #include "scalar.cuh"
 
 constexpr int QUEUE_SLOTS = 6, LISTED_TILES = 32;
-enum { DECODER_WARP = COMPUTE_WARPS, PUBLISHER_WARP, PREFETCH_WARP, LOAD_WARP, TILER_WARP, WARPS };
+enum { SEQUENCER_WARP = COMPUTE_WARPS, PREFETCH_WARP, LOAD_WARP, TILER_WARP, WARPS };
 static_assert(THREADS == 32 * WARPS);
 
 // An instruction, with its operands turned into addresses.
@@ -29,9 +29,8 @@ struct alignas(16) Tile {
 };
 
 struct Control {
-  ptx::Barrier landed[MAX_SLOTS], freed[MAX_SLOTS];  // the ring of tiles
-  ptx::Barrier decoded[QUEUE_SLOTS], finished[QUEUE_SLOTS],
-      retired[QUEUE_SLOTS];  // the compute engine's queue of instructions
+  ptx::Barrier landed[MAX_SLOTS], freed[MAX_SLOTS];          // the ring of tiles
+  ptx::Barrier decoded[QUEUE_SLOTS], finished[QUEUE_SLOTS];  // the compute engine's queue of instructions
   Decoded<ComputeInstruction> queue[QUEUE_SLOTS];
   ptx::Barrier listed[LISTED_TILES], taken[LISTED_TILES];  // the list of tiles to come
   Tile tiles[LISTED_TILES];

@@ -1,0 +1,173 @@
+"""Cuts a stage of products into parts: by columns, and where the input would outweigh the weights also by depth."""
+
+from bisect import bisect_left
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass, replace
+from math import prod
+
+import torch
+
+from ..ir.expr import Expr, rewrite, substitute, walk
+from ..ir.index import Index, Var, axes, ceil_div, flatten, round_up, unflatten
+from ..ir.routines import PART, STEP, LoadWeights, Loop, Multiply, Panel
+from ..ir.scalar import Buffer, Read, Reduce, Scalar, folded
+from ..ir.stages import Branch, ProductStage
+from ..ir.target import COMPUTE_WARPS, HELD_TILES, MAX_PRODUCT_ROWS, PIECE_BYTES, PIECES, Target
+from ..ir.view import View
+from .cut import cut_map
+from .script import Script, guarded
+
+# What the arena takes, the ring loses. These are shares of the SM's shared memory.
+_X_SHARE = 1 / 7  # a product's input, or a chunk of it
+_X_SHARE_MANY_ROWS = 0.3  # it may grow to this before tiles are made narrower
+_SUMS_SHARE = 1 / 14
+_SUMS, _SUMS_COLUMNS = 2048, 256  # of one part: it may have either many
+_PARTIAL_SUMS, _PARTIAL_COLUMNS = 128, 32  # that each warp may hold before they are added up, which takes a barrier
+
+# Splitting the depth costs a hop. It pays where an SM would spend that long on chunks of the input, and could not make
+# up for it because it has few tiles for each.
+_SPLITS = 4
+_SPLIT_CHUNKS = 4
+_SPLIT_COLUMNS_PER_ROW = 1
+_SUM_WORK = 512  # elements of the splits' sum that are worth an SM
+
+
+@dataclass(frozen=True)
+class _Cut:
+    """What the branches of a stage have in common."""
+
+    x: View
+    splits: int
+    target: Target
+
+    @property
+    def rows(self) -> int:
+        return min(self.x.shape[0], MAX_PRODUCT_ROWS)
+
+    @property
+    def depth(self) -> int:
+        return self.x.shape[1] // self.splits
+
+    @property
+    def chunking(self) -> tuple[int, int]:
+        """How much of a row of `x` the arena holds at once, and how much of that one tile covers, in bytes."""
+        depth_bytes, row_bytes = self.depth * self.x.dtype.itemsize, self.target.smem_bytes // self.rows
+        widest = min(PIECE_BYTES, max(int(row_bytes * _X_SHARE_MANY_ROWS) // 256, 1) * 256)
+        piece = round_up(ceil_div(depth_bytes, ceil_div(depth_bytes, widest)), 64)
+        pieces = ceil_div(depth_bytes, piece)
+        chunks = ceil_div(pieces, max(int(row_bytes * _X_SHARE) // piece, 1))
+        return min(ceil_div(pieces, chunks) * piece, depth_bytes), piece
+
+    @property
+    def chunks(self) -> int:
+        return ceil_div(self.depth * self.x.dtype.itemsize, self.chunking[0])
+
+    def shares(self, branches: Collection[Branch]) -> list[int]:
+        """Each branch's columns for one part, so that any SM has as many weight rows as any other."""
+        passes = self.splits * ceil_div(self.x.shape[0], self.rows)
+
+        def shares(groups: int) -> list[int]:
+            return [PIECES * max(groups // len(branch.weights), 1) for branch in branches]
+
+        def parts(groups: int) -> int:
+            return passes * sum(map(ceil_div, (branch.columns for branch in branches), shares(groups)))
+
+        room = int(self.target.smem_bytes * _SUMS_SHARE) // (4 * self.rows)
+        most = max(min(max(_SUMS // self.rows, _SUMS_COLUMNS), room) // PIECES, 2)
+        places = round_up(parts(most), self.target.sms)
+        return shares(1 + bisect_left(range(1, most), True, key=lambda groups: parts(groups) <= places))
+
+
+def cut_product(stage: ProductStage, awaited: Collection[Buffer], target: Target) -> Iterator[list[Script]]:
+    """The branches run side by side. If the depth is split, a second list of scripts adds up the splits."""
+    cut = _Cut(stage.x, _splits(stage, target), target)
+    branches = [_storing_sums(branch, cut) for branch in stage.branches] if cut.splits > 1 else stage.branches
+    yield [
+        _cut_branch(cut, branch, share, split, awaited)
+        for split in range(cut.splits)
+        for branch, share in zip(branches, cut.shares(branches), strict=True)
+    ]
+    if cut.splits > 1:
+        sums = [_summing_splits(store, branch, cut) for branch in stage.branches for store in branch.stores]
+        yield [cut_map(loop, (), target, _SUM_WORK) for loop in sums]
+
+
+def _splits(stage: ProductStage, target: Target) -> int:
+    whole = _Cut(stage.x, 1, target)
+    columns = sum(branch.columns * len(branch.weights) for branch in stage.branches) / target.sms
+    pays = whole.chunks >= _SPLIT_CHUNKS and columns <= _SPLIT_COLUMNS_PER_ROW * whole.rows
+    return _SPLITS if pays and whole.depth % (8 * _SPLITS) == 0 else 1
+
+
+def _split_sums(sums: Buffer, splits: int) -> Buffer:
+    return Buffer(f"{sums}_splits", sums.dtype, splits * sums.size)
+
+
+def _step(cut: _Cut) -> tuple[Index, ...]:
+    """The split and its chunk. They are one variable, so that all splits share their code."""
+    return unflatten(Var(STEP, cut.splits * cut.chunks) + 0, (cut.splits, cut.chunks))
+
+
+def _storing_sums(branch: Branch, cut: _Cut) -> Branch:
+    shape = cut.x.shape[0], branch.columns
+    at = flatten(axes(shape), shape)
+    stores = [
+        Loop(_split_sums(sums, cut.splits), axes(shape), _step(cut)[0] * sums.size + at, Read(sums, at))
+        for sums, _ in branch.weights
+    ]
+    return replace(branch, stores=tuple(stores))
+
+
+def _summing_splits(store: Loop, branch: Branch, cut: _Cut) -> Loop:
+    def total(sums: Buffer, offset: Index) -> Scalar:
+        splits = _split_sums(sums, cut.splits)
+        return folded("add", [Read(splits, offset + split * sums.size) for split in range(cut.splits)])
+
+    return replace(store, value=_with_sums(store.value, branch, total))
+
+
+def _with_sums(value: Scalar, branch: Branch, found: Callable[[Buffer, Index], Scalar]) -> Scalar:
+    def rule(expr: Expr) -> Scalar | None:
+        is_sum = isinstance(expr, Read) and any(expr.source == sums for sums, _ in branch.weights)
+        return found(expr.source, expr.offset) if is_sum else None  # type: ignore[attr-defined]
+
+    return rewrite(value, rule)
+
+
+def _cut_branch(cut: _Cut, branch: Branch, share: int, split: int, awaited: Collection[Buffer]) -> Script:
+    x, rows, (chunk_bytes, piece_bytes) = cut.x, cut.rows, cut.chunking
+    grid = ceil_div(x.shape[0], rows), ceil_div(branch.columns, share)
+    script = Script.within(cut.target, prod(grid), awaited)
+    row_block, column_block = unflatten(Var(PART, script.parts) + 0, grid)
+    itemsize = x.dtype.itemsize
+    chunk, pitch = chunk_bytes // itemsize, (round_up(chunk_bytes, 128) + 16) // itemsize  # no bank conflicts
+    (m, k), n, (own_split, own_chunk) = axes((rows, chunk)), axes((rows, share))[1], _step(cut)
+    row, position, column = row_block * rows + m, own_chunk * chunk + k, column_block * share + n
+
+    staged = script.local(x.dtype, rows * pitch)
+    sums = {name: script.local(torch.float32, rows * share) for name, _ in branch.weights}
+    batched = round_up(min(share, _PARTIAL_COLUMNS, _PARTIAL_SUMS // rows), HELD_TILES * PIECES)
+    partials = script.local(torch.float32, COMPUTE_WARPS * rows * batched)
+    value = x.at(row, own_split * cut.depth + position)
+    prologue = script.prepare(
+        [Loop(staged, (m, k), m * pitch + k, value, guarded((row, x.shape[0]), (position, cut.depth)))]
+    )
+    per_chunk = any(isinstance(expr, Reduce) and STEP in {var.name for var in expr.free} for expr in walk(value))
+    for at in range(cut.chunks):
+        step, length = split * cut.chunks + at, min(chunk, cut.depth - at * chunk)
+        panel = Panel(branch.columns, share, length * itemsize, piece_bytes)
+        for routine in prologue if at == 0 or per_chunk else prologue[-1:]:
+            script.run(routine, step)
+        for name, weight in branch.weights:
+            offset = weight.offset + split * cut.depth + at * chunk
+            script.run(LoadWeights(panel, replace(weight, shape=(branch.columns, length), offset=offset)))
+            script.run(Multiply(panel, rows, staged, sums[name], partials, accumulate=at > 0), step)
+
+    def own_share(store: Loop) -> Loop:
+        point = dict(zip(store.axes, (row, column), strict=True))
+        value = _with_sums(substitute(store.value, point), branch, lambda name, _: Read(sums[name], m * share + n))
+        guards = guarded((row, x.shape[0]), (column, branch.columns))
+        return Loop(store.target, (m, n), substitute(store.offset, point), value, guards)
+
+    script.run_loops([own_share(store) for store in branch.stores], step)
+    return script
