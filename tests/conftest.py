@@ -13,8 +13,7 @@ from vdc_compiler.runtime.launcher import Launcher, Variant
 def pytest_generate_tests(metafunc):
     if "device" in metafunc.fixturenames:
         emulated = ["emulated"] * bool(metafunc.definition.get_closest_marker("emulated"))
-        gpu = [pytest.param("cuda", marks=pytest.mark.gpu)] * (not metafunc.definition.get_closest_marker("cpu_only"))
-        metafunc.parametrize("device", ["cpu", *emulated, *gpu], indirect=True)
+        metafunc.parametrize("device", ["cpu", *emulated, pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True)
 
 
 @pytest.fixture

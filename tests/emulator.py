@@ -33,7 +33,7 @@ def library(cuda):
 
 
 def run(variant, tensors):
-    marks = trace.new_recording(variant.plan.schedule, "cpu")
+    marks = trace.new_recording(variant.plan, "cpu")
     plan = replace(variant.plan, traced=True) if marks else variant.plan
     program, mailbox = plan.program, np.zeros(len(MAILBOX_FIELDS), np.int64)
     scratch = torch.full((program.scratch_bytes,), 0xFE, dtype=torch.uint8)

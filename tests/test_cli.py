@@ -7,7 +7,9 @@ from support import QWEN3, compiled, explain_step
 from torch import nn
 
 from vdc_compiler.cli import bench
+from vdc_compiler.cli.case import Case
 from vdc_compiler.cli.main import main
+from vdc_compiler.cli.results import Row
 from vdc_compiler.cli.trace import breakdown, events
 from vdc_compiler.runtime.launcher import Variant
 from vdc_compiler.runtime.nvrtc import compile_cuda
@@ -54,18 +56,37 @@ def test_a_bad_folder_gets_one_line(tmp_path, capsys, content, cause):
 
 @pytest.mark.gpu
 def test_bench(folder, capsys):
-    assert main(["bench", folder, "--no-inductor"]) == 0
+    assert main(["bench", folder, "--no-inductor", "--ablate"]) == 0
     heading, row = capsys.readouterr().out.splitlines()[-2:]
-    assert "of floor" in heading and row.endswith("pass")
+    assert "of floor" in heading and "no run-ahead" in heading and row.endswith("pass")
 
 
 def test_bench_prints_raw_figures_and_fails_with_the_gate(monkeypatch, capsys):
-    row = bench.Row("made-up", 2, 1.0, 1.2345678, 1.5, None, 9.0, accurate=False)
-    monkeypatch.setattr(bench, "measure", lambda *_, **__: [row])
+    def measure(cases, **_):
+        return [Row(case, 1.0, 1.2345678, 1.5, None, 9.0, False, 80, 3, 5, 20, None, {"cap": 1.3}) for case in cases]
+
+    monkeypatch.setattr(bench, "measure", measure)
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "none")
-    assert main(["bench", "--json"]) == 1
+    command = ["bench", "made-up", "--batch", "2,3", "--prompt", "1024,7/99"]
+    assert main([*command, "--json"]) == 1
     figures = json.loads(capsys.readouterr().out)
-    assert (figures["version"], figures["gpu"], [bench.Row(**own) for own in figures["rows"]]) == (1, "none", [row])
+    assert (figures["version"], figures["gpu"], figures["rows"][0]["device_ms"]) == (1, "none", 1.2345678)
+    cases = [(row["batch"], row["prompt"], row["capacity"]) for row in figures["rows"]]
+    assert cases == [(2, 1024, 2048), (2, 7, 99), (3, 1024, 2048), (3, 7, 99)]
+    assert main(command) == 1
+    assert capsys.readouterr().out.split()[-7:] == ["1.000", "1.235", "81.0%", "1.300", "1.500", "9.00x", "FAIL"]
+
+
+@pytest.mark.parametrize("flag", [["--batch", "1,,2"], ["--batch", "0"], ["--prompt", "128/130"], ["--prompt", "x/y"]])
+def test_bench_refuses_bad_sizes(flag, capsys):
+    with pytest.raises(SystemExit):
+        main(["bench", *flag])
+    assert f"argument {flag[0]}" in capsys.readouterr().err
+
+
+def test_bench_runs_together_what_fits_in_memory():
+    large, small = ([Case(name, batch) for batch in (1, 2)] for name in ("llama-3.1-8b", "qwen3-0.6b"))
+    assert list(bench.waves(large + small, 45e9)) == [[large[0], *small], [large[1]]]
 
 
 def test_a_trace_has_every_op_in_order(monkeypatch):

@@ -27,16 +27,17 @@ def one_kernel_compiles(monkeypatch, simulated_kernels_compile):
     monkeypatch.setattr(Variant, "simulate", first)
 
 
-def assert_decodes(model, start, precise=torch.float64):
+def assert_decodes(model, start, device, precise=torch.float64):
     """`start(model)` gives a function that calls the model, or its stand-in, on the next tokens of one generation."""
-    prompt, *news = torch.randint(1, VOCABULARY, (2, PROMPT + STEPS)).split([PROMPT, *[1] * STEPS], dim=1)
+    ids, model = torch.randint(1, VOCABULARY, (2, PROMPT + STEPS)).to(device), model.to(device)
+    prompt, *news = ids.split([PROMPT, *[1] * STEPS], dim=1)
 
     def logits(forward):
         call = start(model)
         call(model, prompt)
         return torch.stack([call(forward, new.clone(memory_format=torch.contiguous_format)) for new in news])
 
-    ours, eager = logits(compiled(model, sms=3)), logits(model)
+    ours, eager = logits(compiled(model, sms=3 if device == "cpu" else None)), logits(model)
     verdict = judge(ours, eager, logits(model.to(precise)))
     assert verdict.passed, verdict
 
@@ -77,17 +78,17 @@ def with_static_cache(model):
 
 
 @pytest.mark.parametrize("name", FAMILIES)
-def test_causal_models(launches, name):
+def test_causal_models(device, launches, name):
     precise = torch.float32 if name == "mixtral" else torch.float64  # `_grouped_mm` takes no float64
-    assert_decodes(causal_model(*FAMILIES[name]), with_static_cache, precise)
+    assert_decodes(causal_model(*FAMILIES[name]), with_static_cache, device, precise)
     assert len(launches) == STEPS
 
 
-def test_graph_breaks(launches):
+def test_graph_breaks(device, launches):
     """Dynamic RoPE branches on the position, and changes its angles during these steps."""
     rope = {"rope_type": "dynamic", "factor": 8.0, "rope_theta": 100.0}
     settings = GROUPED | {"rope_parameters": rope, "max_position_embeddings": PROMPT + 1}
-    assert_decodes(causal_model("llama", settings), with_static_cache)
+    assert_decodes(causal_model("llama", settings), with_static_cache, device)
     assert len(launches) > STEPS
 
 
@@ -105,7 +106,7 @@ ENCODER_DECODERS = {
 
 
 @pytest.mark.parametrize("family", ENCODER_DECODERS)
-def test_decoders_that_attend_to_an_encoder(launches, family):
+def test_decoders_that_attend_to_an_encoder(device, launches, family):
     def start(model):
         own, cross = (
             transformers.StaticCache(config=model.config, max_cache_len=n) for n in (CAPACITY, encoded.shape[1])
@@ -116,12 +117,12 @@ def test_decoders_that_attend_to_an_encoder(launches, family):
         }
         return lambda forward, ids: forward(decoder_input_ids=ids, **inputs).logits
 
-    encoded = torch.randn(2, 20, 64).bfloat16()
+    encoded = torch.randn(2, 20, 64).to(device, torch.bfloat16)
     config = transformers.AutoConfig.for_model(
         family, vocab_size=VOCABULARY, pad_token_id=0, **ENCODER_DECODERS[family]
     )
     kind = transformers.AutoModelForSpeechSeq2Seq if family == "whisper" else transformers.AutoModelForSeq2SeqLM
-    assert_decodes(randomised(kind.from_config(config, dtype=torch.bfloat16).eval()), start)
+    assert_decodes(randomised(kind.from_config(config, dtype=torch.bfloat16).eval()), start, device)
     assert len(launches) == STEPS
 
 
@@ -159,11 +160,11 @@ class PlainDecoder(nn.Module):
         return self.head(self.norms[2](x + self.down(F.silu(gate) * up)))
 
 
-def test_a_decoder_in_plain_pytorch(launches):
+def test_a_decoder_in_plain_pytorch(device, launches):
     def start(model):
         model.keys.zero_(), model.values.zero_()
-        positions = iter(torch.arange(PROMPT + STEPS).split([PROMPT, *[1] * STEPS]))
+        positions = iter(torch.arange(PROMPT + STEPS, device=device).split([PROMPT, *[1] * STEPS]))
         return lambda forward, ids: forward(ids, next(positions).clone())
 
-    assert_decodes(PlainDecoder().bfloat16(), start)
+    assert_decodes(PlainDecoder().bfloat16(), start, device)
     assert len(launches) == STEPS

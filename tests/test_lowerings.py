@@ -12,8 +12,6 @@ from torch.nn import functional as F
 
 from vdc_compiler import CompileError, LaunchError, explain
 
-pytestmark = pytest.mark.cpu_only
-
 NAN, INF = float("nan"), float("inf")
 EXTREMES = [0.0, -0.0, 1, -1, 0.1, -0.5, 2.5, -3, 7, 1e-9, 1e9, -100, NAN, INF, -INF]
 

@@ -77,11 +77,11 @@ def test_a_bad_index_is_reported_and_nothing_is_written(device):
 
 @pytest.mark.emulated
 @pytest.mark.parametrize(("polled_bytes", "awaited"), [(0, "signal"), (1 << 16, "another SM's data")])
-def test_a_lost_store_is_a_report_and_not_a_hang(device, monkeypatch, polled_bytes, awaited):
+def test_a_lost_store_is_a_report_and_not_a_hang(device, monkeypatch, tmp_path, polled_bytes, awaited):
     plan = passes.plan
 
-    def lose_store(graph, target):
-        fused, schedule = plan(graph, target)
+    def lose_store(*arguments):
+        fused, schedule = plan(*arguments)
         lost = next(op for op in schedule.ops if op.kind == "store")
         ops = tuple(replace(op, sms=op.sms[1:], parts=op.parts[1:]) if op is lost else op for op in schedule.ops)
         return fused, replace(schedule, ops=ops)
@@ -89,6 +89,7 @@ def test_a_lost_store_is_a_report_and_not_a_hang(device, monkeypatch, polled_byt
     model = nn.Sequential(*(nn.Linear(2048, 2048) for _ in range(4))).to(device)  # more weights than the rings hold
     x = torch.randn(1, 2048, device=device)
     with monkeypatch.context() as patch:
+        patch.setenv("VDC_CACHE_DIR", str(tmp_path))  # nothing else may find this plan
         patch.setattr(passes, "plan", lose_store)
         patch.setattr(passes.hand_over, "_MAX_POLLED_BYTES", polled_bytes)
         patch.setattr(launcher, "_MIN_DEADLINE_US", 2e5)

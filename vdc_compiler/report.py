@@ -14,7 +14,7 @@ from .frontend.capture import AtenGraph, capture
 from .frontend.partition import Fallback
 from .ir import printer
 from .ir.effects import hand_overs
-from .passes.cost import loaded_bytes
+from .passes.cost import loaded_bytes, predict
 from .runtime.executable import Executable
 from .runtime.launcher import Launcher
 from .runtime.options import Options
@@ -41,7 +41,8 @@ class Report:
             "hops": sum(plan.prediction.hops for plan in self._plans),
             "micro_ops": {kind: kinds[kind] for kind in ("load", "compute", "store")},
             "bytes_loaded": sum(map(loaded_bytes, ops)),
-            "predicted_us": round(sum(plan.prediction.time_us for plan in self._plans), 1),
+            "predicted_us": round(sum(predict(plan.schedule, full=False).time_us for plan in self._plans), 1),
+            "predicted_full_us": round(sum(plan.prediction.time_us for plan in self._plans), 1),
             "schedules": [_schedule(plan) for plan in self._plans],
         }
 
@@ -53,7 +54,7 @@ class Report:
             "hops": facts["hops"],
             "micro-ops": ", ".join(f"{count} {kind}" for kind, count in facts["micro_ops"].items()),
             "loaded": f"{facts['bytes_loaded'] / 1e6:,.2f} MB, if every key is live",
-            "predicted": f"{facts['predicted_us']:,} us, by the cost model",
+            "predicted": f"{facts['predicted_us']:,} us, or {facts['predicted_full_us']:,} if every key is live",
         }
         if self._plans:
             target = self._plans[0].schedule.target
@@ -145,4 +146,6 @@ def explain(fn: Callable[..., Any], /, *args: Any, options: Mapping[str, Any] | 
         trace()
     finally:
         _findings.reset(token)
+    for plan in findings.plans:
+        _ = plan.schedule  # a budget that cannot be met is this call's error
     return Report(findings.plans, findings.fallbacks)

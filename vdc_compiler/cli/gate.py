@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .models import static_cache
+from .models import prefill, static_cache
 
 _RMSE_FACTOR, _WORST_FACTOR = 1.5, 3.0
 _FLOOR = 2 * torch.finfo(torch.float32).eps  # for where eager is exact
@@ -42,6 +42,10 @@ def judge(ours: Tensor, eager: Tensor, reference: Tensor) -> Verdict:
     return Verdict(rms(own), rms(eagers), float(own.max()), float(eagers.max()))
 
 
+def precise_type(model: Any) -> torch.dtype:
+    return torch.float64 if model.num_parameters() < _FLOAT64_PARAMETERS else torch.float32
+
+
 @dataclass(frozen=True)
 class Decoding:
     """Forced steps after a prompt. The first request has no padding; each next one has `padding` tokens more."""
@@ -60,7 +64,7 @@ class Decoding:
         mask = torch.arange(self.capacity) >= self.padding * torch.arange(self.batch)[:, None]
         ids, mask, cache = ids.to(model.device), mask.to(model.device), static_cache(model, self.batch, self.capacity)
         inputs = {"past_key_values": cache} | ({"attention_mask": mask} if self.padding else {})
-        model(ids[:, : self.prompt], **inputs, logits_to_keep=1)
+        prefill(model, ids[:, : self.prompt], **inputs)
         news = ids[:, self.prompt :].split(self.tokens, dim=1)
         logits = [step(new.clone(memory_format=torch.contiguous_format), **inputs).logits for new in news]
         rows = [rows[:, :, self.prompt : length] for layer in cache.layers for rows in (layer.keys, layer.values)]
@@ -72,6 +76,6 @@ class Decoding:
         The model becomes the reference, in place, because a large one leaves no room for a copy.
         """
         ours, eager = self.run(model, step), self.run(model, model)
-        precise = model.to(torch.float64 if model.num_parameters() < _FLOAT64_PARAMETERS else torch.float32)
+        precise = model.to(precise_type(model))
         reference = self.run(precise, precise)
         return {name: judge(ours[name], eager[name], reference[name]) for name in ours}

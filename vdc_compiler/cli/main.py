@@ -4,14 +4,21 @@ import argparse
 import os
 import sys
 from collections.abc import Callable, Sequence
+from itertools import product
 from pathlib import Path
+from typing import TypeVar
 
 from ..ir.errors import CompileError, LaunchError
+from ..ir.index import round_up
 from ..ir.target import TARGETS
-from . import bench
+from . import bench, results
+from .case import Case
 from .dump import dump
+from .gate import Decoding
 from .models import SHAPES, UsageError
 from .trace import trace
+
+T = TypeVar("T")
 
 _MODEL = f"a shape ({', '.join(SHAPES)}), a name on the Hugging Face Hub, or a local folder"
 
@@ -25,13 +32,27 @@ def _at_least(least: int) -> Callable[[str], int]:
     return integer
 
 
+def _several(one: Callable[[str], T]) -> Callable[[str], list[T]]:
+    def comma_separated(text: str) -> list[T]:
+        return list(map(one, text.split(",")))
+
+    return comma_separated
+
+
+def _prompt(text: str) -> tuple[int, int]:
+    """The live tokens and the cache's capacity, which must also hold the steps that are timed and judged."""
+    live, _, given = text.partition("/")
+    least = _at_least(1)(live) + Decoding.steps
+    return int(live), _at_least(least)(given) if given else round_up(least, Case.capacity)
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("vdc", description="Inspect and time the vdcores backend of torch.compile.")
     commands = parser.add_subparsers(dest="command", required=True)
     dumping = commands.add_parser("dump", help="print the schedule of one decode step; needs no GPU and no weights")
     timing = commands.add_parser("bench", help="time one decode step against tuned Inductor and the memory's floor")
     tracing = commands.add_parser("trace", help="record every engine's timeline for one decode step on the GPU")
-    for command in (dumping, timing, tracing):
+    for command in (dumping, tracing):
         command.add_argument("--batch", type=_at_least(1), default=1, help="requests in the step (default: 1)")
 
     dumping.add_argument("model", metavar="MODEL", help=_MODEL)
@@ -42,6 +63,14 @@ def _parser() -> argparse.ArgumentParser:
     dumping.add_argument("--format", choices=("text", "json", "cuda"), default="text")
 
     timing.add_argument("models", metavar="MODEL", nargs="*", default=["llama-3.2-1b", "llama-3.1-8b"], help=_MODEL)
+    timing.add_argument("--batch", type=_several(_at_least(1)), default="1", help="such as 1,8 (default: 1)")
+    timing.add_argument(
+        "--prompt",
+        type=_several(_prompt),
+        default=str(Case.prompt),
+        help="live tokens, each perhaps with the cache's capacity, such as 4096,128/32768 (default: 128/1024)",
+    )
+    timing.add_argument("--ablate", action="store_true", help="also turn off run-ahead, the cap, prefetch and fusion")
     timing.add_argument("--no-inductor", action="store_true", help="skip the baseline, which compiles for minutes")
     timing.add_argument("--json", action="store_true", help="print the raw figures, and not a table")
 
@@ -58,10 +87,11 @@ def main(argv: Sequence[str] | None = None) -> int:
             print(dump(args.model, args.batch, args.context, options, args.format, args.sm), flush=True)
             return 0
         if args.command == "trace":
-            print(trace(args.model, args.batch, args.output), flush=True)
+            print(trace(Case(args.model, args.batch), args.output), flush=True)
             return 0
-        rows = bench.measure(args.models, args.batch, inductor=not args.no_inductor)
-        print(bench.as_json(rows) if args.json else bench.table(rows), flush=True)
+        cases = [Case(name, batch, *prompt) for name, batch, prompt in product(args.models, args.batch, args.prompt)]
+        rows = bench.measure(cases, inductor=not args.no_inductor, ablate=args.ablate)
+        print(results.as_json(rows) if args.json else results.as_tables(rows), flush=True)
         return 0 if all(row.accurate for row in rows) else 1
     except (UsageError, CompileError, LaunchError) as error:
         print(f"vdc: {error}", file=sys.stderr)

@@ -8,6 +8,8 @@ from typing import Any
 
 import torch
 
+_PREFILL_TOKENS = 4096
+
 
 class UsageError(Exception):
     """A mistake on the command line, reported in one line."""
@@ -97,6 +99,12 @@ def randomised(model: Any, seed: int = 0) -> Any:
             gain = 0.5 if "o_proj" in name or "down_proj" in name else sharp  # a deep stack must not turn chaotic
             weight.normal_(0, 1 if "embed" in name else gain * weight.shape[-1] ** -0.5, generator=generator)
     return model
+
+
+def prefill(model: Any, ids: torch.Tensor, **inputs: Any) -> None:
+    """In pieces, because a long prompt's mask and activations would not fit."""
+    for piece in ids.split(_PREFILL_TOKENS, dim=1):
+        model(piece, **inputs, logits_to_keep=1)
 
 
 def static_cache(model: Any, batch: int, capacity: int) -> Any:

@@ -14,22 +14,22 @@ from ..ir.effects import hand_overs
 from ..ir.program import Mark
 from ..ir.schedule import ENGINES, MicroOp
 from ..runtime.trace import Recording, recording
-from .bench import StandardCase, require_gpu
+from .case import Case, Decoder, require_gpu
 from .models import UsageError, find_config
 
 _SHOWN_HOPS = 8
 
 
-def trace(model: str, batch: int, output: Path) -> str:
-    config = find_config(model)
+def trace(case: Case, output: Path) -> str:
+    find_config(case.model)
     require_gpu()
     try:
         output.touch()  # before the minute that compiling takes
     except OSError as error:
         raise UsageError(f"cannot write the trace: {error}") from None
     with torch.no_grad(), recording() as recordings:
-        case = StandardCase(config, batch)
-        case.step(torch.compile(case.model, backend="vdcores", dynamic=False, options={"fallback": "error"}))
+        decoder = Decoder(case)
+        decoder.step(torch.compile(decoder.model, backend="vdcores", dynamic=False, options={"fallback": "error"}))
     output.write_text(json.dumps({"traceEvents": list(events(recordings[-1]))}), encoding="utf-8")
     return f"{breakdown(recordings[-1])}\n\nOpen {output} at https://ui.perfetto.dev."
 
@@ -38,7 +38,7 @@ def _microseconds(recorded: Recording) -> Iterator[tuple[MicroOp, np.ndarray]]:
     """Each op's marks, `[mark, its SM]`, counted from the launch's first."""
     marks = recorded.marks.cpu().numpy().copy()
     moments = marks[..., : Mark.STARVED]
-    moments -= moments[moments > 0].min()
+    moments -= moments[moments > 0].min()  # a load with no tiles leaves no marks, and is now before the start
     for op, own in zip(recorded.schedule.ops, marks, strict=True):
         yield op, own[op.sms.start : op.sms.stop].T / 1000
 
@@ -52,8 +52,10 @@ def events(recorded: Recording) -> Iterator[dict[str, Any]]:
     for index, (op, marks) in enumerate(_microseconds(recorded)):
         name, about = printer.summary(op), {"micro-op": index, "stage": op.stage, "from": str(op.origin)}
         for sm, (begun, signalled, ended, _) in zip(op.sms, marks.T.tolist(), strict=True):
+            if begun < 0:
+                continue
             where = {"ph": "X", "pid": sm + 1, "tid": _thread(sm, ENGINES.index(op.engine))}
-            if op.waits:
+            if op.waits and op.engine == "compute":
                 yield where | {"name": "wait", "ts": begun, "dur": round(signalled - begun, 3)}
             yield where | {"name": name, "ts": signalled, "dur": round(ended - signalled, 3), "args": about}
 

@@ -75,7 +75,7 @@ def _struct(name: str, members: Iterable[str]) -> list[str]:
 def _layout(program: Program, traced: bool) -> Iterator[str]:
     yield "// Generated from the tables in `vdc_compiler.ir`."
     yield '#include "ptx.cuh"'
-    yield f"constexpr bool TRACED = {str(traced).lower()};"
+    yield f"constexpr bool TRACED = {traced:d}, RUN_AHEAD = {program.ring.run_ahead:d};"
     for module, names in _CONSTANTS.items():
         for name in names.split():
             value = getattr(module, name)

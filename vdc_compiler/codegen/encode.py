@@ -79,10 +79,11 @@ def _runs(ops: Sequence[MicroOp]) -> list[dict[int, ComputeRoutine]]:
 
 
 class _Memory:
-    """Inputs and outputs are pointers. Everything else gets a place of its own in scratch memory."""
+    """Inputs and outputs are pointers. Everything else gets a place in scratch memory."""
 
     def __init__(self, schedule: Schedule) -> None:
         self._operands = {buffer: number for number, buffer in enumerate((*schedule.inputs, *schedule.outputs))}
+        self._homes = schedule.homes
         self.pointers = len(self._operands)
         if self.pointers > MAX_POINTERS:
             raise CompileError(
@@ -98,6 +99,7 @@ class _Memory:
         self.reset_bytes = self.scratch_bytes
 
     def operand(self, buffer: Buffer) -> int:
+        buffer = self._homes.get(buffer, buffer)
         if buffer not in self._operands:
             if self.scratch_bytes // 16 >= SCRATCH_BIT:
                 raise CompileError("This graph's intermediate values take more than 32 GB. Compile it in parts.")

@@ -14,6 +14,10 @@ class Clocks:
     def _of(self, op: MicroOp) -> np.ndarray:
         return self._known[op.engine][op.sms.start : op.sms.stop]
 
+    def known_to(self, op: MicroOp) -> np.ndarray:
+        """For each SM, the last of its compute ops that every SM of `op` knows to be over."""
+        return self._of(op).min(axis=0)
+
     def follows(self, op: MicroOp, index: int, earlier: MicroOp) -> bool:
         """Whether every SM of `op` knows that op number `index`, `earlier`, is over on all of its SMs."""
         return bool(self._of(op)[:, earlier.sms.start : earlier.sms.stop].min() >= index)

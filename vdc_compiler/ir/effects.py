@@ -26,8 +26,9 @@ class Region:
     columns: range = range(1)
 
     def overlaps(self, other: Region) -> bool:
+        """For two regions in the same memory. Two buffers that take turns in it overlap everywhere."""
         same_columns = self.pitch != other.pitch or intersect(self.columns, other.columns)
-        return self.buffer == other.buffer and intersect(self.hull, other.hull) and same_columns
+        return self.buffer != other.buffer or (intersect(self.hull, other.hull) and same_columns)
 
 
 @dataclass(frozen=True)
@@ -137,7 +138,9 @@ class Conflict:
     polls: bool  # the later op sees to that itself, by waiting for the data
 
 
-def conflicts(ops: Sequence[MicroOp], polled: Collection[Buffer]) -> list[list[Conflict]]:
+def conflicts(
+    ops: Sequence[MicroOp], polled: Collection[Buffer], homes: Mapping[Buffer, Buffer]
+) -> list[list[Conflict]]:
     """For each op, the earlier ops that touch the same memory where either writes, latest first.
 
     A load is known to be over only when its tiles are used, so its consumer stands in for it.
@@ -146,16 +149,16 @@ def conflicts(ops: Sequence[MicroOp], polled: Collection[Buffer]) -> list[list[C
     history: dict[Buffer, list[tuple[int, Access]]] = defaultdict(list)
     result = []
     for index, op in enumerate(ops):
-        own = accesses(op)
+        own = [(access, history[homes.get(access.region.buffer, access.region.buffer)]) for access in accesses(op)]
         found = dict.fromkeys(
             Conflict(earlier, access.region.buffer, polls=not access.writes and access.region.buffer in polled)
-            for access in own
-            for earlier, other in history[access.region.buffer]
+            for access, before in own
+            for earlier, other in before
             if (access.writes or other.writes) and access.region.overlaps(other.region)
         )
         result.append(sorted(found, key=lambda conflict: -conflict.earlier))
-        for access in own:
-            history[access.region.buffer].append((consumer.get(index, index), access))
+        for access, before in own:
+            before.append((consumer.get(index, index), access))
     return result
 
 
@@ -165,5 +168,5 @@ def hand_overs(schedule: Schedule) -> list[dict[int, Wait | None]]:
     return [
         {conflict.earlier: None for conflict in own if conflict.polls}
         | {raisers[wait.signal]: wait for wait in op.waits}
-        for op, own in zip(schedule.ops, conflicts(schedule.ops, schedule.polled), strict=True)
+        for op, own in zip(schedule.ops, conflicts(schedule.ops, schedule.polled, {}), strict=True)
     ]

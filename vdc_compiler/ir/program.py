@@ -66,6 +66,16 @@ class Fault:
     op: int
     detail: int  # the bad index, or the signal
 
+    def describe(self, origin: str) -> str:
+        what = {
+            Cause.BAD_INDEX: f"met the index {self.detail}, which is out of range",
+            Cause.SIGNAL_TIMEOUT: f"gave up waiting for signal {self.detail}",
+            Cause.DATA_TIMEOUT: "gave up waiting for another SM's data",
+            Cause.SLOT_TIMEOUT: "gave up waiting for a slot of the ring",
+            Cause.QUEUE_TIMEOUT: "gave up waiting for its next instruction",
+        }[self.cause]
+        return f"The {self.engine} engine of SM {self.sm} {what}, in micro-op {self.op}, of the stage for {origin}."
+
 
 @dataclass(frozen=True)
 class Format:

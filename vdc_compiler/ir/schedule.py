@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
 
@@ -55,6 +56,7 @@ class Ring:
     in_flight: int  # tiles requested and not yet landed, at most
     prefetch: int  # tiles pulled into L2 ahead of the load engine, at most
     pace_cycles: int  # between two prefetches
+    run_ahead: bool  # whether an op's tiles may be requested before the op has begun
 
     @property
     def arena_bytes(self) -> int:
@@ -73,6 +75,7 @@ class Schedule:
     ops: tuple[MicroOp, ...]
     ring: Ring
     polled: frozenset[Buffer]  # all ones until written, so that a reader can wait for the data and needs no signal
+    homes: Mapping[Buffer, Buffer]  # for each buffer that takes over the memory of others, the first of those
 
     @property
     def sms(self) -> int:

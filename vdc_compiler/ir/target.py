@@ -32,6 +32,7 @@ class Target:
     arch: int  # 90 for sm_90
     sms: int
     smem_bytes: int
+    l2_bytes: int
     clock_mhz: int
     memory_bytes_per_us: float
     memory_latency_us: float = 2.0  # of a bulk copy while the memory is saturated
@@ -52,10 +53,10 @@ class Target:
 TARGETS = {
     target.name: target
     for target in (
-        Target("h100", 90, 132, 227 * 1024, 1980, 3.1e6),
-        Target("h200", 90, 132, 227 * 1024, 1980, 4.4e6),
-        Target("gh200", 90, 132, 227 * 1024, 1980, 3.7e6),
-        Target("rtx6000pro", 120, 188, 99 * 1024, 2600, 1.65e6),
+        Target("h100", 90, 132, 227 * 1024, 50 << 20, 1980, 3.1e6),
+        Target("h200", 90, 132, 227 * 1024, 60 << 20, 1980, 4.4e6),
+        Target("gh200", 90, 132, 227 * 1024, 60 << 20, 1980, 3.7e6),
+        Target("rtx6000pro", 120, 188, 99 * 1024, 128 << 20, 2600, 1.65e6),
     )
 }
 """For planning without a GPU. The H100's memory speed is measured; the others are 92% of the data sheet's."""

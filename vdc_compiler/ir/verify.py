@@ -27,8 +27,9 @@ def verified(schedule: Schedule) -> Schedule:
     _check_ring(schedule)
     _check_arena(schedule)
     _check_definitions(schedule)
+    _check_homes(schedule)
     raisers = _check_signals(schedule)
-    conflicts_of = conflicts(schedule.ops, schedule.polled)
+    conflicts_of = conflicts(schedule.ops, schedule.polled, schedule.homes)
     _check_races(schedule, raisers, conflicts_of, _wait_order(schedule, raisers, conflicts_of))
     return schedule
 
@@ -100,6 +101,21 @@ def _check_definitions(schedule: Schedule) -> None:
         raise ScheduleError(f"race: {buffer} is polled, but all ones in it need not mean that it is unwritten")
     for output in set(schedule.outputs) - defined:
         raise ScheduleError(f"race: nothing writes the output {output}")
+
+
+def _check_homes(schedule: Schedule) -> None:
+    """Buffers take turns in a home. That each turn ends before the next begins is then checked as for any conflict."""
+    own_memory = {*schedule.inputs, *schedule.outputs, *schedule.polled}
+    for buffer, home in schedule.homes.items():
+        if buffer.size_bytes > home.size_bytes or home in schedule.homes or own_memory & {buffer, home}:
+            raise ScheduleError(f"scratch lifetime: {buffer} cannot have the memory of {home}")
+    tenants: dict[Buffer, list[Buffer]] = defaultdict(list)
+    for index, op in enumerate(schedule.ops if schedule.homes else ()):
+        for buffer in (access.region.buffer for access in accesses(op)):
+            turns = tenants[schedule.homes.get(buffer, buffer)]
+            if buffer in turns[:-1]:
+                raise _refuse("scratch lifetime", index, op, f"uses {buffer} after {turns[-1]} has taken its memory")
+            turns += [buffer] * (buffer not in turns)
 
 
 def _check_own_stores(index: int, op: MicroOp, routine: Loops) -> None:

@@ -10,13 +10,17 @@ from .decompose import decompose
 from .fuse import fuse
 from .hand_over import choose_polled
 from .legalise import legalise
+from .levers import Levers
 from .place import place
+from .reuse import reuse_scratch
 from .synchronise import synchronise
 
 
-def plan(graph: Graph, target: Target) -> tuple[Fused, Schedule]:
-    fused = fuse(legalise(graph))
+def plan(graph: Graph, target: Target, levers: Levers) -> tuple[Fused, Schedule]:
+    fused, external = fuse(legalise(graph), levers.fusion), {*graph.inputs, *graph.outputs}
     ops = place(decompose(fused, target), target)
-    polled = choose_polled(ops, external=(*graph.inputs, *graph.outputs))
+    polled = choose_polled(ops, external)
     ops = synchronise(ops, polled, target)  # after placing, because an SM's own order spares signals
-    return fused, verified(Schedule(target, graph.inputs, graph.outputs, ops, allocate_slots(ops, target), polled))
+    homes = reuse_scratch(ops, external | polled, target)  # last, because it relies on the waits that are there
+    ring = allocate_slots(ops, target, levers)
+    return fused, verified(Schedule(target, graph.inputs, graph.outputs, ops, ring, polled, homes))

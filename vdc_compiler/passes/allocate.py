@@ -8,12 +8,14 @@ from ..ir.index import round_up
 from ..ir.routines import tiling
 from ..ir.schedule import MicroOp, Ring
 from ..ir.target import CONTROL_BYTES, HELD_TILES, MAX_SLOTS, PIECE_BYTES, PIECES, SLOT_BYTES, Target
+from .levers import Levers
 
-_PREFETCH_TILES = 12
-_PREFETCH_PACE = 0.88  # of a tile's time at the SM's fair share: a little quicker, to make up for hops
+_PREFETCH_SHARE = 1 / 2  # of L2: with more, tiles are evicted before their turn
+_MAX_PREFETCH_TILES = 16  # the tiler lists twice as many
+_PREFETCH_PACE = 0.92  # of a tile's time at the SM's fair share: quicker, and hops wait in the memory's queues
 
 
-def allocate_slots(ops: Sequence[MicroOp], target: Target) -> Ring:
+def allocate_slots(ops: Sequence[MicroOp], target: Target, levers: Levers) -> Ring:
     arena_bytes = max((local.stop_bytes for op in ops for local in arena_use(op.routine)[1]), default=0)
     start_bytes = round_up(CONTROL_BYTES + arena_bytes, 128)
     streams = any(tiling(op.routine) for op in ops)
@@ -26,5 +28,7 @@ def allocate_slots(ops: Sequence[MicroOp], target: Target) -> Ring:
     slots = streams * min((target.smem_bytes - start_bytes) // SLOT_BYTES, MAX_SLOTS)
     # Just enough requests to cover the latency: a deeper queue slows the stream, and every hop that waits behind it.
     tile_us = PIECES * PIECE_BYTES / target.sm_bytes_per_us
-    in_flight = min(max(round(target.memory_latency_us / tile_us), HELD_TILES), slots)
-    return Ring(start_bytes, slots, in_flight, _PREFETCH_TILES, round(tile_us * target.clock_mhz * _PREFETCH_PACE))
+    cap = max(round(target.memory_latency_us / tile_us), HELD_TILES) if levers.cap else slots
+    prefetch = min(int(target.l2_bytes * _PREFETCH_SHARE) // (target.sms * PIECES * PIECE_BYTES), _MAX_PREFETCH_TILES)
+    pace_cycles = round(tile_us * target.clock_mhz * _PREFETCH_PACE)
+    return Ring(start_bytes, slots, min(cap, slots), prefetch * levers.prefetch, pace_cycles, levers.run_ahead)

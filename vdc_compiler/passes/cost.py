@@ -1,47 +1,60 @@
-"""The cost model: how long micro-ops take, and when each would run. Its figures are estimates, not measurements."""
+"""The cost model: how long micro-ops take, and when each would run. Its constants are fitted to traces of an H100."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
-from ..ir.effects import hand_overs
+from ..ir.effects import consumers, hand_overs
 from ..ir.index import ceil_div
-from ..ir.routines import Attend, LoadKeys, LoadWeights, Loops, Multiply
+from ..ir.routines import Attend, Blocks, LoadKeys, LoadWeights, Loops, Multiply
 from ..ir.scalar import buffers
-from ..ir.schedule import ENGINES, MicroOp, Schedule
-from ..ir.target import PIECE_BYTES, PIECES, Target
+from ..ir.schedule import ENGINES, MicroOp, Schedule, Wait
+from ..ir.target import HELD_TILES, PIECE_BYTES, PIECES, Target
 
 LAUNCH_US = 5.0
-HOP_US = 1.2  # from the last store of a producer until its consumers have seen the signal
-_POLL_US = 0.4
+HOP_US = 1.0  # from the last store of a producer until its consumers have seen the signal
+_POLL_US = 0.1
+_QUEUE_US = 1.5  # more for either, while the memory is saturated
 _DISPATCH_US = 0.15
-_L2_READ_US = 0.6
-_ELEMENTS_PER_US = 16_000  # of generated code, on one SM
-_TILE_US = 0.12
-_KEY_BLOCK_US = 0.4
+_L2_READ_US = 0.45
+_ELEMENTS_PER_US = 24_000  # of generated code, on one SM
+_PAIR_US = 0.3  # of tiles
+_KEY_BLOCK_US = 0.7
+_MERGE_US = 3.0  # of attention's splits
+_PREFETCH_WORTH = 0.25  # of a slot of the ring: L2 hands over a prefetched tile little faster than the memory would
 
 
-def loaded_bytes(op: MicroOp) -> int:
-    """Over all of the op's SMs. Every key counts as live, since planning does not see the mask."""
+def _live_keys(blocks: Blocks, full: bool) -> int:
+    """Planning does not see the mask. A short context is one that is not worth splitting."""
+    return blocks.keys if full else min(blocks.keys, blocks.split_blocks * blocks.block_keys)
+
+
+def loaded_bytes(op: MicroOp, full: bool = True) -> int:
+    """Over all of the op's SMs."""
     match op.routine:
         case LoadWeights(panel=panel):
             return sum(len(panel.columns_of(part)) for part in op.parts) * panel.depth_bytes
         case LoadKeys(blocks=blocks):
-            return sum(len(blocks.keys_of(part, 0, blocks.keys)[0]) for part in op.parts) * 2 * blocks.row_bytes
+            keys = _live_keys(blocks, full)
+            return sum(len(blocks.keys_of(part, 0, keys)[0]) for part in op.parts) * 2 * blocks.row_bytes
     return 0
 
 
-def duration_us(op: MicroOp, target: Target) -> float:
+def duration_us(op: MicroOp, target: Target, full: bool = True) -> float:
     """With its inputs at hand."""
     match op.routine:
         case Loops(loops):
             latency = _L2_READ_US * any(buffers(*loop.exprs) for loop in loops)
             return _DISPATCH_US + latency + sum(loop.work for loop in loops) / _ELEMENTS_PER_US
         case Multiply(panel=panel):
-            return _DISPATCH_US + _TILE_US * panel.share / PIECES * ceil_div(panel.depth_bytes, panel.piece_bytes)
+            pairs = ceil_div(panel.share, HELD_TILES * PIECES) * ceil_div(panel.depth_bytes, panel.piece_bytes)
+            return _DISPATCH_US + _PAIR_US * pairs
         case Attend(blocks=blocks):
-            return _DISPATCH_US + _KEY_BLOCK_US * ceil_div(blocks.keys, blocks.splits * blocks.block_keys)
-    return loaded_bytes(op) / len(op.sms) / target.sm_bytes_per_us
+            keys, splits = blocks.keys_of(0, 0, _live_keys(blocks, full))
+            return _DISPATCH_US + _KEY_BLOCK_US * ceil_div(len(keys), blocks.block_keys) + _MERGE_US * (splits > 1)
+    return loaded_bytes(op, full) / len(op.sms) / target.sm_bytes_per_us
 
 
 @dataclass(frozen=True)
@@ -50,19 +63,33 @@ class Prediction:
     hops: int  # the longest chain of hand-overs between SMs
 
 
-def predict(schedule: Schedule) -> Prediction:
+def predict(schedule: Schedule, full: bool) -> Prediction:
+    """With every key live, or else with a short context wherever there is a mask."""
+    ops, target, consumer = schedule.ops, schedule.target, consumers(schedule.ops)
+    users = [ops[consumer.get(index, index)].routine for index in range(len(ops))]
+    all_keys = [full or (isinstance(user, Attend) and not user.mask) for user in users]
+    durations = [duration_us(op, target, own) for op, own in zip(ops, all_keys, strict=True)]
+    timeline = partial(_timeline, schedule, durations, hand_overs(schedule))
+    busy = sum(map(loaded_bytes, ops, all_keys)) / target.memory_bytes_per_us / timeline(queue_us=0).time_us
+    return timeline(queue_us=_QUEUE_US * busy**2)
+
+
+def _timeline(
+    schedule: Schedule, durations: Sequence[float], sources_of: Sequence[Mapping[int, Wait | None]], queue_us: float
+) -> Prediction:
     target, ring = schedule.target, schedule.ring
-    lead_us = (ring.slots + ring.prefetch) * PIECES * PIECE_BYTES / target.sm_bytes_per_us
+    lead_us = (ring.slots + _PREFETCH_WORTH * ring.prefetch) * PIECES * PIECE_BYTES / target.sm_bytes_per_us
     free = {engine: np.full(schedule.sms, LAUNCH_US) for engine in ENGINES}
     hops = np.zeros(schedule.sms, int)
     ends: list[tuple[float, int]] = []  # when each op is over, and after how many hops
-    for op, sources in zip(schedule.ops, hand_overs(schedule), strict=True):
+    for op, duration, sources in zip(schedule.ops, durations, sources_of, strict=True):
         sms = slice(op.sms.start, op.sms.stop)
-        ready = max((ends[source][0] + (HOP_US if wait else _POLL_US) for source, wait in sources.items()), default=0.0)
+        seen = (ends[source][0] + (HOP_US if wait else _POLL_US) + queue_us for source, wait in sources.items())
+        ready = max(seen, default=0.0)
         start = np.maximum(free[op.engine][sms], ready)
         if op.engine == "load":  # it runs ahead of its consumer by as much as the ring and L2 hold
             start = np.maximum(start, free["compute"][sms] - lead_us)
-        free[op.engine][sms] = start + duration_us(op, target)
+        free[op.engine][sms] = start + duration
         if isinstance(op.routine, Multiply | Attend):
             free["compute"][sms] = np.maximum(free["compute"][sms], free["load"][sms])
         hops[sms] = np.maximum(hops[sms], max((ends[source][1] + 1 for source in sources), default=0))

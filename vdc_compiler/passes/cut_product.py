@@ -28,7 +28,7 @@ _PARTIAL_SUMS, _PARTIAL_COLUMNS = 128, 32  # that each warp may hold before they
 # up for it because it has few tiles for each.
 _SPLITS = 4
 _SPLIT_CHUNKS = 4
-_SPLIT_COLUMNS_PER_ROW = 1
+_SPLIT_COLUMNS_PER_ROW = 2
 _SUM_WORK = 512  # elements of the splits' sum that are worth an SM
 
 

@@ -20,13 +20,14 @@ from .epilogues import Epilogue, find_epilogues
 from .inline import Inliner
 
 
-def fuse(graph: Graph) -> Fused:
+def fuse(graph: Graph, enabled: bool) -> Fused:
     needed = {*graph.outputs, *(source for write in graph.writes for source in buffers(*write.exprs))}
     nodes = _live(graph.nodes, needed)
-    groups = find_epilogues(nodes, needed)
+    groups = find_epilogues(nodes, needed) if enabled else _each_alone(nodes)
     epilogues = [epilogue for group in groups for epilogue in group]
     settled = {buffer for epilogue in epilogues for buffer in epilogue.maps}
     stored = [*graph.outputs, *(buffer for epilogue in epilogues for buffer in epilogue.stored)]
+    stored += [] if enabled else [node.result for node in nodes]
     inliner = Inliner(nodes, [*stored, *(buffer for node in nodes for buffer in _streamed(node))], settled)
 
     writes = _ordered_writes([_write_stage(write, inliner) for write in graph.writes])
@@ -46,6 +47,10 @@ def fuse(graph: Graph) -> Fused:
     position = {node.result: position for position, node in enumerate(nodes)}
     in_graph_order = sorted(stages, key=lambda stage: position[results(stage)[0]])
     return Fused(graph.inputs, _with_writes(_by_depth(in_graph_order), writes), graph.outputs)
+
+
+def _each_alone(nodes: Sequence[Node]) -> list[list[Epilogue]]:
+    return [[Epilogue((node,), frozenset(), (node.result,))] for node in nodes if isinstance(node, Product)]
 
 
 def _live(nodes: Sequence[Node], needed: set[Buffer]) -> list[Node]:

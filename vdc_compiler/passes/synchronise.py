@@ -14,7 +14,7 @@ def synchronise(ops: Sequence[MicroOp], polled: Collection[Buffer], target: Targ
     clocks = Clocks(target.sms)
     signals: dict[int, int] = {}  # by the op that raises it
     waits: list[list[Wait]] = [[] for _ in ops]
-    for index, (op, own_conflicts) in enumerate(zip(ops, conflicts(ops, polled), strict=True)):
+    for index, (op, own_conflicts) in enumerate(zip(ops, conflicts(ops, polled, {}), strict=True)):
         for conflict in own_conflicts:
             earlier = ops[conflict.earlier]
             if not conflict.polls and not clocks.follows(op, conflict.earlier, earlier):

@@ -1,4 +1,4 @@
-"""Compiled kernels, kept between processes. An entry that is damaged, or of another version, is simply missing."""
+"""Compiled kernels and plans, kept between processes. An entry that is damaged or of another version is missing."""
 
 import logging
 import os
@@ -14,7 +14,7 @@ log = logging.getLogger("vdc_compiler")
 
 def _path(key: str) -> Path:
     default = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "vdc_compiler"
-    return Path(os.environ.get("VDC_CACHE_DIR") or default) / f"{sha256(key.encode()).hexdigest()}.kernel"
+    return Path(os.environ.get("VDC_CACHE_DIR") or default) / f"{sha256(key.encode()).hexdigest()}.entry"
 
 
 def _seal(key: str, content: bytes) -> bytes:

@@ -47,6 +47,7 @@ def target_of(index: int) -> Target:
         arch,
         sms=_attribute(index, "MULTIPROCESSOR_COUNT"),
         smem_bytes=_attribute(index, "MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
+        l2_bytes=_attribute(index, "L2_CACHE_SIZE"),
         clock_mhz=_attribute(index, "CLOCK_RATE") // 1000,
         memory_bytes_per_us=_SUSTAINED * transfers_per_us * _attribute(index, "GLOBAL_MEMORY_BUS_WIDTH") / 8,
     )

@@ -6,7 +6,7 @@ are reset in stream order. So launches may be queued, captured in a CUDA graph o
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import asdict
 from functools import cache
 from itertools import count
@@ -20,6 +20,7 @@ from ..ir.program import LAUNCH_FIELDS, MAILBOX_FIELDS, Cause, Fault, Program
 from ..ir.schedule import Engine
 from ..ir.target import THREADS
 from . import driver
+from .image import Image
 
 _SCRATCH, _MARKS = LAUNCH_FIELDS.index("scratch"), LAUNCH_FIELDS.index("marks")
 
@@ -47,7 +48,7 @@ def raise_pending_fault() -> None:
     if mailbox[0]:
         number, fault = fault_in(mailbox)
         mailbox[0] = 0
-        what = kernel.describe(fault) if (kernel := _reporters.get(number)) else fault
+        what = fault.describe(kernel.origins[fault.op]) if (kernel := _reporters.get(number)) else fault
         raise LaunchError(f"An earlier launch stopped, and its results are not valid. {what}")
 
 
@@ -72,14 +73,12 @@ def upload(program: Program, device: torch.device) -> dict[str, torch.Tensor]:
 
 
 class Kernel:
-    def __init__(
-        self, program: Program, cubin: bytes, device: torch.device, deadline_us: float, describe: Callable[[Fault], str]
-    ) -> None:
+    def __init__(self, image: Image, device: torch.device, deadline_us: float) -> None:
         if torch.cuda.is_current_stream_capturing():
             raise LaunchError("A kernel cannot be loaded during CUDA graph capture. Make the same call once before it.")
-        self.describe = describe
+        program, self.origins = image.program, image.origins
         self._program, self._device = program, device
-        self._function = driver.load_function(cubin, "vdcores", device.index)
+        self._function = driver.load_function(image.cubin, "vdcores", device.index)
         self._streams = upload(program, device)
         number, cycles = next(_numbers), int(deadline_us * driver.target_of(device.index).clock_mhz)
         _reporters[number] = self

@@ -5,18 +5,19 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache, cached_property
 from itertools import count
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from .. import passes
 from ..frontend.partition import Segment
 from ..frontend.sizes import Layout
 from ..ir.errors import LaunchError
 from ..ir.target import TARGETS, Target
+from ..passes.levers import Levers
 from ..sim import simulate
-from . import driver, trace
+from . import ablation, driver, trace
 from .kernel import Kernel
 from .options import Options
 from .overlap import OverlapCheck
@@ -24,6 +25,9 @@ from .plan import Plan
 
 _MIN_DEADLINE_US = 5e6  # another process may hold the GPU for a while
 _DEADLINE_FACTOR = 1000  # times the predicted duration of the whole launch
+
+Strides = tuple[tuple[int, ...], ...]
+"""Those of a segment's unguarded inputs."""
 
 
 def target_for(device: torch.device, options: Options) -> Target:
@@ -45,8 +49,8 @@ class Variant:
         self._seeds = count()
 
     def _load(self, plan: Plan) -> Kernel:
-        deadline_us = max(_MIN_DEADLINE_US, _DEADLINE_FACTOR * plan.prediction.time_us)
-        return Kernel(plan.program, plan.binary.cubin, self._device, deadline_us, plan.describe)
+        deadline_us = max(_MIN_DEADLINE_US, _DEADLINE_FACTOR * plan.image.predicted_us)
+        return Kernel(plan.image, self._device, deadline_us)
 
     @cached_property
     def kernel(self) -> Kernel:
@@ -57,7 +61,7 @@ class Variant:
         return self._load(replace(self.plan, traced=True))
 
     def launch(self, pointers: np.ndarray) -> None:
-        if marks := trace.new_recording(self.plan.schedule, self._device):
+        if marks := trace.new_recording(self.plan, self._device):
             self._traced_kernel.launch(pointers, marks)
         else:
             self.kernel.launch(pointers)
@@ -68,23 +72,42 @@ class Variant:
             raise LaunchError(self.plan.describe(fault))
 
 
+class _Binding(NamedTuple):
+    addresses: list[int]
+    strides: Strides
+    levers: Levers
+    variant: Variant
+    pointers: np.ndarray
+
+
 class Launcher:
     def __init__(self, segment: Segment, device: torch.device, options: Options) -> None:
         self._segment, self._device, self._options = segment, device, options
         self._variants: dict[object, Variant] = {}
+        self._last: _Binding | None = None
 
-    def variant(self, misaligned: tuple[int, ...] = (), strides: tuple[tuple[int, ...], ...] = ()) -> Variant:
-        """`strides` are those of the segment's unguarded inputs."""
-        if (misaligned, strides) not in self._variants:
+    def variant(self, misaligned: tuple[int, ...] = (), strides: Strides = ()) -> Variant:
+        key = misaligned, strides, ablation.levers.get()
+        if key not in self._variants:
             segment, layouts = self._segment, list(self._segment.inputs)
             for position, own in zip(segment.unguarded, strides, strict=False):
                 layouts[position] = replace(layouts[position], strides=own)
-            graph = segment.lower(layouts, misaligned)
-            plan = Plan(graph, *passes.plan(graph, target_for(self._device, self._options)))
+            plan = Plan(segment.lower(layouts, misaligned), target_for(self._device, self._options), key[-1])
             if self._options.dump is not None:
                 plan.dump(self._options.dump, compiled=self._device.type == "cuda")
-            self._variants[misaligned, strides] = Variant(plan, segment, layouts, self._device)
-        return self._variants[misaligned, strides]
+            self._variants[key] = Variant(plan, segment, layouts, self._device)
+        return self._variants[key]
+
+    def _bound(self, inputs: Sequence[Tensor]) -> _Binding:
+        """Weights and caches stay where they are from call to call, so what was checked of them mostly still holds."""
+        strides = tuple(inputs[position].stride() for position in self._segment.unguarded)
+        addresses, last = list(map(Tensor.data_ptr, inputs)), self._last
+        if last is None or (last.addresses, last.strides, last.levers) != (addresses, strides, ablation.levers.get()):
+            pointers = np.array(addresses, np.int64)
+            variant = self.variant(tuple((pointers & 15).nonzero()[0].tolist()), strides)
+            variant.overlaps.check(pointers)
+            self._last = last = _Binding(addresses, strides, variant.plan.levers, variant, pointers)
+        return last
 
     def allocate(self) -> list[Tensor]:
         """Outputs belong to the caller, so each call gets new ones."""
@@ -97,13 +120,9 @@ class Launcher:
         outputs = self.allocate()
         if self._device.type == "meta":
             return outputs
-        tensors = (*inputs, *outputs)
-        pointers = np.fromiter(map(Tensor.data_ptr, tensors), np.int64, len(tensors))
-        strides = tuple(inputs[position].stride() for position in self._segment.unguarded)
-        variant = self.variant(tuple((pointers & 15).nonzero()[0].tolist()), strides)
-        variant.overlaps.check(pointers[: len(inputs)])
+        binding = self._bound(inputs)
         if self._device.type == "cuda":
-            variant.launch(pointers)
+            binding.variant.launch(np.append(binding.pointers, np.array([out.data_ptr() for out in outputs], np.int64)))
         else:
-            variant.simulate(tensors)
+            binding.variant.simulate((*inputs, *outputs))
         return outputs

@@ -22,7 +22,7 @@ class Binary:
 def compile_cuda(source: str, arch: int) -> Binary:
     # Contracting a * b + c would drop a rounding that the graph states. Templates ask for an fma where they want one.
     flags = (f"--gpu-architecture=sm_{arch}", "--std=c++17", "--fmad=false", "--ptxas-options=--verbose")
-    key = repr((_version(), flags, source))
+    key = repr((nvrtc_version(), flags, source))
     if (entry := disk_cache.read(key)) is None:
         binary = _compile(source, flags)
         disk_cache.write(key, entry := binary.log.encode() + b"\0" + binary.cubin)
@@ -31,7 +31,7 @@ def compile_cuda(source: str, arch: int) -> Binary:
 
 
 @cache
-def _version() -> tuple[int, ...]:
+def nvrtc_version() -> tuple[int, ...]:
     try:
         return tuple(nvrtc.nvrtcVersion()[1:])
     except Exception as error:  # the type depends on the release of cuda-bindings

@@ -6,23 +6,43 @@ from hashlib import sha256
 from os import PathLike
 from pathlib import Path
 
+from .. import passes
 from ..codegen import emit_cuda, encode
 from ..ir import printer
 from ..ir.errors import CompileError
+from ..ir.fingerprint import fingerprint
 from ..ir.graph import Graph
-from ..ir.program import Cause, Fault, Program
+from ..ir.program import Fault, Program
 from ..ir.schedule import Schedule
 from ..ir.stages import Fused
+from ..ir.target import Target
 from ..passes.cost import Prediction, predict
-from .nvrtc import Binary, compile_cuda
+from ..passes.levers import Levers
+from . import disk_cache
+from .image import Image, compiler_digest
+from .nvrtc import Binary, compile_cuda, nvrtc_version
 
 
 @dataclass(frozen=True, eq=False)
 class Plan:
+    """Each step is taken when it is first needed, and a GPU whose image is in the disk cache needs none."""
+
     graph: Graph
-    fused: Fused
-    schedule: Schedule
+    target: Target
+    levers: Levers
     traced: bool = False
+
+    @cached_property
+    def _planned(self) -> tuple[Fused, Schedule]:
+        return passes.plan(self.graph, self.target, self.levers)
+
+    @property
+    def fused(self) -> Fused:
+        return self._planned[0]
+
+    @property
+    def schedule(self) -> Schedule:
+        return self._planned[1]
 
     @cached_property
     def program(self) -> Program:
@@ -34,24 +54,25 @@ class Plan:
 
     @cached_property
     def binary(self) -> Binary:
-        return compile_cuda(self.cuda, self.schedule.target.arch)
+        return compile_cuda(self.cuda, self.target.arch)
 
     @cached_property
     def prediction(self) -> Prediction:
-        return predict(self.schedule)
+        """With every key live."""
+        return predict(self.schedule, full=True)
+
+    @cached_property
+    def image(self) -> Image:
+        key = fingerprint((compiler_digest(), nvrtc_version(), self))
+        if (entry := disk_cache.read(key)) is not None:
+            return Image.from_bytes(entry)
+        origins = tuple(str(op.origin) for op in self.schedule.ops)
+        image = Image(self.program, self.binary.cubin, self.prediction.time_us, origins)
+        disk_cache.write(key, image.to_bytes())
+        return image
 
     def describe(self, fault: Fault) -> str:
-        op = self.schedule.ops[fault.op]
-        what = {
-            Cause.BAD_INDEX: f"met the index {fault.detail}, which is out of range",
-            Cause.SIGNAL_TIMEOUT: f"gave up waiting for signal {fault.detail}",
-            Cause.DATA_TIMEOUT: "gave up waiting for another SM's data",
-            Cause.SLOT_TIMEOUT: "gave up waiting for a slot of the ring",
-            Cause.QUEUE_TIMEOUT: "gave up waiting for its next instruction",
-        }[fault.cause]
-        return (
-            f"The {fault.engine} engine of SM {fault.sm} {what}, in micro-op {fault.op}, of the stage for {op.origin}."
-        )
+        return fault.describe(str(self.schedule.ops[fault.op].origin))
 
     def dump(self, root: str | PathLike[str], compiled: bool) -> None:
         """Each stage's text, in a folder that is named after the contents."""

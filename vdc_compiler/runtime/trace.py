@@ -9,6 +9,7 @@ import torch
 
 from ..ir.program import Mark
 from ..ir.schedule import Schedule
+from .plan import Plan
 
 
 @dataclass(frozen=True)
@@ -30,10 +31,11 @@ def recording() -> Iterator[list[Recording]]:
         _recordings.reset(token)
 
 
-def new_recording(schedule: Schedule, device: torch.device) -> int:
+def new_recording(plan: Plan, device: torch.device) -> int:
     """The address for a launch's marks, or zero if nobody is recording."""
     if (recordings := _recordings.get()) is None:
         return 0
+    schedule = plan.schedule
     marks = torch.zeros(len(schedule.ops), schedule.sms, len(Mark), dtype=torch.int64, device=device)
     recordings.append(Recording(schedule, marks))
     return marks.data_ptr()

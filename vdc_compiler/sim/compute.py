@@ -67,7 +67,7 @@ class ComputeEngine(StreamEngine):
         blocks = routine.blocks
         popped = np.empty((len(keys[:: blocks.block_keys]), 2, PIECES, blocks.piece_keys * blocks.row_bytes), np.uint8)
         for pair in popped:
-            yield from self._pop(pair)
+            yield from self._pop(list(pair))
         size = blocks.row_bytes // routine.query.dtype.itemsize
         rows = torch.from_numpy(popped).view(routine.query.dtype).transpose(0, 1).reshape(2, -1, size)[:, : len(keys)]
         if routine.fresh:

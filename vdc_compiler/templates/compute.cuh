@@ -16,12 +16,18 @@ struct Compute : Engine {
 
   DEVICE static void sync() { ptx::sync_threads<COMPUTE_THREADS>(); }
 
+  // A micro-op's waits are over.
+  DEVICE void begin() {
+    mark(SIGNALLED);
+    if (!RUN_AHEAD && threadIdx.x == 0) control().computing = op;
+  }
+
   // Between two micro-ops of one instruction. False, in every thread, if any has failed.
   DEVICE bool go_on(u32 distance) {
     failed = ptx::sync_threads_or<COMPUTE_THREADS>(failed);
     mark(ENDED);
     op = instruction->op + distance;
-    mark(BEGUN), mark(SIGNALLED);
+    mark(BEGUN), begin();
     return !failed;
   }
 
@@ -65,7 +71,7 @@ DEVICE void run_compute_engine(const Launch& launch) {
     if (ptx::sync_threads_or<COMPUTE_THREADS>(engine.failed)) return;
     const u32 opcode = instruction.opcode;
     if (opcode >= RUN) {
-      engine.mark(SIGNALLED);
+      engine.begin();
       run_bundle(engine, opcode - RUN);
       if (TRACED) engine.sync(), engine.mark(ENDED);
     }

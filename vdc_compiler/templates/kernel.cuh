@@ -16,7 +16,7 @@ extern "C" __global__ __launch_bounds__(THREADS, 1) void vdcores(const __grid_co
   init(5, control().decoded, 1), init(6, control().finished, COMPUTE_WARPS);
   if (threadIdx.x == 0) {
     control().launch = &launch, control().start_cycles = clock64();
-    control().zeros = {}, control().tiles_issued = 0;
+    control().zeros = {}, control().tiles_issued = 0, control().computing = 0;
   }
   ptx::fence_shared_for_bulk();  // the barriers, before any copy completes on one
   __syncthreads();

@@ -7,12 +7,13 @@
 
 // Until the list ends, or `visit` gives false.
 template <class Visit> DEVICE void for_tiles(Engine& engine, Visit visit) {
+  u32 marked = ~0u;
   for (Cursor next; engine.await(control().listed[next.slot], next.parity, QUEUE_TIMEOUT); next.advance(LISTED_TILES)) {
     const Tile tile = control().tiles[next.slot];
     control().taken[next.slot].arrive();
     if (!tile.bytes) return;
-    if (TRACED && tile.op != engine.op) engine.op = tile.op, engine.mark(BEGUN), engine.mark(SIGNALLED);
     engine.op = tile.op;
+    if (tile.op != marked) marked = tile.op, engine.mark(BEGUN), engine.mark(SIGNALLED);
     if (!visit(tile)) return;
     engine.mark(ENDED);
   }
@@ -34,7 +35,7 @@ template <class Visit> DEVICE void for_pieces(const Tile& tile, Visit visit) {
 // Runs ahead of the compute engine, across micro-ops, as far as the ring allows.
 DEVICE void run_load_engine(const Launch& launch) {
   if (!ptx::elected()) return;
-  Engine engine{launch, ~0u};
+  Engine engine{launch};
   const u32 slots = launch.slots, cap = launch.in_flight;
   const u64 policy = ptx::evict_first_policy();  // a tile is read once: activations and code keep their place in L2
   Cursor next, oldest;

@@ -39,6 +39,7 @@ struct Control {
   const Launch* launch;  // for the functions that are not inlined
   i64 start_cycles;
   volatile u32 tiles_issued;
+  volatile u32 computing;  // the micro-op, if loads may not run ahead of it
 };
 static_assert(sizeof(Control) <= CONTROL_BYTES);
 

@@ -56,6 +56,8 @@ DEVICE void run_tiler(const Launch& launch) {
       if (!engine.warp_is_sound()) return;
     }
     if (ptx::elected()) {
+      if (!RUN_AHEAD && load.opcode != WAIT)
+        engine.await([&] { return __nanosleep(20), control().computing > load.op; }, QUEUE_TIMEOUT);
       if (load.opcode == LOAD_WEIGHTS) for_weight_tiles(load, list);
       if (load.opcode == LOAD_KEYS) for_key_tiles(load, list);
     }

@@ -1,0 +1,108 @@
+"""What the planner does for larger batches, its levers, and its cache."""
+
+from dataclasses import fields, replace
+
+import numpy as np
+import pytest
+import torch
+from support import QWEN3, assert_matches_eager, compiled, decoder
+from torch import nn
+
+from vdc_compiler import explain, passes
+from vdc_compiler.cli.gate import Decoding
+from vdc_compiler.codegen import encode
+from vdc_compiler.ir.effects import accesses
+from vdc_compiler.ir.errors import ScheduleError
+from vdc_compiler.ir.fingerprint import fingerprint
+from vdc_compiler.ir.verify import verified
+from vdc_compiler.passes.levers import Levers
+from vdc_compiler.runtime import nvrtc
+from vdc_compiler.runtime.ablation import ablated
+
+
+def plan_of(function, *inputs, **options):
+    (plan,) = explain(function, *inputs, options=options)._plans
+    return plan
+
+
+@pytest.mark.emulated
+@pytest.mark.parametrize(("rows", "depth", "dtype"), [(16, 4096, torch.bfloat16), (11, 3360, torch.float32)])
+def test_a_deep_product_is_split(device, rows, depth, dtype):
+    def gated(x, gate, up, residual):
+        return residual + (x @ gate.T).sigmoid() * (x @ up.T)
+
+    inputs = [(torch.randn(n, depth) / 8).to(dtype) for n in (rows, 44, 44)] + [torch.randn(rows, 44).to(dtype)]
+    assert any("splits" in str(buffer) for buffer in plan_of(gated, *inputs, sms=7).schedule.polled)
+    assert_matches_eager(gated, *inputs, device=device)
+
+
+@pytest.mark.emulated
+def test_a_large_norm_is_a_stage_of_its_own(device):
+    model = nn.Sequential(nn.Linear(64, 1000), nn.LayerNorm(1000), nn.Linear(1000, 24)).bfloat16()
+    few, many = (torch.randn(rows, 64).bfloat16() for rows in (2, 9))
+    assert [explain(model, x).to_dict()["stages"] for x in (few, many)] == [2, 3]
+    assert_matches_eager(model, many, device=device)
+
+
+def chain(x):
+    for _ in range(8):
+        x = x.flip(0).sin()
+    return x
+
+
+def test_scratch_is_reused(device):
+    with ablated("fusion"):
+        schedule = plan_of(chain, torch.ones(300, 512), sms=7).schedule
+        assert_matches_eager(chain, torch.randn(300, 512), device=device)
+    assert encode(schedule).scratch_bytes < encode(replace(schedule, homes={})).scratch_bytes / 2
+
+
+def test_scratch_that_is_reused_too_soon_is_refused():
+    with ablated("fusion"):
+        schedule = plan_of(chain, torch.ones(300, 512), sms=7).schedule
+    written = dict.fromkeys(own.region.buffer for op in schedule.ops for own in accesses(op) if own.writes)
+    first, *others = (buffer for buffer in written if buffer.size == 300 * 512 and buffer not in schedule.outputs)
+    for homes in (dict.fromkeys(others, first), {schedule.outputs[0]: first}):
+        with pytest.raises(ScheduleError, match=r"^(scratch lifetime|race)"):
+            verified(replace(schedule, homes=homes))
+
+
+@pytest.mark.parametrize("lever", [lever.name for lever in fields(Levers)])
+def test_each_lever_changes_the_plan_and_not_the_result(device, lever):
+    model, x = nn.Sequential(nn.Linear(64, 640), nn.RMSNorm(640), nn.GELU(), nn.Linear(640, 64)), torch.randn(2, 64)
+    with ablated(lever):
+        without = plan_of(model, x).schedule
+        assert_matches_eager(model, x, device=device)
+    assert without != plan_of(model, x).schedule
+
+
+@pytest.mark.emulated
+def test_loads_that_may_not_run_ahead(device):
+    model, decoding = decoder(replace(QWEN3, num_hidden_layers=1), device), Decoding(prompt=9, steps=2, capacity=64)
+    with ablated("run_ahead"):
+        assert all(verdict.passed for verdict in decoding.judge(model, compiled(model, device)).values())
+
+
+def test_a_second_process_neither_plans_nor_compiles(monkeypatch, tmp_path):
+    monkeypatch.setenv("VDC_CACHE_DIR", str(tmp_path))
+    plan = plan_of(nn.Linear(64, 48), torch.ones(3, 64))
+    first = plan.image
+    with monkeypatch.context() as patch:
+        patch.delattr(passes, "plan")
+        patch.delattr(nvrtc, "_compile")
+        second = replace(plan).image
+    assert (second.cubin, second.origins, second.predicted_us) == (first.cubin, first.origins, first.predicted_us)
+    assert vars(replace(second.program, streams={})) == vars(replace(first.program, streams={}, bundles=()))
+    np.testing.assert_equal(second.program.streams, first.program.streams)
+
+    for entry in tmp_path.iterdir():
+        entry.write_bytes(entry.read_bytes()[:-1])
+    assert replace(plan).image.cubin == first.cubin
+
+
+def test_plans_that_differ_have_different_keys():
+    x, factors = torch.ones(4, 6), (0.1, 0.10000001, 0.1)
+    plans = [plan_of(lambda x, factor=factor: x.double() * factor, x) for factor in factors]
+    assert fingerprint(plans[0]) == fingerprint(plans.pop())
+    plans += [replace(plans[0], target=plans[0].target.within(5, None)), replace(plans[0], traced=True)]
+    assert len(set(map(fingerprint, plans))) == 4

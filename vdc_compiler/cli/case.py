@@ -1,0 +1,110 @@
+"""One decode step of a model with random weights, and the ways to time it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from statistics import median
+from time import perf_counter
+from typing import Any
+
+import torch
+
+from ..runtime.floor import read_once
+from ..runtime.kernel import raise_pending_fault
+from .models import UsageError, build, find_config, prefill, randomised, static_cache
+
+_STEPS, _ROUNDS = 16, 15  # each round starts again from the prompt
+
+
+@dataclass(frozen=True)
+class Case:
+    """Weights in bfloat16, a prompt in a static cache, and the logits of one more token."""
+
+    model: str
+    batch: int = 1
+    prompt: int = 128
+    capacity: int = 1024
+
+
+def require_gpu() -> None:
+    if not torch.cuda.is_available():
+        raise UsageError("this command needs a GPU. `vdc dump` plans without one.")
+
+
+def _finish() -> None:
+    """A launch that stopped early must not be timed as a quick one."""
+    torch.cuda.synchronize()
+    raise_pending_fault()
+
+
+class Decoder:
+    def __init__(self, case: Case) -> None:
+        self._case = case
+        self.model = randomised(build(find_config(case.model), torch.bfloat16, "cuda"))
+        self._cache = static_cache(self.model, case.batch, case.capacity)
+        prompt = torch.randint(self.model.config.vocab_size, (case.batch, case.prompt), device="cuda")
+        prefill(self.model, prompt, past_key_values=self._cache)
+        self._token = prompt[:, -1:].clone(memory_format=torch.contiguous_format)
+
+    def _rewind(self) -> None:
+        for layer in self._cache.layers:
+            layer.cumulative_length.fill_(self._case.prompt)
+
+    def step(self, forward: Callable[..., Any]) -> tuple[Callable[[], object], float]:
+        """Compiled and warm, and the seconds that its first call took."""
+        step = partial(forward, self._token, past_key_values=self._cache)
+        self._rewind()
+        seconds = []
+        for _ in range(3):
+            start = perf_counter()
+            step()
+            _finish()
+            seconds.append(perf_counter() - start)
+        return step, seconds[0]
+
+    def device_ms(self, step: Callable[[], object]) -> float:
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            step()
+
+        def once() -> float:
+            start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+            self._rewind()
+            graph.replay()  # keeps the GPU busy while the others are queued
+            start.record()
+            for _ in range(_STEPS):
+                graph.replay()
+            end.record()
+            _finish()
+            return start.elapsed_time(end) / _STEPS
+
+        return median(once() for _ in range(_ROUNDS))
+
+    def wall_ms(self, step: Callable[[], object]) -> float:
+        def once() -> float:
+            self._rewind()
+            torch.cuda.synchronize()
+            start = perf_counter()
+            for _ in range(_STEPS):
+                step()
+            torch.cuda.synchronize()
+            return (perf_counter() - start) * 1000 / _STEPS
+
+        return median(once() for _ in range(_ROUNDS))
+
+    def extra_bytes(self, step: Callable[[], Any]) -> int:
+        """What a call takes from torch's allocator, at its peak, beyond the logits."""
+        self._rewind()
+        before = torch.cuda.memory_allocated()
+        torch.cuda.reset_peak_memory_stats()
+        logits = step().logits
+        return torch.cuda.max_memory_allocated() - before - logits.nbytes
+
+    def floor_ms(self) -> float:
+        """Every weight but an embedding table that is only looked up, and the cache rows live on an average step."""
+        table, head = self.model.get_input_embeddings().weight, self.model.get_output_embeddings().weight
+        weights = sum(weight.nbytes for weight in self.model.parameters() if weight is head or weight is not table)
+        live = sum(2 * layer.keys[:, :, : self._case.prompt + 1 + _STEPS // 2].nbytes for layer in self._cache.layers)
+        memory = torch.empty((weights + live) // 2, dtype=torch.bfloat16, device="cuda").normal_()
+        read_once(memory)
+        return self.device_ms(lambda: read_once(memory))

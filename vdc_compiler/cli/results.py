@@ -1,0 +1,72 @@
+"""What `vdc bench` has measured, as tables or as JSON."""
+
+import json
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, dataclass
+
+import torch
+
+from .case import Case
+
+_JSON_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Row:
+    case: Case
+    floor_ms: float
+    device_ms: float
+    wall_ms: float
+    inductor_ms: float | None
+    error: float  # our logits' RMSE over eager's
+    accurate: bool
+    host_us: float  # our part of a call
+    extra_mb: float
+    compile_s: float  # our part of the first call
+    first_call_s: float
+    inductor_first_call_s: float | None
+    without_ms: Mapping[str, float]  # device time with each lever off
+
+
+def as_json(rows: Sequence[Row]) -> str:
+    conditions = {"gpu": torch.cuda.get_device_name(), "torch": torch.__version__}
+    flat = [figures.pop("case") | figures for figures in map(asdict, rows)]
+    return json.dumps({"version": _JSON_VERSION, **conditions, "rows": flat}, indent=1)
+
+
+def as_tables(rows: Sequence[Row]) -> str:
+    sections = [
+        f"{torch.cuda.get_device_name()}, torch {torch.__version__}",
+        "The host. `ours` is the backend's part of the first call, and `host` of each later one.",
+        _table(rows, _host),
+        "Milliseconds a step: device time, except for `wall`.\n"
+        "Inductor is tuned by coordinate descent. `error` is our logits' RMSE over eager's.",
+        _table(rows, _step),
+    ]
+    return "\n\n".join(sections)
+
+
+def _host(row: Row) -> dict[str, str]:
+    cells = {"first call": f"{row.first_call_s:.1f} s", "ours": f"{row.compile_s:.1f} s"}
+    cells |= {"Inductor's": f"{row.inductor_first_call_s:.1f} s"} if row.inductor_first_call_s else {}
+    return cells | {"host": f"{row.host_us:.0f} us", "extra memory": f"{row.extra_mb:.0f} MB"}
+
+
+def _step(row: Row) -> dict[str, str]:
+    cells = {"floor": f"{row.floor_ms:.3f}", "vdcores": f"{row.device_ms:.3f}"}
+    cells |= {"of floor": f"{row.floor_ms / row.device_ms:.1%}"}
+    if row.inductor_ms:
+        cells |= {"Inductor": f"{row.inductor_ms:.3f}", "speed-up": f"{row.inductor_ms / row.device_ms:.2f}x"}
+    cells |= {f"no {lever.replace('_', '-')}": f"{ms:.3f}" for lever, ms in row.without_ms.items()}
+    return cells | {
+        "wall": f"{row.wall_ms:.3f}",
+        "error": f"{row.error:.2f}x",
+        "gate": "pass" if row.accurate else "FAIL",
+    }
+
+
+def _table(rows: Sequence[Row], cells: Callable[[Row], dict[str, str]]) -> str:
+    named = [{name: str(value) for name, value in asdict(row.case).items()} | cells(row) for row in rows]
+    lines = [list(named[0]), *(list(own.values()) for own in named)]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    return "\n".join("  ".join(map(str.rjust, line, widths)) for line in lines)

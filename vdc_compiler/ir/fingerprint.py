@@ -1,0 +1,29 @@
+"""A digest of any piece of IR, the same in every process. Unlike the printed form, it leaves nothing out."""
+
+from dataclasses import fields, is_dataclass
+from hashlib import sha256
+
+from .expr import Expr, walk
+
+
+def fingerprint(root: object) -> str:
+    numbers: dict[Expr, int] = {}  # expressions are shared, so each is spelled out once
+    digest = sha256()
+
+    def spelled(value: object) -> str:
+        if is_dataclass(value):
+            return f"{type(value).__name__}({', '.join(named(getattr(value, own.name)) for own in fields(value))})"
+        return f"[{', '.join(map(named, value))}]" if isinstance(value, tuple) else repr(value)
+
+    def named(value: object) -> str:
+        if not isinstance(value, Expr):
+            return spelled(value)
+        if value not in numbers:
+            for expr in walk(value):  # children first, so that a deep one needs no deep stack
+                if expr not in numbers:
+                    digest.update(spelled(expr).encode())
+                    numbers[expr] = len(numbers)
+        return f"#{numbers[value]}"
+
+    digest.update(named(root).encode())
+    return digest.hexdigest()

@@ -1,0 +1,54 @@
+"""All that a GPU needs of a plan, and its form in the disk cache: a line of JSON, the streams, the machine code."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from functools import cache
+from hashlib import sha256
+from pathlib import Path
+
+import numpy as np
+
+from ..ir.program import INSTRUCTION_WORDS, Program
+from ..ir.schedule import ENGINES, Ring
+
+_SIZES = ("sms", "pointers", "scratch_bytes", "reset_bytes")
+
+
+@cache
+def compiler_digest() -> str:
+    """Of our own source, so that no other release's plan is ever taken for ours."""
+    root = Path(__file__).parents[1]
+    sources = sorted([*root.rglob("*.py"), *root.rglob("*.cuh")])
+    return sha256(b"\0".join(map(Path.read_bytes, sources))).hexdigest()
+
+
+@dataclass(frozen=True, eq=False)
+class Image:
+    program: Program  # its bundles are in the machine code, and are not stored
+    cubin: bytes
+    predicted_us: float
+    origins: tuple[str, ...]  # of each micro-op
+
+    def to_bytes(self) -> bytes:
+        program = self.program
+        header = {name: getattr(program, name) for name in _SIZES} | {
+            "ring": asdict(program.ring),
+            "lengths": [len(program.streams[engine]) for engine in ENGINES],
+            "predicted_us": self.predicted_us,
+            "origins": self.origins,
+        }
+        streams = (program.streams[engine].tobytes() for engine in ENGINES)
+        return b"".join([json.dumps(header).encode(), b"\n", *streams, self.cubin])
+
+    @staticmethod
+    def from_bytes(entry: bytes) -> Image:
+        line, _, rest = entry.partition(b"\n")
+        header: Mapping = json.loads(line)
+        words = np.frombuffer(rest, np.uint32, sum(header["lengths"]) * INSTRUCTION_WORDS)
+        streams = np.split(words.reshape(-1, INSTRUCTION_WORDS).copy(), header["lengths"][:1])
+        sizes = {name: header[name] for name in _SIZES}
+        program = Program(dict(zip(ENGINES, streams, strict=True)), (), ring=Ring(**header["ring"]), **sizes)
+        return Image(program, rest[words.nbytes :], header["predicted_us"], tuple(header["origins"]))
