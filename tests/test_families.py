@@ -27,7 +27,7 @@ def one_kernel_compiles(monkeypatch, simulated_kernels_compile):
     monkeypatch.setattr(Variant, "simulate", first)
 
 
-def assert_decodes(model, start, device, precise=torch.float64):
+def assert_decodes(model, start, device, precise=torch.float64, **options):
     """`start(model)` gives a function that calls the model, or its stand-in, on the next tokens of one generation."""
     ids, model = torch.randint(1, VOCABULARY, (2, PROMPT + STEPS)).to(device), model.to(device)
     prompt, *news = ids.split([PROMPT, *[1] * STEPS], dim=1)
@@ -37,7 +37,7 @@ def assert_decodes(model, start, device, precise=torch.float64):
         call(model, prompt)
         return torch.stack([call(forward, new.clone(memory_format=torch.contiguous_format)) for new in news])
 
-    ours, eager = logits(compiled(model, sms=3 if device == "cpu" else None)), logits(model)
+    ours, eager = logits(compiled(model, sms=3 if device == "cpu" else None, **options)), logits(model)
     verdict = judge(ours, eager, logits(model.to(precise)))
     assert verdict.passed, verdict
 
@@ -85,10 +85,10 @@ def test_causal_models(device, launches, name):
 
 
 def test_graph_breaks(device, launches):
-    """Dynamic RoPE branches on the position, and changes its angles during these steps."""
+    """Dynamic RoPE branches on the position, and makes new angles on the CPU during these steps."""
     rope = {"rope_type": "dynamic", "factor": 8.0, "rope_theta": 100.0}
     settings = GROUPED | {"rope_parameters": rope, "max_position_embeddings": PROMPT + 1}
-    assert_decodes(causal_model("llama", settings), with_static_cache, device)
+    assert_decodes(causal_model("llama", settings), with_static_cache, device, fallback="aten")
     assert len(launches) > STEPS
 
 

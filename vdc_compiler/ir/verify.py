@@ -109,13 +109,14 @@ def _check_homes(schedule: Schedule) -> None:
     for buffer, home in schedule.homes.items():
         if buffer.size_bytes > home.size_bytes or home in schedule.homes or own_memory & {buffer, home}:
             raise ScheduleError(f"scratch lifetime: {buffer} cannot have the memory of {home}")
-    tenants: dict[Buffer, list[Buffer]] = defaultdict(list)
+    turns: dict[Buffer, dict[Buffer, None]] = defaultdict(dict)  # of each home, in order
     for index, op in enumerate(schedule.ops if schedule.homes else ()):
-        for buffer in (access.region.buffer for access in accesses(op)):
-            turns = tenants[schedule.homes.get(buffer, buffer)]
-            if buffer in turns[:-1]:
-                raise _refuse("scratch lifetime", index, op, f"uses {buffer} after {turns[-1]} has taken its memory")
-            turns += [buffer] * (buffer not in turns)
+        used = {own.region.buffer: schedule.homes.get(own.region.buffer, own.region.buffer) for own in accesses(op)}
+        for buffer, home in used.items():
+            turns[home].setdefault(buffer)
+        for buffer, home in used.items():
+            if (tenant := next(reversed(turns[home]))) != buffer:
+                raise _refuse("scratch lifetime", index, op, f"uses {buffer}, though {tenant} has taken its memory")
 
 
 def _check_own_stores(index: int, op: MicroOp, routine: Loops) -> None:
