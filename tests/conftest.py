@@ -27,7 +27,7 @@ def device(request, monkeypatch, simulated_kernels_compile):
 @pytest.fixture
 def launches(monkeypatch):
     calls, run = [], Launcher.run
-    monkeypatch.setattr(Launcher, "run", lambda self, *inputs: calls.append(self) or run(self, *inputs))
+    monkeypatch.setattr(Launcher, "run", lambda self, inputs: calls.append(self) or run(self, inputs))
     return calls
 
 

@@ -39,10 +39,10 @@ def run(variant, tensors):
     scratch = torch.full((program.scratch_bytes,), 0xFE, dtype=torch.uint8)
     scratch[: program.reset_bytes] = 0xFF
     streams = kernel.upload(program, "cpu")
-    words = kernel.parameter_words(
+    parameter = kernel.Parameter(
         program, streams, mailbox=mailbox.ctypes.data, kernel=0, deadline_cycles=DEADLINE_CYCLES
     )
-    words = kernel.bind(words, scratch.data_ptr(), np.array([tensor.data_ptr() for tensor in tensors]), marks)
-    library(plan.cuda).launch(program.sms, ctypes.c_void_p(words.ctypes.data))
+    pointers = np.array([tensor.data_ptr() for tensor in tensors], np.uint64).tobytes()
+    library(plan.cuda).launch(program.sms, parameter.bound(scratch.data_ptr(), marks, pointers))
     if mailbox[0]:
         raise LaunchError(plan.describe(kernel.fault_in(mailbox)[1]))

@@ -19,6 +19,7 @@ from torch.utils._pytree import tree_leaves
 
 from ..ir.errors import LaunchError, Origin
 from ..ir.graph import Graph
+from .capture import Boxed
 from .lowering import CannotLower
 from .sizes import Layout, Sizes
 from .translate import Translator, is_constant, is_view, origin
@@ -34,7 +35,7 @@ _KEEP_STORAGE = (
     aten.diagonal_scatter.default,
 )
 
-Launch = Callable[..., Sequence[torch.Tensor]]
+Launch = Callable[[Sequence[torch.Tensor]], Sequence[torch.Tensor]]
 
 
 @dataclass(frozen=True)
@@ -117,7 +118,14 @@ class Partition:
             raise CannotLower("`as_strided` may read the storage around its result")
 
     def _is_index_map(self, node: fx.Node) -> bool:
-        return is_view(node) and node not in self._on_aten
+        return is_view(node) and node not in self._on_aten and not self._is_last_reshape(node)
+
+    def _is_last_reshape(self, node: fx.Node) -> bool:
+        """Of a launch's result that nothing else sees. The launch can as well give it in that shape."""
+        if node.target is not aten._unsafe_view.default or any(user.op != "output" for user in node.users):
+            return False
+        base = node.all_input_nodes[0]
+        return base.op == "call_function" and len(base.users) == 1 and not is_view(base) and base not in self._on_aten
 
     def _source(self, node: fx.Node) -> fx.Node:
         """The node that holds the data behind a chain of index maps."""
@@ -171,11 +179,15 @@ class Partition:
             outputs,
         )
 
-    def stitch(self, launcher: Callable[[Segment], Launch]) -> Callable[..., Sequence[Any]]:
-        """A function with the graph's signature that calls the launches and the ATen ops in order."""
+    def stitch(self, launcher: Callable[[Segment], Launch]) -> Boxed:
+        """A function of the list of the graph's arguments that calls the launches and the ATen ops in order."""
         graph, values = fx.Graph(), dict[fx.Node, Any]()
+        arguments = graph.placeholder("arguments")
+        places = {node: place for place, node in enumerate(self._module.graph.find_nodes(op="placeholder"))}
 
         def value(node: fx.Node) -> Any:
+            if node in places:
+                return graph.call_function(operator.getitem, (arguments, places[node]))
             if node.target is aten.copy_.default and node not in self._on_aten:
                 return value(node.all_input_nodes[0])  # only the graph's outputs refer to it
             if node not in values:
@@ -189,15 +201,20 @@ class Partition:
                 return known
             return graph.call_function(torch.empty, (known.shape,), {"dtype": known.dtype, "device": example.device})
 
-        for node in self._module.graph.find_nodes(op="placeholder"):
-            value(node)
+        def inputs(segment: Segment) -> Any:
+            nodes = segment._input_nodes
+            if len(nodes) > 1 and all(node in places for node in nodes):  # hundreds, so not a line of Python for each
+                pick = operator.itemgetter(*map(places.get, nodes))
+                return graph.call_function(lambda arguments: pick(arguments), (arguments,), name="inputs")
+            own = list(map(value, nodes))
+            for position in segment.unguarded:
+                traced = segment.inputs[position]
+                own[position] = graph.call_function(_as_traced, (own[position], traced.shape, traced.dtype))
+            return tuple(own)
+
         for level in sorted(set(self._levels.values())):
             if segment := self._segments.get(level):
-                inputs = list(map(value, segment._input_nodes))
-                for position in segment.unguarded:
-                    traced = segment.inputs[position]
-                    inputs[position] = graph.call_function(_as_traced, (inputs[position], traced.shape, traced.dtype))
-                call = graph.call_function(launcher(segment), tuple(inputs), name="launch")
+                call = graph.call_function(launcher(segment), (inputs(segment),), name="launch")
                 for position, node in enumerate(segment._output_nodes):
                     values[node] = graph.call_function(operator.getitem, (call, position))
             for node in self._on_aten:

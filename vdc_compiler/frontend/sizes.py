@@ -55,7 +55,7 @@ class Symbols:
                     self._places.setdefault(size.node.expr, (position, how, axis))
 
     def values(self, args: Sequence[Any]) -> tuple[Any, ...]:
-        return tuple(getattr(args[at], how)(axis) if how else args[at] for at, how, axis in self._places.values())
+        return tuple([getattr(args[at], how)(axis) if how else args[at] for at, how, axis in self._places.values()])
 
     def bind(self, values: Sequence[Any]) -> Sizes:
         return Sizes({symbol: sympy.sympify(value) for symbol, value in zip(self._places, values, strict=True)})

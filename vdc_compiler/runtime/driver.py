@@ -1,12 +1,9 @@
 """The CUDA driver: what a GPU can do, and a loaded kernel to launch on it."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
-from functools import cache
+from ctypes import addressof, c_char_p
+from functools import cache, lru_cache, partial
 from typing import Any
 
-import numpy as np
 import torch
 from cuda.bindings import driver
 
@@ -58,34 +55,38 @@ def _primary_context(index: int) -> Any:
     return _checked(driver.cuDevicePrimaryCtxRetain(_device(index)))
 
 
-@dataclass(frozen=True)
-class Stream:
-    handle: int
+class Function:
+    """A kernel on one GPU, with its launch geometry. It takes one parameter, by value."""
 
-    def fill_with_ones(self, address: int, size_bytes: int) -> None:
-        _checked(driver.cuMemsetD32Async(address, 0xFFFFFFFF, size_bytes // 4, self.handle))
+    def __init__(self, cubin: bytes, name: str, index: int, blocks: int, threads: int, smem_bytes: int = 0) -> None:
+        self._index, self._context = index, _primary_context(index)
+        self._launch = partial(
+            driver.cuLaunchCooperativeKernel, _load(cubin, name, index), blocks, 1, 1, threads, 1, 1, smem_bytes
+        )
 
-    def launch(self, function: Any, blocks: int, threads: int, smem_bytes: int, parameter: np.ndarray) -> None:
-        """Cooperatively: every block is resident, or the launch is refused."""
-        parameters = np.array([parameter.ctypes.data], np.uint64)
-        grid = (blocks, 1, 1, threads, 1, 1)
-        _checked(driver.cuLaunchCooperativeKernel(function, *grid, smem_bytes, self.handle, parameters.ctypes.data))
+    def launch(self, parameter: bytes, ones: int = 0, ones_bytes: int = 0) -> None:
+        """On torch's stream, after filling some memory with ones. Every block is resident, or the launch is refused."""
+        stream = _stream(torch._C._cuda_getCurrentRawStream(self._index))
+        parameters = c_char_p(parameter)  # an array of one pointer
+        _checked(driver.cuCtxPushCurrent(self._context))  # the calling thread may have another device's, or none
+        try:
+            if ones_bytes:
+                _checked(driver.cuMemsetD32Async(ones, 0xFFFFFFFF, ones_bytes // 4, stream))
+            _checked(self._launch(stream, addressof(parameters)))
+        finally:
+            driver.cuCtxPopCurrent()
 
 
-@contextmanager
-def current_stream(index: int) -> Iterator[Stream]:
-    """Torch's stream on a device, and its context: the calling thread may have another device's, or none."""
-    _checked(driver.cuCtxPushCurrent(_primary_context(index)))
-    try:
-        yield Stream(torch._C._cuda_getCurrentRawStream(index))
-    finally:
-        driver.cuCtxPopCurrent()
+_stream = lru_cache(maxsize=64)(driver.CUstream)
 
 
 @cache
-def load_function(cubin: bytes, name: str, index: int) -> Any:
-    with current_stream(index):
+def _load(cubin: bytes, name: str, index: int) -> Any:
+    _checked(driver.cuCtxPushCurrent(_primary_context(index)))
+    try:
         function = _checked(driver.cuModuleGetFunction(_checked(driver.cuModuleLoadData(cubin)), name.encode()))
         limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
         _checked(driver.cuFuncSetAttribute(function, limit, target_of(index).smem_bytes))
+    finally:
+        driver.cuCtxPopCurrent()
     return function

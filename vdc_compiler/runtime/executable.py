@@ -2,10 +2,10 @@
 
 import logging
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-from ..frontend.capture import AtenGraph
+from ..frontend.capture import AtenGraph, Boxed
 from ..frontend.partition import Fallback, Partition
 from ..frontend.sizes import Symbols
 from ..ir.errors import CompileError
@@ -21,7 +21,7 @@ log = logging.getLogger("vdc_compiler")
 class Executable:
     def __init__(self, graph: AtenGraph, options: Options) -> None:
         self._graph, self._options, self._symbols = graph, options, Symbols(graph)
-        self._by_sizes: dict[tuple[Any, ...], Callable[..., Sequence[Any]]] = {}
+        self._by_sizes: dict[tuple[Any, ...], Boxed] = {}
         self._logged: set[str] = set()
 
     def __call__(self, args: list[Any]) -> Sequence[Any]:
@@ -39,7 +39,7 @@ class Executable:
             self._by_sizes[sizes] = partition.stitch(
                 lambda segment: Launcher(segment, partition.device, self._options).run
             )
-        return self._by_sizes[sizes](*args)
+        return self._by_sizes[sizes](args)
 
     def partition(self, args: Sequence[Any]) -> Partition:
         strict = self._options.fallback == "error"

@@ -10,6 +10,7 @@ from collections.abc import Mapping
 from dataclasses import asdict
 from functools import cache
 from itertools import count
+from struct import Struct
 from weakref import WeakValueDictionary
 
 import numpy as np
@@ -21,8 +22,6 @@ from ..ir.schedule import Engine
 from ..ir.target import THREADS
 from . import driver
 from .image import Image
-
-_SCRATCH, _MARKS = LAUNCH_FIELDS.index("scratch"), LAUNCH_FIELDS.index("marks")
 
 _numbers = count(1)
 _reporters: WeakValueDictionary[int, Kernel] = WeakValueDictionary()
@@ -52,20 +51,19 @@ def raise_pending_fault() -> None:
         raise LaunchError(f"An earlier launch stopped, and its results are not valid. {what}")
 
 
-def parameter_words(program: Program, streams: Mapping[str, torch.Tensor], **fields: int) -> np.ndarray:
-    """The kernel's parameter, but for what `bind` fills in on each call."""
-    ring = program.ring
-    fields |= asdict(ring) | {"ring_start_bytes": ring.start_bytes, "scratch": 0, "marks": 0}
-    for name, stream in streams.items():
-        fields |= {f"{name}_stream": stream.data_ptr(), f"{name}_length": len(stream)}
-    return np.array([*(fields[name] for name in LAUNCH_FIELDS), *[0] * program.pointer_capacity], np.uint64)
+class Parameter:
+    """The kernel's parameter. Of its fields, only the first two differ from call to call."""
 
+    def __init__(self, program: Program, streams: Mapping[str, torch.Tensor], **fields: int) -> None:
+        fields |= asdict(program.ring) | {"ring_start_bytes": program.ring.start_bytes}
+        for name, stream in streams.items():
+            fields |= {f"{name}_stream": stream.data_ptr(), f"{name}_length": len(stream)}
+        assert LAUNCH_FIELDS[:2] == ("scratch", "marks")
+        self._fixed = np.array([fields[name] for name in LAUNCH_FIELDS[2:]], np.uint64).tobytes()
+        self._pack = Struct(f"2Q{len(self._fixed)}s{8 * program.pointer_capacity}s").pack
 
-def bind(words: np.ndarray, scratch: int, pointers: np.ndarray, marks: int = 0) -> np.ndarray:
-    bound = words.copy()
-    bound[_SCRATCH], bound[_MARKS] = scratch, marks
-    bound[len(LAUNCH_FIELDS) : len(LAUNCH_FIELDS) + len(pointers)] = pointers
-    return bound
+    def bound(self, scratch: int, marks: int, pointers: bytes) -> bytes:
+        return self._pack(scratch, marks, self._fixed, pointers)
 
 
 def upload(program: Program, device: torch.device) -> dict[str, torch.Tensor]:
@@ -78,22 +76,20 @@ class Kernel:
             raise LaunchError("A kernel cannot be loaded during CUDA graph capture. Make the same call once before it.")
         program, self.origins = image.program, image.origins
         self._program, self._device = program, device
-        self._function = driver.load_function(image.cubin, "vdcores", device.index)
+        self._function = driver.Function(
+            image.cubin, "vdcores", device.index, program.sms, THREADS, program.ring.stop_bytes
+        )
         self._streams = upload(program, device)
         number, cycles = next(_numbers), int(deadline_us * driver.target_of(device.index).clock_mhz)
         _reporters[number] = self
         mailbox = _mailbox()[0].data_ptr()
-        self._parameter = parameter_words(
-            program, self._streams, mailbox=mailbox, kernel=number, deadline_cycles=cycles
-        )
+        self._parameter = Parameter(program, self._streams, mailbox=mailbox, kernel=number, deadline_cycles=cycles)
 
-    def launch(self, pointers: np.ndarray, marks: int = 0) -> None:
+    def launch(self, pointers: bytes, marks: int = 0) -> None:
         raise_pending_fault()
         program = self._program
         if torch.cuda.is_current_stream_capturing():
             _captured.add(self)
         scratch = torch.empty(program.scratch_bytes, dtype=torch.uint8, device=self._device)
-        parameter = bind(self._parameter, scratch.data_ptr(), pointers, marks)
-        with driver.current_stream(self._device.index) as stream:
-            stream.fill_with_ones(scratch.data_ptr(), program.reset_bytes)
-            stream.launch(self._function, program.sms, THREADS, program.ring.stop_bytes, parameter)
+        address = scratch.data_ptr()
+        self._function.launch(self._parameter.bound(address, marks, pointers), address, program.reset_bytes)

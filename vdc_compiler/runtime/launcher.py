@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache, cached_property
 from itertools import count
-from typing import NamedTuple
+from struct import Struct
 
 import numpy as np
 import torch
@@ -15,7 +15,6 @@ from ..frontend.partition import Segment
 from ..frontend.sizes import Layout
 from ..ir.errors import LaunchError
 from ..ir.target import TARGETS, Target
-from ..passes.levers import Levers
 from ..sim import simulate
 from . import ablation, driver, trace
 from .kernel import Kernel
@@ -25,6 +24,7 @@ from .plan import Plan
 
 _MIN_DEADLINE_US = 5e6  # another process may hold the GPU for a while
 _DEADLINE_FACTOR = 1000  # times the predicted duration of the whole launch
+_MAX_CHECKED = 64
 
 Strides = tuple[tuple[int, ...], ...]
 """Those of a segment's unguarded inputs."""
@@ -60,7 +60,7 @@ class Variant:
     def _traced_kernel(self) -> Kernel:
         return self._load(replace(self.plan, traced=True))
 
-    def launch(self, pointers: np.ndarray) -> None:
+    def launch(self, pointers: bytes) -> None:
         if marks := trace.new_recording(self.plan, self._device):
             self._traced_kernel.launch(pointers, marks)
         else:
@@ -72,19 +72,14 @@ class Variant:
             raise LaunchError(self.plan.describe(fault))
 
 
-class _Binding(NamedTuple):
-    addresses: list[int]
-    strides: Strides
-    levers: Levers
-    variant: Variant
-    pointers: np.ndarray
-
-
 class Launcher:
     def __init__(self, segment: Segment, device: torch.device, options: Options) -> None:
-        self._segment, self._device, self._options = segment, device, options
+        self._segment, self._device, self._kind, self._options = segment, device, device.type, options
         self._variants: dict[object, Variant] = {}
-        self._last: _Binding | None = None
+        self._checked: dict[object, Variant] = {}
+        self._pack_inputs, self._pack_outputs = (
+            Struct(f"{len(own)}Q").pack for own in (segment.inputs, segment.outputs)
+        )
 
     def variant(self, misaligned: tuple[int, ...] = (), strides: Strides = ()) -> Variant:
         key = misaligned, strides, ablation.levers.get()
@@ -98,16 +93,17 @@ class Launcher:
             self._variants[key] = Variant(plan, segment, layouts, self._device)
         return self._variants[key]
 
-    def _bound(self, inputs: Sequence[Tensor]) -> _Binding:
-        """Weights and caches stay where they are from call to call, so what was checked of them mostly still holds."""
-        strides = tuple(inputs[position].stride() for position in self._segment.unguarded)
-        addresses, last = list(map(Tensor.data_ptr, inputs)), self._last
-        if last is None or (last.addresses, last.strides, last.levers) != (addresses, strides, ablation.levers.get()):
-            pointers = np.array(addresses, np.int64)
-            variant = self.variant(tuple((pointers & 15).nonzero()[0].tolist()), strides)
-            variant.overlaps.check(pointers)
-            self._last = last = _Binding(addresses, strides, variant.plan.levers, variant, pointers)
-        return last
+    def _checked_variant(self, inputs: Sequence[Tensor], pointers: bytes) -> Variant:
+        """Weights stay where they are, and torch's allocator repeats itself: most calls have been checked before."""
+        strides = tuple([inputs[position].stride() for position in self._segment.unguarded])
+        if (variant := self._checked.get(key := (pointers, strides, ablation.levers.get()))) is None:
+            addresses = np.frombuffer(pointers, np.int64)
+            variant = self.variant(tuple((addresses & 15).nonzero()[0].tolist()), strides)
+            variant.overlaps.check(addresses)
+            if len(self._checked) >= _MAX_CHECKED:
+                self._checked.clear()
+            self._checked[key] = variant
+        return variant
 
     def allocate(self) -> list[Tensor]:
         """Outputs belong to the caller, so each call gets new ones."""
@@ -116,13 +112,14 @@ class Launcher:
             torch.empty_strided(out.shape, out.strides, dtype=out.dtype, device=device) for out in self._segment.outputs
         ]
 
-    def run(self, *inputs: Tensor) -> list[Tensor]:
+    def run(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         outputs = self.allocate()
-        if self._device.type == "meta":
+        if self._kind == "meta":
             return outputs
-        binding = self._bound(inputs)
-        if self._device.type == "cuda":
-            binding.variant.launch(np.append(binding.pointers, np.array([out.data_ptr() for out in outputs], np.int64)))
+        pointers = self._pack_inputs(*map(Tensor.data_ptr, inputs))
+        variant = self._checked_variant(inputs, pointers)
+        if self._kind == "cuda":
+            variant.launch(pointers + self._pack_outputs(*map(Tensor.data_ptr, outputs)))
         else:
-            binding.variant.simulate((*inputs, *outputs))
+            variant.simulate((*inputs, *outputs))
         return outputs
