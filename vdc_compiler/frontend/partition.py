@@ -154,13 +154,14 @@ class Partition:
 
     def _segment(self, level: int) -> Segment:
         own = {node: None for node, at in self._levels.items() if at == level and node not in self._on_aten}
-        needed, inputs = dict(own), dict[fx.Node, None]()
+        needed, read = dict(own), set[fx.Node]()
         for arg in (arg for node in own for arg in node.all_input_nodes if not is_constant(arg, self._sizes)):
             while self._is_index_map(arg):
                 needed[arg] = None
                 arg = arg.all_input_nodes[0]
             if arg not in own:
-                inputs[arg] = None
+                read.add(arg)
+        inputs = [node for node in self._module.graph.nodes if node in read]
 
         def escapes(node: fx.Node) -> bool:
             users = (user for user in node.users if user in self._levels or user.op == "output" or is_view(user))
@@ -203,9 +204,8 @@ class Partition:
 
         def inputs(segment: Segment) -> Any:
             nodes = segment._input_nodes
-            if len(nodes) > 1 and all(node in places for node in nodes):  # hundreds, so not a line of Python for each
-                pick = operator.itemgetter(*map(places.get, nodes))
-                return graph.call_function(lambda arguments: pick(arguments), (arguments,), name="inputs")
+            if nodes == tuple(places):  # there may be hundreds, and a line of Python for each would show
+                return arguments
             own = list(map(value, nodes))
             for position in segment.unguarded:
                 traced = segment.inputs[position]

@@ -78,7 +78,7 @@ class Launcher:
         self._variants: dict[object, Variant] = {}
         self._checked: dict[object, Variant] = {}
         self._pack_inputs, self._pack_outputs = (
-            Struct(f"{len(own)}Q").pack for own in (segment.inputs, segment.outputs)
+            Struct(f"{len(own)}P").pack for own in (segment.inputs, segment.outputs)
         )
 
     def variant(self, misaligned: tuple[int, ...] = (), strides: Strides = ()) -> Variant:
