@@ -6,6 +6,8 @@ from support import assert_matches_eager
 from torch import nn, randint, randn
 from torch.nn import functional as F
 
+from vdc_compiler import explain
+
 pytestmark = pytest.mark.emulated
 
 NAN, INF = float("nan"), float("inf")
@@ -177,3 +179,19 @@ MUTATIONS = {
 def test_mutation(device, name):
     function, inputs = MUTATIONS[name]
     assert_matches_eager(function, *inputs(), device=device)
+
+
+@pytest.mark.parametrize(
+    ("entries", "rows", "dtype"), [(5, 1, torch.bfloat16), (2, 11, torch.float16), (1, 2, torch.float32)]
+)
+def test_weights_that_an_index_picks_are_streamed(device, entries, rows, dtype):
+    def experts(x, up, down, scores):
+        ids = scores.topk(entries).indices - 7  # counted from the end
+        hidden = torch.bmm(up[ids], x.mT).mT.relu()
+        return torch.bmm(hidden, down[:, 3:][ids].mT).sum(0)
+
+    inputs = [(torch.randn(shape) / 8).to(dtype) for shape in [(entries, rows, 72), (7, 104, 72), (7, 46, 104)]]
+    inputs.append(torch.randperm(7).float())
+    facts = explain(experts, *inputs).to_dict()
+    assert facts["bytes_loaded"] == entries * (104 * 72 + 43 * 104) * dtype.itemsize and not facts["fallbacks"]
+    assert_matches_eager(experts, *inputs, device=device)

@@ -76,6 +76,14 @@ def test_a_bad_index_is_reported_and_nothing_is_written(device):
 
 
 @pytest.mark.emulated
+def test_a_bad_pick_of_a_weight_is_reported(device):
+    run = compiled(lambda x, weights, ids: x @ weights[ids].mT, device)
+    x, weights = torch.ones(2, 1, 64, device=device), torch.ones(3, 32, 64, device=device)
+    assert "index 3" in fault_of(lambda: run(x, weights, torch.tensor([0, 3], device=device)), device)
+    assert (run(x, weights, torch.tensor([2, -3], device=device)) == 64).all()
+
+
+@pytest.mark.emulated
 @pytest.mark.parametrize(("polled_bytes", "awaited"), [(0, "signal"), (1 << 16, "another SM's data")])
 def test_a_lost_store_is_a_report_and_not_a_hang(device, monkeypatch, tmp_path, polled_bytes, awaited):
     plan = passes.plan

@@ -80,7 +80,7 @@ def test_sound_schedules_pass_under_every_interleaving(schedule, polling):
 
 def test_the_simulator_runs_the_streams(schedule):
     program_ = encode(schedule)
-    start = next(start for name, start, _ in FORMATS["load"].places if name == "outer_strides")
+    start = next(start for name, start, _ in FORMATS["load"].places if name == "inner_strides")
     program_.streams["load"][0, start] -= 1
     assert run(program_, seed=0) is False
 

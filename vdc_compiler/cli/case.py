@@ -101,9 +101,11 @@ class Decoder:
         return torch.cuda.max_memory_allocated() - before - logits.nbytes
 
     def floor_ms(self) -> float:
-        """Every weight but an embedding table that is only looked up, and the cache rows live on an average step."""
+        """The weights, less a table that is only looked up and idle experts, and the cache rows of an average step."""
         table, head = self.model.get_input_embeddings().weight, self.model.get_output_embeddings().weight
-        weights = sum(weight.nbytes for weight in self.model.parameters() if weight is head or weight is not table)
+        picked = self._case.batch * getattr(self.model.config, "num_experts_per_tok", 0)
+        read = (weight[:picked] if picked and weight.dim() == 3 else weight for weight in self.model.parameters())
+        weights = sum(weight.nbytes for weight in read if weight is head or weight is not table)
         live = sum(2 * layer.keys[:, :, : self._case.prompt + 1 + _STEPS // 2].nbytes for layer in self._cache.layers)
         memory = torch.empty((weights + live) // 2, dtype=torch.bfloat16, device="cuda").normal_()
         read_once(memory)

@@ -129,8 +129,12 @@ def _load_fields(routine: LoadRoutine) -> tuple[Fields, list[Buffer]]:
             "inner_strides": units(lambda source: source.strides[1]),
         }
 
+    fields: Fields
     if isinstance(routine, LoadWeights):
-        return {"opcode": Opcode.LOAD_WEIGHTS} | asdict(routine.panel) | places(routine.weight), [routine.weight.buffer]
+        weight, picks = routine.weight, routine.picks
+        matrices = replace(weight, strides=(picks.stride if picks else 0, weight.strides[0]))
+        fields = {"opcode": Opcode.LOAD_WEIGHTS} | asdict(routine.panel) | places(matrices)
+        return fields, [weight.buffer, *([picks.matrices] if picks else [])]
     fields = {"opcode": Opcode.LOAD_KEYS} | asdict(routine.blocks) | places(routine.key, routine.value)
     return fields, [routine.key.buffer, routine.value.buffer, routine.span]
 

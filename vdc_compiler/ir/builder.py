@@ -8,8 +8,8 @@ import torch
 
 from .errors import Origin
 from .graph import Map, Node
-from .index import Var, ceil_div
-from .scalar import Buffer, Reduce, Scalar, neutral
+from .index import Var, ceil_div, unflatten
+from .scalar import Buffer, Read, Reduce, Scalar, neutral
 from .view import View
 
 REDUCED = "r"
@@ -41,6 +41,14 @@ class Builder:
         if value not in self._maps:
             self._maps[value] = self.copy(value)
         return self._maps[value]
+
+    def definition(self, value: View) -> View:
+        """For a view of a map's result, the same view of what the map computes. Any other, as it is."""
+        element = value.element
+        node = isinstance(element, Read) and next((n for n in reversed(self.nodes) if n.result == element.source), None)
+        if not (isinstance(element, Read) and isinstance(node, Map)) or isinstance(node.value.element, Reduce):
+            return value
+        return View(value.shape, node.value.at(*unflatten(element.offset, node.value.shape)))
 
     def map(self, function: Callable[..., Scalar], *operands: View) -> View:
         """Apply a function to each element of the operands, broadcast against each other."""

@@ -61,8 +61,8 @@ def _accesses(routine: Routine, parts: range, step: int) -> Iterator[Access]:
                         yield Access(_region(read.source, read.offset, own), writes=False)
                 if isinstance(loop.target, Buffer):
                     yield Access(_region(loop.target, loop.offset, own), writes=True)
-        case LoadWeights(weight=weight):
-            yield _whole(weight.buffer)
+        case LoadWeights(weight=weight, picks=picks):
+            yield from map(_whole, [weight.buffer, *([picks.matrices] if picks else [])])
         case LoadKeys(key=key, value=value, span=span):
             yield from map(_whole, (key.buffer, value.buffer, span))
         case Attend() as attend:

@@ -31,6 +31,18 @@ class Map:
 
 
 @dataclass(frozen=True)
+class Picks:
+    """The rows of a product fall into equal blocks. Block `b` takes the weight `matrices[b] * stride` elements on."""
+
+    matrices: Buffer  # of int32, and known to be in range
+    stride: int
+
+    @property
+    def exprs(self) -> tuple[Expr, ...]:
+        return (View.whole(self.matrices, [self.matrices.size]).element,)
+
+
+@dataclass(frozen=True)
 class Product:
     """`result[m, n] = sum(x[m, k] * weight[n, k])`, left in float32."""
 
@@ -38,10 +50,11 @@ class Product:
     x: View
     weight: View
     origin: Origin
+    picks: Picks | None = None
 
     @property
     def exprs(self) -> tuple[Expr, ...]:
-        return self.x.element, self.weight.element
+        return self.x.element, self.weight.element, *(self.picks.exprs if self.picks else ())
 
 
 @dataclass(frozen=True)

@@ -65,6 +65,7 @@ def stages(fused: Fused) -> str:
             lines.append(f"  {_loop(stage.loop)}")
         elif isinstance(stage, ProductStage):
             lines.append(f"  x {list(stage.x.shape)} = {_formula(stage.x.element)}")
+            lines += [f"  weights picked by {stage.picks.matrices}"] if stage.picks else []
             for branch in stage.branches:
                 lines += [f"  {sums} = x @ {weight.buffer}{list(weight.shape)}.T" for sums, weight in branch.weights]
                 lines += [f"  {_loop(store)}" for store in branch.stores]
@@ -75,8 +76,9 @@ def stages(fused: Fused) -> str:
 
 def summary(op: MicroOp) -> str:
     match op.routine:
-        case LoadWeights(panel, weight):
-            return f"{panel.share} rows of {weight.buffer}, {panel.depth_bytes} bytes each"
+        case LoadWeights(panel, weight, picks):
+            picked = f", from the matrix that {picks.matrices} picks" if picks else ""
+            return f"{panel.share} rows of {weight.buffer}, {panel.depth_bytes} bytes each{picked}"
         case LoadKeys(_, key, value, span):
             return f"the rows of {key.buffer} and {value.buffer} that {span} says are live"
         case Multiply(panel, rows, x, sums, _, accumulate):

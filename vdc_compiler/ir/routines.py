@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from math import prod
 
 from .expr import Expr
+from .graph import Picks
 from .index import Index, Var, ceil_div
 from .scalar import Buffer, Local, Reduce, Scalar, buffers
 from .target import HELD_TILES, MAX_QUERY_ROWS, PIECES
@@ -75,6 +76,9 @@ class Panel:
         first = part % ceil_div(self.columns, self.share) * self.share
         return range(first, min(first + self.share, self.columns))
 
+    def row_block_of(self, part: int) -> int:
+        return part // ceil_div(self.columns, self.share)
+
     def pairs(self, part: int) -> Iterator[list[tuple[slice, slice]]]:
         """The tiles in order, as they are popped: each one's columns within the part, and its bytes of the depth."""
         groups = [slice(at, at + PIECES) for at in range(0, len(self.columns_of(part)), PIECES)]
@@ -113,6 +117,7 @@ class LoadWeights:
 
     panel: Panel
     weight: Strided  # [columns, depth]
+    picks: Picks | None  # one for each block of rows: the address is known only at run time
 
 
 @dataclass(frozen=True)

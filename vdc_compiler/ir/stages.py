@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from .errors import Origin
 from .expr import Expr
-from .graph import Attention
+from .graph import Attention, Picks
 from .routines import Loop
 from .scalar import Buffer
 from .view import Strided, View
@@ -39,11 +39,13 @@ class ProductStage:
     x: View
     branches: tuple[Branch, ...]
     origin: Origin
+    picks: Picks | None
 
     @property
     def exprs(self) -> tuple[Expr, ...]:
         weights = [weight.view.element for branch in self.branches for _, weight in branch.weights]
-        return self.x.element, *weights, *(store.value for branch in self.branches for store in branch.stores)
+        stores = [store.value for branch in self.branches for store in branch.stores]
+        return self.x.element, *weights, *stores, *(self.picks.exprs if self.picks else ())
 
 
 Stage = MapStage | ProductStage | Attention

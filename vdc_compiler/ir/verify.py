@@ -124,7 +124,8 @@ def _check_own_stores(index: int, op: MicroOp, routine: Loops) -> None:
     for store in routine.loops:
         if not isinstance(store.target, Buffer):
             continue
-        if len(op.sms) > 1 and all(var.name != PART for var in store.offset.free):
+        by_part = any(var.name == PART for var in store.offset.free) or any(reads(store.offset))  # a scatter's may be
+        if len(op.sms) > 1 and not by_part:
             raise _refuse("race", index, op, f"writes the same elements of {store.target} from every SM")
         for loop in routine.loops:
             for read in reads(*loop.exprs):

@@ -8,6 +8,7 @@ from math import prod
 import torch
 
 from ..ir.expr import Expr, rewrite, substitute, walk
+from ..ir.graph import Picks
 from ..ir.index import Index, Var, axes, ceil_div, flatten, round_up, unflatten
 from ..ir.routines import PART, STEP, LoadWeights, Loop, Multiply, Panel
 from ..ir.scalar import Buffer, Read, Reduce, Scalar, folded
@@ -37,12 +38,13 @@ class _Cut:
     """What the branches of a stage have in common."""
 
     x: View
+    picks: Picks | None
     splits: int
     target: Target
 
     @property
     def rows(self) -> int:
-        return min(self.x.shape[0], MAX_PRODUCT_ROWS)
+        return self.x.shape[0] // self.picks.matrices.size if self.picks else min(self.x.shape[0], MAX_PRODUCT_ROWS)
 
     @property
     def depth(self) -> int:
@@ -80,7 +82,7 @@ class _Cut:
 
 def cut_product(stage: ProductStage, awaited: Collection[Buffer], target: Target) -> Iterator[list[Script]]:
     """The branches run side by side. If the depth is split, a second list of scripts adds up the splits."""
-    cut = _Cut(stage.x, _splits(stage, target), target)
+    cut = _Cut(stage.x, stage.picks, _splits(stage, target), target)
     branches = [_storing_sums(branch, cut) for branch in stage.branches] if cut.splits > 1 else stage.branches
     yield [
         _cut_branch(cut, branch, share, split, awaited)
@@ -93,9 +95,9 @@ def cut_product(stage: ProductStage, awaited: Collection[Buffer], target: Target
 
 
 def _splits(stage: ProductStage, target: Target) -> int:
-    whole = _Cut(stage.x, 1, target)
+    whole = _Cut(stage.x, stage.picks, 1, target)
     columns = sum(branch.columns * len(branch.weights) for branch in stage.branches) / target.sms
-    pays = whole.chunks >= _SPLIT_CHUNKS and columns <= _SPLIT_COLUMNS_PER_ROW * whole.rows
+    pays = not stage.picks and whole.chunks >= _SPLIT_CHUNKS and columns <= _SPLIT_COLUMNS_PER_ROW * whole.rows
     return _SPLITS if pays and whole.depth % (8 * _SPLITS) == 0 else 1
 
 
@@ -160,7 +162,7 @@ def _cut_branch(cut: _Cut, branch: Branch, share: int, split: int, awaited: Coll
             script.run(routine, step)
         for name, weight in branch.weights:
             offset = weight.offset + split * cut.depth + at * chunk
-            script.run(LoadWeights(panel, replace(weight, shape=(branch.columns, length), offset=offset)))
+            script.run(LoadWeights(panel, replace(weight, shape=(branch.columns, length), offset=offset), cut.picks))
             script.run(Multiply(panel, rows, staged, sums[name], partials, accumulate=at > 0), step)
 
     def own_share(store: Loop) -> Loop:

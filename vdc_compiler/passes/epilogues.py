@@ -20,7 +20,7 @@ class Epilogue:
     """Products whose columns meet, and the maps that follow them on the same SM."""
 
     products: tuple[Product, ...]
-    maps: frozenset[Buffer]
+    maps: tuple[Map, ...]
     stored: tuple[Buffer, ...]  # the values that anything else needs
 
 
@@ -50,10 +50,10 @@ def _groups(nodes: Sequence[Node]) -> list[_Group]:
         latest = max((date.get(source, -1) for source in sources), default=-1)
         date[node.result] = latest if isinstance(node, Map) else position
         if isinstance(node, Product):
-            if by_input.get(node.x, -1) <= latest:
-                by_input[node.x] = position
-            date[node.result] = by_input[node.x]
-            groups.setdefault(by_input[node.x], _Group()).products.append(node)
+            if by_input.get(key := (node.x, node.picks), -1) <= latest:
+                by_input[key] = position
+            date[node.result] = by_input[key]
+            groups.setdefault(by_input[key], _Group()).products.append(node)
             outside[node.result] = frozenset()
         elif isinstance(node, Map) and latest in groups and len(groups[latest].maps) < _MAX_MAPS:
             inner = {source for source in sources if date.get(source) == latest}
@@ -93,7 +93,7 @@ def _narrowest(products: list[Product], maps: list[Map], users: dict[Buffer, set
     def ending_after(count: int) -> Epilogue:
         inside = [node.result for node in products] + [node.result for node in maps[:count]]
         stored = tuple(buffer for buffer in inside if not users[buffer] <= set(inside))
-        return Epilogue(tuple(products), frozenset(inside[len(products) :]), stored)
+        return Epilogue(tuple(products), tuple(maps[:count]), stored)
 
     candidates = map(ending_after, range(len(maps), -1, -1))
     return min(candidates, key=lambda epilogue: sum(buffer.size_bytes for buffer in epilogue.stored))

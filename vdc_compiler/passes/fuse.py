@@ -25,7 +25,7 @@ def fuse(graph: Graph, enabled: bool) -> Fused:
     nodes = _live(graph.nodes, needed)
     groups = find_epilogues(nodes, needed) if enabled else _each_alone(nodes)
     epilogues = [epilogue for group in groups for epilogue in group]
-    settled = {buffer for epilogue in epilogues for buffer in epilogue.maps}
+    settled = {node.result for epilogue in epilogues for node in epilogue.maps}
     stored = [*graph.outputs, *(buffer for epilogue in epilogues for buffer in epilogue.stored)]
     stored += [] if enabled else [node.result for node in nodes]
     inliner = Inliner(nodes, [*stored, *(buffer for node in nodes for buffer in _streamed(node))], settled)
@@ -50,7 +50,7 @@ def fuse(graph: Graph, enabled: bool) -> Fused:
 
 
 def _each_alone(nodes: Sequence[Node]) -> list[list[Epilogue]]:
-    return [[Epilogue((node,), frozenset(), (node.result,))] for node in nodes if isinstance(node, Product)]
+    return [[Epilogue((node,), (), (node.result,))] for node in nodes if isinstance(node, Product)]
 
 
 def _live(nodes: Sequence[Node], needed: set[Buffer]) -> list[Node]:
@@ -66,7 +66,7 @@ def _streamed(node: Node) -> list[Buffer]:
     """What a template takes from memory, not from generated code."""
     if isinstance(node, Attention):
         return buffers(*(view.element for view in (node.key, node.value, node.mask, node.span) if view))
-    return buffers(node.weight.element) if isinstance(node, Product) else []
+    return buffers(*node.exprs[1:]) if isinstance(node, Product) else []
 
 
 def _store(target: Buffer, value: View, offset: Index | None = None) -> Loop:
@@ -84,16 +84,17 @@ def _product_stage(group: Sequence[Epilogue], inliner: Inliner) -> ProductStage:
     first = group[0].products[0]
 
     def branch(epilogue: Epilogue) -> Branch:
+        inliner.spare_reductions(*(node.value.element for node in epilogue.maps))  # they would wait behind the product
         shape = first.x.shape[0], epilogue.products[0].weight.shape[0]
-        values = [
-            View(shape, inliner.expand(View.whole(kept, shape).element, epilogue.maps)) for kept in epilogue.stored
-        ]
+        own = frozenset(node.result for node in epilogue.maps)
+        values = [View(shape, inliner.expand(View.whole(kept, shape).element, own)) for kept in epilogue.stored]
         weights = tuple(
             (product.result, strided) for product in epilogue.products if (strided := product.weight.strided)
         )
         return Branch(weights, tuple(map(_store, epilogue.stored, values)))
 
-    return ProductStage(inliner.operand(first.x), tuple(map(branch, group)), first.origin)
+    x = inliner.operand(first.x, blocks=first.picks.matrices.size if first.picks else 1)
+    return ProductStage(x, tuple(map(branch, group)), first.origin, first.picks)
 
 
 def _attention_stage(node: Attention, inliner: Inliner) -> Attention:

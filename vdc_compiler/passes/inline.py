@@ -69,14 +69,18 @@ class Inliner:
     def view(self, view: View) -> View:
         return View(view.shape, self.expand(view.element))
 
-    def operand(self, view: View) -> View:
-        """The input of a product, which each SM needs whole. For a large norm, a hop costs less than the repetition."""
-        expanded = self.view(view)
-        if view.size <= _MAX_REPEATED_ELEMENTS or not any(isinstance(expr, Reduce) for expr in walk(expanded.element)):
-            return expanded
-        self.stored.update(source for source in buffers(view.element) if source in self._maps)
-        self._expanded.clear()
+    def operand(self, view: View, blocks: int) -> View:
+        """A product's input, of which each SM needs a block. For a large norm, a hop costs less than the repetition."""
+        if view.size // blocks > _MAX_REPEATED_ELEMENTS:
+            self.spare_reductions(view.element)
         return self.view(view)
+
+    def spare_reductions(self, *exprs: Expr) -> None:
+        """Store the values that these expressions read, if recomputing them would take a reduction."""
+        for read in reads(*exprs):
+            if read.source in self._weights and any(isinstance(expr, Reduce) for expr in walk(self.expand(read))):
+                self.stored.add(self._maps[read.source].result)
+                self._expanded.clear()
 
     def _read(self, source: Buffer, offset: Index, own: frozenset[Buffer]) -> Scalar:
         node = self._maps.get(source)

@@ -18,6 +18,7 @@ from ..ir.scalar import Buffer, Cast, Local, Read, Reduce, Scalar, buffers, fold
 from ..ir.target import COMPUTE_WARPS, Target
 
 _WARP_REDUCTION = 256  # the fewest elements that are worth a warp of their own
+_SHORT_REDUCTION = 8
 _SPARE_SHARE = 1 / 9  # of the SM's shared memory
 
 
@@ -65,6 +66,7 @@ class Script:
 
     def prepare(self, loops: Sequence[Loop]) -> list[Loops]:
         """The routines that compute these loops, less what has moved to the script's start."""
+        loops = [replace(loop, value=_with_short_reductions_unrolled(loop.value)) for loop in loops]
         is_first = not self._steps and not any(_reductions(loop.value) for loop in loops)
         finals = []
         for loop in loops:
@@ -165,6 +167,25 @@ def guarded(*limits: tuple[Index, int]) -> tuple[Guard, ...]:
 
 def _reductions(value: Scalar) -> list[Reduce]:
     return [expr for expr in walk(value) if isinstance(expr, Reduce)]
+
+
+def _with_short_reductions_unrolled(value: Scalar) -> Scalar:
+    """One thread then has all the terms in flight at once."""
+
+    def rule(expr: Expr) -> Scalar | None:
+        if (
+            not isinstance(expr, Reduce)
+            or expr.var.extent > _SHORT_REDUCTION
+            or not isinstance(_uncast(expr.body), Read)
+        ):
+            return None
+        return folded(expr.op, [substitute(expr.body, {expr.var: fixed(term)}) for term in range(expr.var.extent)])
+
+    return rewrite(value, rule)
+
+
+def _uncast(value: Scalar) -> Scalar:
+    return value.value if isinstance(value, Cast) else value
 
 
 def _window(offsets: Sequence[Index]) -> tuple[Index, int]:

@@ -36,8 +36,13 @@ class LoadEngine(StreamEngine):
         place = load.starts[which] + outer * load.outer_strides[which] + inner * load.inner_strides[which]
         return self.memory.operand(load.operands[which]).numpy()[16 * place :]
 
+    def _integers(self, load: SimpleNamespace, which: int) -> np.ndarray:
+        return self.memory.operand(load.operands[which]).numpy().view(np.int32)
+
     def _weight_tiles(self, load: SimpleNamespace, part: int) -> Iterator[Tile]:
-        panel, weight, stride = _tiling(Panel, load), self._source(load, 0), 16 * load.outer_strides[0]
+        panel = _tiling(Panel, load)
+        matrix = self._integers(load, 1)[panel.row_block_of(part)].item() if load.outer_strides[0] else 0
+        weight, stride = self._source(load, 0, matrix), 16 * load.inner_strides[0]
         rows = [_exactly(weight, column * stride, panel.depth_bytes) for column in panel.columns_of(part)]
         for pair in panel.pairs(part):
             yield from ([row[depth] for row in rows[group]] for group, depth in pair)
@@ -45,9 +50,7 @@ class LoadEngine(StreamEngine):
     def _key_tiles(self, load: SimpleNamespace, part: int) -> Iterator[Tile]:
         blocks = _tiling(Blocks, load)
         request, head = divmod(part // blocks.splits // blocks.row_blocks, blocks.heads)
-        first, end = (
-            self.memory.operand(load.operands[2]).numpy().view(np.int32)[3 * request : 3 * request + 2].tolist()
-        )
+        first, end = self._integers(load, 2)[3 * request : 3 * request + 2].tolist()
         keys, _ = blocks.keys_of(part, first, end)
         piece_bytes = blocks.piece_keys * blocks.row_bytes
         for key in keys[:: blocks.block_keys]:

@@ -5,9 +5,11 @@
 
 template <class Visit> DEVICE void for_weight_tiles(const Decoded<LoadInstruction>& load, Visit visit) {
   const int share = load.share, depth_bytes = load.depth_bytes, piece_bytes = load.piece_bytes;
-  const int first = load.part() % ceil_div(load.columns, share) * share, end = min(first + share, int(load.columns));
-  const u64 stride_bytes = u64(load.outer_strides[0]) * 16;
-  const u8* weight = load.operand<u8>(0) + u64(load.starts[0]) * 16;
+  const u32 column_blocks = ceil_div(load.columns, share);
+  const int first = load.part() % column_blocks * share, end = min(first + share, int(load.columns));
+  const u64 matrix = load.outer_strides[0] ? load.operand<int>(1)[load.part() / column_blocks] : 0;
+  const u64 stride_bytes = u64(load.inner_strides[0]) * 16;
+  const u8* weight = load.operand<u8>(0) + (load.starts[0] + matrix * load.outer_strides[0]) * 16;
   for (int pair = first; pair < end; pair += 2 * PIECES)
     for (int at = 0; at < depth_bytes; at += piece_bytes)
 #pragma unroll 1

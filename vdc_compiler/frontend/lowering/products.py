@@ -11,6 +11,7 @@ from ...ir.scalar import HALF_TYPES, Number, Position, Scalar, apply
 from ...ir.target import MAX_PRODUCT_ROWS, MAX_QUERY_ROWS
 from ...ir.view import View
 from .. import capture  # noqa: F401  (defines the attention op)
+from .picked import picked_product
 from .pointwise import lower_triangle
 from .table import SMALL_WORK, CannotLower, Context, aten, lowers, widened
 
@@ -37,13 +38,25 @@ def _dots(cx: Context, a: View, b: View) -> View:
 def _product(cx: Context, x: View, weight: View) -> View:
     """`x @ weight.mT`, not yet rounded."""
     rows, depth = x.shape[-2:]
+    on_tensor_cores = x.dtype in (*HALF_TYPES, torch.float32)
+    if on_tensor_cores and (picked := _with_picked_weight(cx, x, weight)):
+        return picked
     if rows > MAX_PRODUCT_ROWS and depth > 1 and (x.rank == 2 or rows * weight.size > SMALL_WORK):
         cx.prefer_library(f"it has {rows} rows, and above {MAX_PRODUCT_ROWS} cuBLAS is faster")
-    if x.rank == 2 and depth and x.dtype in (*HALF_TYPES, torch.float32) and weight.strided and weight.strided.streams:
+    if x.rank == 2 and depth and on_tensor_cores and weight.strided and weight.strided.streams:
         return cx.add((rows, weight.shape[0]), torch.float32, lambda result: Product(result, x, weight, cx.origin))
     if rows * weight.size > SMALL_WORK and depth > 1:
-        cx.prefer_library("its weight is not one matrix of aligned [out, in] rows, so cuBLAS is faster")
+        cx.prefer_library("its weight does not lie in aligned [out, in] rows, so cuBLAS is faster")
     return _dots(cx, x, weight)
+
+
+def _with_picked_weight(cx: Context, x: View, weight: View) -> View | None:
+    """The operand with more rows is the weight, on whichever side it stands."""
+    if x.shape[-2] > weight.shape[-2]:
+        swapped = _with_picked_weight(cx, weight, x)
+        return swapped and _transposed(swapped)
+    product = picked_product(cx, *(own.broadcast([1, *own.shape][-3:]) for own in (x, weight)))
+    return product and product.reshape([*x.shape[:-1], weight.shape[-2]])
 
 
 def _transposed(x: View) -> View:
@@ -97,6 +110,8 @@ def grouped_matmul(
     if offs is None or bias is not None or (x.rank, weights.rank) != (2, 3) or not offs.size:
         raise CannotLower("it is not groups of rows, each with one weight")
     (rows, depth), (groups, _, columns) = x.shape, weights.shape
+    if rows > 2 * groups and rows * depth * columns > SMALL_WORK:
+        cx.prefer_library(f"its {rows} rows share {groups} weights, which ATen reads once each")
     ended = View.of((rows, groups), lambda row, group: apply("le", offs.at(group).to(torch.int64), Position(row)))
     passed = cx.reduce("add", ended.to(torch.int32), [1]).reshape([rows])
 

@@ -1,0 +1,53 @@
+"""Products whose weight differs from one batch entry to the next, such as experts or adapters that an index picks.
+
+The weights are never gathered: the load engine fetches each from where it lies.
+"""
+
+from math import gcd
+
+import torch
+
+from ...ir.graph import Picks, Product
+from ...ir.index import affine, axes
+from ...ir.scalar import Buffer, Position, Read, buffers
+from ...ir.target import MAX_PRODUCT_ROWS
+from ...ir.view import View
+from .table import Context
+
+# Below these, or with more entries, an SM would be given too little at a time. Plain reductions do better.
+_MIN_MATRIX_BYTES = 4096
+_MIN_ROW_BYTES, _MIN_ROW_BYTES_IN_PLACE = 64, 512  # a weight that no index picks spares no gather
+_MAX_ENTRIES = 1024
+
+
+def picked_product(cx: Context, x: View, weight: View) -> View | None:
+    """`x[b] @ weight[b].mT` in float32, if the load engine can stream the weights."""
+    (entries, rows, depth), columns, itemsize = x.shape, weight.shape[1], weight.dtype.itemsize
+    if not (
+        0 < entries <= _MAX_ENTRIES and 0 < rows <= MAX_PRODUCT_ROWS and columns * depth * itemsize >= _MIN_MATRIX_BYTES
+    ):
+        return None
+    while (source := cx.definition(weight)) != weight and isinstance(source.element, Read):
+        weight = source
+    element, (entry, *inner) = weight.element, axes(weight.shape)
+    if not (isinstance(element, Read) and isinstance(element.source, Buffer)):
+        return None
+    moving = [(atom, factor) for atom, factor in element.offset.terms if atom not in inner]
+    if not moving or any(factor < 0 or not atom.free <= {entry} for atom, factor in moving):
+        return None
+    stride, shift = gcd(*(factor for _, factor in moving)), affine(moving)
+    first = View(weight.shape, Read(element.source, element.offset - shift))
+    matrix = View.of((columns, depth), lambda column, k: first.at(entry * 0, column, k))
+    if (
+        not (matrix.strided and matrix.strided.streams)
+        or stride * itemsize % 16
+        or shift.bounds[1] // stride >= 1 << 31
+    ):
+        return None
+    if depth * itemsize < (_MIN_ROW_BYTES if buffers(shift) else _MIN_ROW_BYTES_IN_PLACE):
+        return None
+
+    matrices = cx.define(View((entries,), Position(shift // stride).to(torch.int32))).buffer
+    assert matrices
+    picks, flat = Picks(matrices, stride), x.reshape((entries * rows, depth))
+    return cx.add((entries, rows, columns), torch.float32, lambda to: Product(to, flat, matrix, cx.origin, picks))
