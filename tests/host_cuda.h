@@ -37,6 +37,9 @@ struct alignas(16) uint4 {
 struct alignas(8) uint2 {
   u32 x, y;
 };
+struct float2 {
+  float x, y;
+};
 
 namespace host {
 
@@ -138,6 +141,11 @@ inline float __int_as_float(u32 x) { return host::bits<float>(x); }
 inline double __longlong_as_double(u64 x) { return host::bits<double>(x); }
 inline u32 __vmaxu2(u32 a, u32 b) { return max(a >> 16, b >> 16) << 16 | max(a & 0xffff, b & 0xffff); }
 inline u32 __vminu2(u32 a, u32 b) { return min(a >> 16, b >> 16) << 16 | min(a & 0xffff, b & 0xffff); }
+inline u32 __byte_perm(u32 low, u32 high, u32 picks) {
+  u32 result = 0;
+  for (int i = 0; i < 4; i++) result |= u32(u8((u64(high) << 32 | low) >> 8 * (picks >> 4 * i & 7))) << 8 * i;
+  return result;
+}
 inline int atomicExch(int* at, int value) { return std::exchange(*at, value); }
 inline i64 clock64() { return host::cycles; }
 inline int __float_as_int(float x) { return host::bits<int>(x); }
@@ -169,6 +177,14 @@ inline u64 nanoseconds() { return host::cycles; }
 using std::exp2;
 inline float widen(bf16 value) { return __uint_as_float(u32(value.bits) << 16); }
 inline float widen(f16 value) { return host::bits<_Float16>(value); }
+inline float2 widen_e4m3_pair(u16 pair) {
+  const auto one = [](int bits) {
+    const int exponent = bits >> 3 & 15, fraction = bits & 7;
+    const float size = exponent ? ldexpf(8 + fraction, exponent - 10) : ldexpf(fraction, -9);
+    return (bits & 127) == 127 ? NAN : bits & 128 ? -size : size;
+  };
+  return {one(pair), one(pair >> 8)};
+}
 template <class T> T narrow(float value) {
   const u32 word = host::bits<u32>(value);
   if (value != value) return {0x7fff};

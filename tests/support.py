@@ -49,6 +49,8 @@ def assert_matches_eager(function, *inputs, device="cpu", **options):
             continue
         ours, eager = ours.cpu(), eager.cpu()
         assert (ours.shape, ours.dtype) == (eager.shape, eager.dtype)
+        if eager.dtype == torch.float8_e4m3fn:
+            ours, eager = ours.view(torch.int8), eager.view(torch.int8)
         finite = eager.isfinite() & eager.is_floating_point()
         torch.testing.assert_close(ours[~finite], eager[~finite], rtol=0, atol=0, equal_nan=True)
         if finite.any():

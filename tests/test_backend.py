@@ -6,6 +6,7 @@ import pytest
 import torch
 from support import LLAMA, QWEN3, assert_matches_eager, compiled, decoder
 from torch import nn
+from torch._inductor import metrics
 
 from vdc_compiler import CompileError, LaunchError, explain
 from vdc_compiler.cli.gate import judge
@@ -213,3 +214,17 @@ def test_the_dump_option(tmp_path):
     texts = {path.name: path.read_text() for path in tmp_path.glob("launch-*/*")}
     assert "product(" in texts["1-graph.txt"] and "stage 0" in texts["2-stages.txt"]
     assert "multiply" in texts["3-schedule.txt"] and "__global__" in texts["4-kernel.cu"]
+
+
+def test_inductor_as_the_fallback(device, launches, caplog):
+    def function(x, state):
+        mantissa, exponent = (x * 3).frexp()
+        state.add_(mantissa.T.ldexp(exponent.T - 1).sum(0))
+        return (exponent.flatten() << 1) + 1, mantissa, x[x > 0].sum()
+
+    x, ours, eagers = torch.randn(5, 7, device=device), *torch.zeros(2, 5, device=device).unbind()
+    run, ours = compiled(function, device, fallback="inductor"), ours.clone()
+    metrics.reset()
+    for _ in range(2):
+        torch.testing.assert_close((run(x, ours), ours), (function(x, eagers), eagers))
+    assert launches and metrics.generated_kernel_count and "run on Inductor" in caplog.text

@@ -33,8 +33,10 @@ def assert_passes(decoding, model, device):
     ids=lambda value: getattr(value, "family", None) or str(getattr(value, "batch", value)),
 )
 def test_steps_are_one_accurate_launch(device, launches, shape, dtype, decoding):
+    if device == "cpu" and decoding.batch > 1:  # the simulator's time grows with the rows: keep the last 12 steps
+        decoding = replace(decoding, steps=12, prompt=decoding.prompt + 20 * decoding.tokens)
     assert_passes(decoding, decoder(shape, device, dtype), device)
-    assert len(launches) == decoding.steps == 32
+    assert len(launches) == decoding.steps
 
 
 @pytest.mark.gpu

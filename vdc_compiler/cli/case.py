@@ -11,19 +11,20 @@ import torch
 
 from ..runtime.floor import read_once
 from ..runtime.kernel import raise_pending_fault
-from .models import UsageError, build, find_config, prefill, randomised, static_cache
+from .models import UsageError, build, find_config, in_int8, prefill, randomised, static_cache
 
 _STEPS, _ROUNDS = 16, 15  # each round starts again from the prompt
 
 
 @dataclass(frozen=True)
 class Case:
-    """Weights in bfloat16, a prompt in a static cache, and the logits of one more token."""
+    """Random weights, a prompt in a static cache, and the logits of one more token."""
 
     model: str
     batch: int = 1
     prompt: int = 128
     capacity: int = 1024
+    weights: str = "bf16"
 
 
 def require_gpu() -> None:
@@ -41,6 +42,7 @@ class Decoder:
     def __init__(self, case: Case) -> None:
         self._case = case
         self.model = randomised(build(find_config(case.model), torch.bfloat16, "cuda"))
+        self.model = in_int8(self.model) if case.weights == "int8" else self.model
         self._cache = static_cache(self.model, case.batch, case.capacity)
         prompt = torch.randint(self.model.config.vocab_size, (case.batch, case.prompt), device="cuda")
         prefill(self.model, prompt, past_key_values=self._cache)

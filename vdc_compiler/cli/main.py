@@ -70,6 +70,7 @@ def _parser() -> argparse.ArgumentParser:
         default=str(Case.prompt),
         help="live tokens, each perhaps with the cache's capacity, such as 4096,128/32768 (default: 128/1024)",
     )
+    timing.add_argument("--weights", choices=("bf16", "int8"), default="bf16", help="of linear layers (default: bf16)")
     timing.add_argument("--ablate", action="store_true", help="also turn off run-ahead, the cap, prefetch and fusion")
     timing.add_argument("--no-inductor", action="store_true", help="skip the baseline, which compiles for minutes")
     timing.add_argument("--json", action="store_true", help="print the raw figures, and not a table")
@@ -89,7 +90,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         if args.command == "trace":
             print(trace(Case(args.model, args.batch), args.output), flush=True)
             return 0
-        cases = [Case(name, batch, *prompt) for name, batch, prompt in product(args.models, args.batch, args.prompt)]
+        sizes = product(args.models, args.batch, args.prompt)
+        cases = [Case(name, batch, live, capacity, args.weights) for name, batch, (live, capacity) in sizes]
         rows = bench.measure(cases, inductor=not args.no_inductor, ablate=args.ablate)
         print(results.as_json(rows) if args.json else results.as_tables(rows), flush=True)
         return 0 if all(row.accurate for row in rows) else 1

@@ -101,6 +101,26 @@ def randomised(model: Any, seed: int = 0) -> Any:
     return model
 
 
+class Int8Linear(torch.nn.Module):
+    """A linear layer with int8 weights and a scale for each output, in plain PyTorch."""
+
+    def __init__(self, layer: torch.nn.Linear) -> None:
+        super().__init__()
+        scale = layer.weight.abs().amax(dim=1) / 127
+        self.weight = torch.nn.Parameter((layer.weight / scale[:, None]).round().clamp(-127, 127).char(), False)
+        self.scale, self.bias = torch.nn.Parameter(scale, False), layer.bias
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        result = torch.nn.functional.linear(x, self.weight.to(x.dtype)) * self.scale
+        return result if self.bias is None else result + self.bias
+
+
+def in_int8(model: Any) -> Any:
+    for name in [name for name, layer in model.named_modules() if isinstance(layer, torch.nn.Linear)]:
+        model.set_submodule(name, Int8Linear(model.get_submodule(name)))
+    return model
+
+
 def prefill(model: Any, ids: torch.Tensor, **inputs: Any) -> None:
     """In pieces, because a long prompt's mask and activations would not fit."""
     for piece in ids.split(_PREFILL_TOKENS, dim=1):

@@ -124,10 +124,14 @@ def _multiply(routine: Multiply, shape: str) -> tuple[list[str], list[str]]:
         "x_pitch_bytes": x.size // rows * x.dtype.itemsize,
         "batched": routine.partials.size // (machine.COMPUTE_WARPS * rows),
         "accumulate": routine.accumulate,
+        "group": routine.group,
+        "shifted": len(routine.scales) > 1,
     }
     arguments = f"ptx::shared_address({pointer(x)}), {pointer(routine.sums)}, {pointer(routine.partials)}"
+    arguments += f", {{{', '.join(map(pointer, routine.scales))}}}"
+    types = [f"using Type = {C_TYPES[x.dtype]}", f"using Weight = {C_TYPES[routine.weight_type]}"]
     call = f"Multiply<{shape}>{{engine, {arguments}}}.run();"
-    return _struct(shape, [f"using Type = {C_TYPES[x.dtype]}", *_integers(sizes)]), [call]
+    return _struct(shape, [*types, *_integers(sizes)]), [call]
 
 
 def _attend(routine: Attend, shape: str) -> tuple[list[str], list[str]]:

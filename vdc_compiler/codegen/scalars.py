@@ -13,6 +13,7 @@ from ..ir.scalar import FLOAT_FUNCTIONS, HALF_TYPES, Apply, Buffer, Cast, Const,
 C_TYPES = {
     torch.bfloat16: "bf16",
     torch.float16: "f16",
+    torch.float8_e4m3fn: "e4m3",
     torch.float32: "float",
     torch.float64: "double",
     torch.bool: "bool",

@@ -9,17 +9,15 @@ from __future__ import annotations
 
 import operator
 from collections import defaultdict
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import fx
 from torch.utils._pytree import tree_leaves
 
-from ..ir.errors import LaunchError, Origin
+from ..ir.errors import Origin
 from ..ir.graph import Graph
-from .capture import Boxed
 from .lowering import CannotLower
 from .sizes import Layout, Sizes
 from .translate import Translator, is_constant, is_view, origin
@@ -34,8 +32,6 @@ _KEEP_STORAGE = (
     aten.select_scatter.default,
     aten.diagonal_scatter.default,
 )
-
-Launch = Callable[[Sequence[torch.Tensor]], Sequence[torch.Tensor]]
 
 
 @dataclass(frozen=True)
@@ -52,46 +48,46 @@ class Segment:
     outputs: tuple[Layout, ...]
     mutated: tuple[int, ...]
     unguarded: tuple[int, ...]  # inputs that ATen made, whose strides may not be the traced ones
-    _sizes: Sizes
-    _input_nodes: tuple[fx.Node, ...]
-    _nodes: tuple[fx.Node, ...]
-    _output_nodes: tuple[fx.Node, ...]
+    sizes: Sizes
+    input_nodes: tuple[fx.Node, ...]
+    nodes: tuple[fx.Node, ...]
+    output_nodes: tuple[fx.Node, ...]
 
     def lower(self, inputs: Sequence[Layout], misaligned: Collection[int]) -> Graph:
-        translator = Translator(self._sizes)
-        for position, (node, layout) in enumerate(zip(self._input_nodes, inputs, strict=True)):
+        translator = Translator(self.sizes)
+        for position, (node, layout) in enumerate(zip(self.input_nodes, inputs, strict=True)):
             translator.bind(node, layout, aligned=position not in misaligned)
-        for node in self._nodes:
+        for node in self.nodes:
             translator.lower(node)
-        return translator.graph(list(zip(self._output_nodes, self.outputs, strict=True)))
+        return translator.graph(list(zip(self.output_nodes, self.outputs, strict=True)))
 
 
 class Partition:
     def __init__(self, module: fx.GraphModule, sizes: Sizes, hands_off: bool) -> None:
         """With `hands_off`, ops that a library runs faster are left to it."""
-        self._module, self._sizes = module, sizes
+        self.module, self.sizes = module, sizes
         self._calls = [
             node
             for node in module.graph.nodes
             if node.op == "call_function" and not is_constant(node, sizes) and node.target is not _METADATA_CHECK
         ]
         self.device = _device(module)
-        self._on_aten = self._try_lowering(hands_off)
-        self._levels = self._assign_levels()
+        self.on_aten = self._try_lowering(hands_off)
+        self.levels = self._assign_levels()
         self.fallbacks = tuple(
             Fallback(origin(node), reason)
-            for node, reason in self._on_aten.items()
+            for node, reason in self.on_aten.items()
             if node.target is not operator.getitem
         )
-        launched = {level for node, level in self._levels.items() if node not in self._on_aten}
-        self._segments = {level: self._segment(level) for level in sorted(launched)}
+        launched = {level for node, level in self.levels.items() if node not in self.on_aten}
+        self.by_level = {level: self._segment(level) for level in sorted(launched)}
 
     @property
     def segments(self) -> tuple[Segment, ...]:
-        return tuple(self._segments.values())
+        return tuple(self.by_level.values())
 
     def _try_lowering(self, hands_off: bool) -> dict[fx.Node, str]:
-        translator, on_aten = Translator(self._sizes, hands_off), dict[fx.Node, str]()
+        translator, on_aten = Translator(self.sizes, hands_off), dict[fx.Node, str]()
         aliased = set()  # inputs that ATen takes a view of: a launch could not tell that the two share memory
         for node in self._calls:
             try:
@@ -117,19 +113,19 @@ class Partition:
         if node.target in _KEEP_STORAGE and any("as_strided" in str(user.target) for user in node.users):
             raise CannotLower("`as_strided` may read the storage around its result")
 
-    def _is_index_map(self, node: fx.Node) -> bool:
-        return is_view(node) and node not in self._on_aten and not self._is_last_reshape(node)
+    def is_index_map(self, node: fx.Node) -> bool:
+        return is_view(node) and node not in self.on_aten and not self._is_last_reshape(node)
 
     def _is_last_reshape(self, node: fx.Node) -> bool:
         """Of a launch's result that nothing else sees. The launch can as well give it in that shape."""
         if node.target is not aten._unsafe_view.default or any(user.op != "output" for user in node.users):
             return False
         base = node.all_input_nodes[0]
-        return base.op == "call_function" and len(base.users) == 1 and not is_view(base) and base not in self._on_aten
+        return base.op == "call_function" and len(base.users) == 1 and not is_view(base) and base not in self.on_aten
 
-    def _source(self, node: fx.Node) -> fx.Node:
+    def source(self, node: fx.Node) -> fx.Node:
         """The node that holds the data behind a chain of index maps."""
-        while self._is_index_map(node):
+        while self.is_index_map(node):
             node = node.all_input_nodes[0]
         return node
 
@@ -138,100 +134,47 @@ class Partition:
         readers: dict[fx.Node, list[fx.Node]] = defaultdict(list)
         latest_aten = 0  # ATen's ops keep their order, which random numbers depend on
         for node in self._calls:
-            if self._is_index_map(node):
+            if self.is_index_map(node):
                 continue
-            before = [self._source(arg) for arg in node.all_input_nodes]
+            before = [self.source(arg) for arg in node.all_input_nodes]
             if _mutates(node):
                 before += readers[_base(node.all_input_nodes[0])]
             before = [other for other in before if other in levels]
-            if node in self._on_aten:
+            if node in self.on_aten:
                 levels[node] = latest_aten = max([latest_aten, *(levels[other] for other in before)])
             else:
-                levels[node] = max((levels[other] + (other in self._on_aten) for other in before), default=0)
+                levels[node] = max((levels[other] + (other in self.on_aten) for other in before), default=0)
             for arg in node.all_input_nodes:
                 readers[_base(arg)].append(node)
         return levels
 
     def _segment(self, level: int) -> Segment:
-        own = {node: None for node, at in self._levels.items() if at == level and node not in self._on_aten}
+        own = {node: None for node, at in self.levels.items() if at == level and node not in self.on_aten}
         needed, read = dict(own), set[fx.Node]()
-        for arg in (arg for node in own for arg in node.all_input_nodes if not is_constant(arg, self._sizes)):
-            while self._is_index_map(arg):
+        for arg in (arg for node in own for arg in node.all_input_nodes if not is_constant(arg, self.sizes)):
+            while self.is_index_map(arg):
                 needed[arg] = None
                 arg = arg.all_input_nodes[0]
             if arg not in own:
                 read.add(arg)
-        inputs = [node for node in self._module.graph.nodes if node in read]
+        inputs = [node for node in self.module.graph.nodes if node in read]
 
         def escapes(node: fx.Node) -> bool:
-            users = (user for user in node.users if user in self._levels or user.op == "output" or is_view(user))
-            return any(escapes(user) if self._is_index_map(user) else user not in own for user in users)
+            users = (user for user in node.users if user in self.levels or user.op == "output" or is_view(user))
+            return any(escapes(user) if self.is_index_map(user) else user not in own for user in users)
 
         outputs = tuple(node for node in own if not _mutates(node) and escapes(node))
         written = {node.args[0] for node in own if _mutates(node)}
         return Segment(
-            tuple(self._sizes.concrete(node.meta["val"]) for node in inputs),
-            tuple(self._sizes.concrete(node.meta["val"]) for node in outputs),
+            tuple(self.sizes.concrete(node.meta["val"]) for node in inputs),
+            tuple(self.sizes.concrete(node.meta["val"]) for node in outputs),
             tuple(position for position, node in enumerate(inputs) if node in written),
-            tuple(position for position, node in enumerate(inputs) if node in self._on_aten),
-            self._sizes,
+            tuple(position for position, node in enumerate(inputs) if node in self.on_aten),
+            self.sizes,
             tuple(inputs),
             tuple(node for node in self._calls if node in needed),
             outputs,
         )
-
-    def stitch(self, launcher: Callable[[Segment], Launch]) -> Boxed:
-        """A function of the list of the graph's arguments that calls the launches and the ATen ops in order."""
-        graph, values = fx.Graph(), dict[fx.Node, Any]()
-        arguments = graph.placeholder("arguments")
-        places = {node: place for place, node in enumerate(self._module.graph.find_nodes(op="placeholder"))}
-
-        def value(node: fx.Node) -> Any:
-            if node in places:
-                return graph.call_function(operator.getitem, (arguments, places[node]))
-            if node.target is aten.copy_.default and node not in self._on_aten:
-                return value(node.all_input_nodes[0])  # only the graph's outputs refer to it
-            if node not in values:
-                known = node.op == "call_function" and is_constant(node, self._sizes)
-                values[node] = constant(node.meta["val"]) if known else graph.node_copy(node, value)
-            return values[node]
-
-        def constant(example: Any) -> Any:
-            known = self._sizes.concrete(example)
-            if not isinstance(known, Layout):
-                return known
-            return graph.call_function(torch.empty, (known.shape,), {"dtype": known.dtype, "device": example.device})
-
-        def inputs(segment: Segment) -> Any:
-            nodes = segment._input_nodes
-            if nodes == tuple(places):  # there may be hundreds, and a line of Python for each would show
-                return arguments
-            own = list(map(value, nodes))
-            for position in segment.unguarded:
-                traced = segment.inputs[position]
-                own[position] = graph.call_function(_as_traced, (own[position], traced.shape, traced.dtype))
-            return tuple(own)
-
-        for level in sorted(set(self._levels.values())):
-            if segment := self._segments.get(level):
-                call = graph.call_function(launcher(segment), (inputs(segment),), name="launch")
-                for position, node in enumerate(segment._output_nodes):
-                    values[node] = graph.call_function(operator.getitem, (call, position))
-            for node in self._on_aten:
-                if self._levels[node] == level:
-                    value(node)
-        graph.output(fx.node.map_arg(self._module.graph.output_node().args[0], value))
-        return fx.GraphModule(self._module, graph).forward
-
-
-def _as_traced(result: torch.Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
-    """An op may not give what its shape function promised, and a launch would read the promised bytes."""
-    if result.shape != shape:
-        raise LaunchError(
-            f"An op on ATen gave a tensor of shape {list(result.shape)}, where tracing gave {list(shape)}. "
-            "If it is a custom op, correct its `register_fake` function."
-        )
-    return result.resolve_conj().resolve_neg().to(dtype)
 
 
 def _base(node: fx.Node) -> fx.Node:

@@ -115,8 +115,8 @@ def arena_use(routine: Routine) -> tuple[set[Local], set[Local]]:
             sources = {read.source for loop in loops for read in reads(*loop.exprs)}
             targets = {loop.target for loop in loops}
             return {s for s in sources if isinstance(s, Local)}, {t for t in targets if isinstance(t, Local)}
-        case Multiply(x=x, sums=sums, partials=partials, accumulate=accumulate):
-            return {x, sums} if accumulate else {x}, {sums, partials}
+        case Multiply(x=x, sums=sums, partials=partials, accumulate=accumulate, scales=scales):
+            return {x, *[sums] * accumulate, *scales}, {sums, partials}
         case Attend(query=query, span=span, fresh=fresh, work=work):
             return {query, span, *(fresh or ())}, {work}
     return set(), set()

@@ -5,6 +5,7 @@ Norms, RoPE, activations and masks are not node kinds. They are maps, some of wh
 
 from __future__ import annotations
 
+from collections.abc import Hashable
 from dataclasses import dataclass
 from math import inf
 
@@ -43,18 +44,36 @@ class Picks:
 
 
 @dataclass(frozen=True)
+class Scales:
+    """A packed weight stands for `(stored - zero) * factor`, computed in float32 and rounded to the input's type."""
+
+    values: tuple[View, ...]  # of the weight's shape: the factor and, for integers, perhaps the zero
+    group: int  # this many neighbours in a row have the same
+
+
+@dataclass(frozen=True)
 class Product:
-    """`result[m, n] = sum(x[m, k] * weight[n, k])`, left in float32."""
+    """`result[m, n] = sum(x[m, k] * weight[n, k])`, left in float32. The weight is packed, or of `x`'s type."""
 
     result: Buffer
     x: View
     weight: View
     origin: Origin
     picks: Picks | None = None
+    scales: Scales | None = None
 
     @property
     def exprs(self) -> tuple[Expr, ...]:
-        return self.x.element, self.weight.element, *(self.picks.exprs if self.picks else ())
+        return self.x.element, *self.streamed, *(view.element for view in (self.scales.values if self.scales else ()))
+
+    @property
+    def streamed(self) -> tuple[Expr, ...]:
+        return self.weight.element, *(self.picks.exprs if self.picks else ())
+
+    @property
+    def kind(self) -> Hashable:
+        """Products of one kind can be one stage."""
+        return self.x, self.picks, self.weight.dtype, self.scales and (len(self.scales.values), self.scales.group)
 
 
 @dataclass(frozen=True)

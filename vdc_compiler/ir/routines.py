@@ -10,6 +10,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from math import prod
 
+import torch
+
 from .expr import Expr
 from .graph import Picks
 from .index import Index, Var, ceil_div
@@ -140,6 +142,9 @@ class Multiply:
     sums: Local  # [rows, share]
     partials: Local  # [warp, rows, some groups of columns]: the warps divide the depth
     accumulate: bool
+    weight_type: torch.dtype
+    scales: tuple[Local, ...]  # as in `Scales`, each [group, share]
+    group: int  # of the depth
 
 
 @dataclass(frozen=True)

@@ -18,6 +18,9 @@ Number = bool | int | float
 HALF_TYPES = (torch.bfloat16, torch.float16)
 """Stored and cast, but never computed in."""
 
+PACKED_TYPES = (torch.int8, torch.float8_e4m3fn)
+"""What a weight may be stored in. Either half type holds each of their values exactly."""
+
 DTYPES = (
     *HALF_TYPES,
     torch.float32,

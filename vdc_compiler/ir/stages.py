@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from .errors import Origin
 from .expr import Expr
-from .graph import Attention, Picks
+from .graph import Attention, Picks, Scales
 from .routines import Loop
 from .scalar import Buffer
 from .view import Strided, View
@@ -26,6 +26,7 @@ class Branch:
 
     weights: tuple[tuple[Buffer, Strided], ...]  # each under the name of its sums
     stores: tuple[Loop, ...]
+    scales: tuple[Scales, ...]  # of each weight, or of none
 
     @property
     def columns(self) -> int:
@@ -44,6 +45,7 @@ class ProductStage:
     @property
     def exprs(self) -> tuple[Expr, ...]:
         weights = [weight.view.element for branch in self.branches for _, weight in branch.weights]
+        weights += [view.element for branch in self.branches for scales in branch.scales for view in scales.values]
         stores = [store.value for branch in self.branches for store in branch.stores]
         return self.x.element, *weights, *stores, *(self.picks.exprs if self.picks else ())
 

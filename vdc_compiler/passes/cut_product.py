@@ -3,18 +3,17 @@
 from bisect import bisect_left
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, replace
-from math import prod
+from functools import cached_property
+from math import gcd, prod
 
 import torch
 
 from ..ir.expr import Expr, rewrite, substitute, walk
-from ..ir.graph import Picks
 from ..ir.index import Index, Var, axes, ceil_div, flatten, round_up, unflatten
 from ..ir.routines import PART, STEP, LoadWeights, Loop, Multiply, Panel
-from ..ir.scalar import Buffer, Read, Reduce, Scalar, folded
+from ..ir.scalar import Buffer, Local, Read, Reduce, Scalar, folded
 from ..ir.stages import Branch, ProductStage
 from ..ir.target import COMPUTE_WARPS, HELD_TILES, MAX_PRODUCT_ROWS, PIECE_BYTES, PIECES, Target
-from ..ir.view import View
 from .cut import cut_map
 from .script import Script, guarded
 
@@ -37,36 +36,47 @@ _SUM_WORK = 512  # elements of the splits' sum that are worth an SM
 class _Cut:
     """What the branches of a stage have in common."""
 
-    x: View
-    picks: Picks | None
+    stage: ProductStage
     splits: int
     target: Target
 
     @property
+    def weight_type(self) -> torch.dtype:
+        return self.stage.branches[0].weights[0][1].buffer.dtype
+
+    @property
     def rows(self) -> int:
-        return self.x.shape[0] // self.picks.matrices.size if self.picks else min(self.x.shape[0], MAX_PRODUCT_ROWS)
+        rows, picks = self.stage.x.shape[0], self.stage.picks
+        return rows // picks.matrices.size if picks else min(rows, MAX_PRODUCT_ROWS)
 
     @property
     def depth(self) -> int:
-        return self.x.shape[1] // self.splits
+        return self.stage.x.shape[1] // self.splits
 
-    @property
+    @cached_property
     def chunking(self) -> tuple[int, int]:
-        """How much of a row of `x` the arena holds at once, and how much of that one tile covers, in bytes."""
-        depth_bytes, row_bytes = self.depth * self.x.dtype.itemsize, self.target.smem_bytes // self.rows
-        widest = min(PIECE_BYTES, max(int(row_bytes * _X_SHARE_MANY_ROWS) // 256, 1) * 256)
-        piece = round_up(ceil_div(depth_bytes, ceil_div(depth_bytes, widest)), 64)
-        pieces = ceil_div(depth_bytes, piece)
-        chunks = ceil_div(pieces, max(int(row_bytes * _X_SHARE) // piece, 1))
-        return min(ceil_div(pieces, chunks) * piece, depth_bytes), piece
+        """How much of the depth the arena holds of `x` at once, and how much of that one tile covers."""
+        itemsize, room = self.weight_type.itemsize, self.target.smem_bytes // self.rows // self.stage.x.dtype.itemsize
+        widest = min(PIECE_BYTES, max(int(room * _X_SHARE_MANY_ROWS) * itemsize // 256, 1) * 256) // itemsize
+        piece = round_up(ceil_div(self.depth, ceil_div(self.depth, widest)), 64 // itemsize)
+        pieces = ceil_div(self.depth, piece)
+        chunks = ceil_div(pieces, max(int(room * _X_SHARE) // piece, 1))
+        return min(ceil_div(pieces, chunks) * piece, self.depth), piece
 
     @property
     def chunks(self) -> int:
-        return ceil_div(self.depth * self.x.dtype.itemsize, self.chunking[0])
+        return ceil_div(self.depth, self.chunking[0])
+
+    @property
+    def grouping(self) -> tuple[int, int]:
+        """How many groups of scales a chunk has, and the depth of each."""
+        (chunk, piece), scales = self.chunking, self.stage.branches[0].scales
+        group = gcd(scales[0].group, piece, self.depth) if scales and scales[0].group < self.stage.x.shape[1] else chunk
+        return (ceil_div(chunk, group), group) if scales else (0, 0)
 
     def shares(self, branches: Collection[Branch]) -> list[int]:
         """Each branch's columns for one part, so that any SM has as many weight rows as any other."""
-        passes = self.splits * ceil_div(self.x.shape[0], self.rows)
+        passes = self.splits * ceil_div(self.stage.x.shape[0], self.rows)
 
         def shares(groups: int) -> list[int]:
             return [PIECES * max(groups // len(branch.weights), 1) for branch in branches]
@@ -74,7 +84,8 @@ class _Cut:
         def parts(groups: int) -> int:
             return passes * sum(map(ceil_div, (branch.columns for branch in branches), shares(groups)))
 
-        room = int(self.target.smem_bytes * _SUMS_SHARE) // (4 * self.rows)
+        scales = self.grouping[0] * max((len(own.values) for branch in branches for own in branch.scales), default=0)
+        room = int(self.target.smem_bytes * _SUMS_SHARE) // (4 * (self.rows + scales))
         most = max(min(max(_SUMS // self.rows, _SUMS_COLUMNS), room) // PIECES, 2)
         places = round_up(parts(most), self.target.sms)
         return shares(1 + bisect_left(range(1, most), True, key=lambda groups: parts(groups) <= places))
@@ -82,7 +93,7 @@ class _Cut:
 
 def cut_product(stage: ProductStage, awaited: Collection[Buffer], target: Target) -> Iterator[list[Script]]:
     """The branches run side by side. If the depth is split, a second list of scripts adds up the splits."""
-    cut = _Cut(stage.x, stage.picks, _splits(stage, target), target)
+    cut = _Cut(stage, _splits(stage, target), target)
     branches = [_storing_sums(branch, cut) for branch in stage.branches] if cut.splits > 1 else stage.branches
     yield [
         _cut_branch(cut, branch, share, split, awaited)
@@ -95,10 +106,10 @@ def cut_product(stage: ProductStage, awaited: Collection[Buffer], target: Target
 
 
 def _splits(stage: ProductStage, target: Target) -> int:
-    whole = _Cut(stage.x, stage.picks, 1, target)
+    whole = _Cut(stage, 1, target)
     columns = sum(branch.columns * len(branch.weights) for branch in stage.branches) / target.sms
     pays = not stage.picks and whole.chunks >= _SPLIT_CHUNKS and columns <= _SPLIT_COLUMNS_PER_ROW * whole.rows
-    return _SPLITS if pays and whole.depth % (8 * _SPLITS) == 0 else 1
+    return _SPLITS if pays and whole.depth % (16 * _SPLITS) == 0 else 1
 
 
 def _split_sums(sums: Buffer, splits: int) -> Buffer:
@@ -111,7 +122,7 @@ def _step(cut: _Cut) -> tuple[Index, ...]:
 
 
 def _storing_sums(branch: Branch, cut: _Cut) -> Branch:
-    shape = cut.x.shape[0], branch.columns
+    shape = cut.stage.x.shape[0], branch.columns
     at = flatten(axes(shape), shape)
     stores = [
         Loop(_split_sums(sums, cut.splits), axes(shape), _step(cut)[0] * sums.size + at, Read(sums, at))
@@ -137,12 +148,12 @@ def _with_sums(value: Scalar, branch: Branch, found: Callable[[Buffer, Index], S
 
 
 def _cut_branch(cut: _Cut, branch: Branch, share: int, split: int, awaited: Collection[Buffer]) -> Script:
-    x, rows, (chunk_bytes, piece_bytes) = cut.x, cut.rows, cut.chunking
+    x, rows, (chunk, piece) = cut.stage.x, cut.rows, cut.chunking
     grid = ceil_div(x.shape[0], rows), ceil_div(branch.columns, share)
     script = Script.within(cut.target, prod(grid), awaited)
     row_block, column_block = unflatten(Var(PART, script.parts) + 0, grid)
-    itemsize = x.dtype.itemsize
-    chunk, pitch = chunk_bytes // itemsize, (round_up(chunk_bytes, 128) + 16) // itemsize  # no bank conflicts
+    itemsize, (groups, group) = cut.weight_type.itemsize, cut.grouping
+    pitch = (round_up(chunk * x.dtype.itemsize, 128) + 16) // x.dtype.itemsize  # no bank conflicts
     (m, k), n, (own_split, own_chunk) = axes((rows, chunk)), axes((rows, share))[1], _step(cut)
     row, position, column = row_block * rows + m, own_chunk * chunk + k, column_block * share + n
 
@@ -151,19 +162,37 @@ def _cut_branch(cut: _Cut, branch: Branch, share: int, split: int, awaited: Coll
     batched = round_up(min(share, _PARTIAL_COLUMNS, _PARTIAL_SUMS // rows), HELD_TILES * PIECES)
     partials = script.local(torch.float32, COMPUTE_WARPS * rows * batched)
     value = x.at(row, own_split * cut.depth + position)
-    prologue = script.prepare(
-        [Loop(staged, (m, k), m * pitch + k, value, guarded((row, x.shape[0]), (position, cut.depth)))]
+    fills = [Loop(staged, (m, k), m * pitch + k, value, guarded((row, x.shape[0]), (position, cut.depth)))]
+    own_column, own_group = points = axes((share, max(groups, 1)))
+    at_column, at_depth = column_block * share + own_column, own_chunk * chunk + own_group * group
+    scales: dict[Buffer, list[Local]] = {name: [] for name in sums}
+    for name, own in zip(sums, branch.scales, strict=False):
+        for view in own.values:
+            scales[name].append(local := script.local(torch.float32, groups * share))
+            guards = guarded((at_column, branch.columns), (at_depth, cut.depth))
+            scale = view.at(at_column, own_split * cut.depth + at_depth)
+            fills.append(Loop(local, points, own_group * share + own_column, scale, guards))
+    prologue = script.prepare(fills)
+    per_chunk = any(
+        isinstance(expr, Reduce) and STEP in {var.name for var in expr.free}
+        for expr in walk(*(fill.value for fill in fills))
     )
-    per_chunk = any(isinstance(expr, Reduce) and STEP in {var.name for var in expr.free} for expr in walk(value))
     for at in range(cut.chunks):
         step, length = split * cut.chunks + at, min(chunk, cut.depth - at * chunk)
-        panel = Panel(branch.columns, share, length * itemsize, piece_bytes)
+        panel = Panel(branch.columns, share, length * itemsize, piece * itemsize)
         for routine in prologue if at == 0 or per_chunk else prologue[-1:]:
             script.run(routine, step)
         for name, weight in branch.weights:
             offset = weight.offset + split * cut.depth + at * chunk
-            script.run(LoadWeights(panel, replace(weight, shape=(branch.columns, length), offset=offset), cut.picks))
-            script.run(Multiply(panel, rows, staged, sums[name], partials, accumulate=at > 0), step)
+            script.run(
+                LoadWeights(panel, replace(weight, shape=(branch.columns, length), offset=offset), cut.stage.picks)
+            )
+            script.run(
+                Multiply(
+                    panel, rows, staged, sums[name], partials, at > 0, cut.weight_type, tuple(scales[name]), group
+                ),
+                step,
+            )
 
     def own_share(store: Loop) -> Loop:
         point = dict(zip(store.axes, (row, column), strict=True))

@@ -50,7 +50,7 @@ def _groups(nodes: Sequence[Node]) -> list[_Group]:
         latest = max((date.get(source, -1) for source in sources), default=-1)
         date[node.result] = latest if isinstance(node, Map) else position
         if isinstance(node, Product):
-            if by_input.get(key := (node.x, node.picks), -1) <= latest:
+            if by_input.get(key := node.kind, -1) <= latest:
                 by_input[key] = position
             date[node.result] = by_input[key]
             groups.setdefault(by_input[key], _Group()).products.append(node)

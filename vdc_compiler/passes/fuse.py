@@ -66,7 +66,7 @@ def _streamed(node: Node) -> list[Buffer]:
     """What a template takes from memory, not from generated code."""
     if isinstance(node, Attention):
         return buffers(*(view.element for view in (node.key, node.value, node.mask, node.span) if view))
-    return buffers(*node.exprs[1:]) if isinstance(node, Product) else []
+    return buffers(*node.streamed) if isinstance(node, Product) else []
 
 
 def _store(target: Buffer, value: View, offset: Index | None = None) -> Loop:
@@ -91,7 +91,9 @@ def _product_stage(group: Sequence[Epilogue], inliner: Inliner) -> ProductStage:
         weights = tuple(
             (product.result, strided) for product in epilogue.products if (strided := product.weight.strided)
         )
-        return Branch(weights, tuple(map(_store, epilogue.stored, values)))
+        given = [product.scales for product in epilogue.products if product.scales]
+        scales = [replace(own, values=tuple(map(inliner.view, own.values))) for own in given]
+        return Branch(weights, tuple(map(_store, epilogue.stored, values)), tuple(scales))
 
     x = inliner.operand(first.x, blocks=first.picks.matrices.size if first.picks else 1)
     return ProductStage(x, tuple(map(branch, group)), first.origin, first.picks)

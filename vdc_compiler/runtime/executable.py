@@ -2,15 +2,18 @@
 
 import logging
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
+
 from ..frontend.capture import AtenGraph, Boxed
-from ..frontend.partition import Fallback, Partition
+from ..frontend.partition import Partition
 from ..frontend.sizes import Symbols
+from ..frontend.stitch import stitch
 from ..ir.errors import CompileError
 from .launcher import Launcher
-from .options import Options
+from .options import FALLBACKS, Options
 
 _MAX_SIZES = 8  # a graph whose sizes change on every call would otherwise spend its life in NVRTC
 _LOGGED_FALLBACKS = 4
@@ -35,9 +38,11 @@ class Executable:
                 return self._graph(*args)
             partition = self.partition(args)
             if partition.fallbacks:
-                self._log_once(_summary(partition.fallbacks, len(partition.segments)))
-            self._by_sizes[sizes] = partition.stitch(
-                lambda segment: Launcher(segment, partition.device, self._options).run
+                self._log_once(_summary(partition, self._options.fallback))
+            self._by_sizes[sizes] = stitch(
+                partition,
+                lambda segment: Launcher(segment, partition.device, self._options).run,
+                _inductor if self._options.fallback == "inductor" else None,
             )
         return self._by_sizes[sizes](args)
 
@@ -61,8 +66,15 @@ class Executable:
             log.warning("vdcores: %s", message)
 
 
-def _summary(fallbacks: Sequence[Fallback], launches: int) -> str:
+def _inductor(module: AtenGraph) -> Callable[..., Sequence[Any]]:
+    """Through Dynamo, which guards the layouts, and breaks the graph around what Inductor cannot take either."""
+    compiled = torch.compile(module.forward, dynamic=False)
+    return lambda *args: compiled(*args)  # fx names a call after the function, and would find the original by that name
+
+
+def _summary(partition: Partition, fallback: str) -> str:
+    fallbacks, launches, runner = partition.fallbacks, len(partition.segments), FALLBACKS[fallback]
     kinds = Counter(fallbacks).most_common()
     shown = [f"{kind.origin}{f' ({n} times)' * (n > 1)}: {kind.reason}" for kind, n in kinds[:_LOGGED_FALLBACKS]]
     more = ["vdc_compiler.explain() lists the rest"] * (len(kinds) > _LOGGED_FALLBACKS)
-    return f"{len(fallbacks)} op(s) run on ATen, beside {launches} launch(es). {'; '.join([*shown, *more])}."
+    return f"{len(fallbacks)} op(s) run on {runner}, beside {launches} launch(es). {'; '.join([*shown, *more])}."

@@ -11,7 +11,8 @@ from typing import Any
 from ..ir.errors import CompileError
 from ..ir.target import TARGETS
 
-_FALLBACKS = ("aten", "error")
+FALLBACKS = {"aten": "ATen", "inductor": "Inductor", "error": None}
+"""Who runs what is not lowered."""
 
 
 @dataclass(frozen=True)
@@ -28,7 +29,7 @@ class Options:
         for name in given:
             _check_choice("an option of vdcores", name, [field.name for field in fields(Options)])
         options = Options(**{name: value for name, value in given.items() if value is not None})
-        _check_choice("a value of the option `fallback`", options.fallback, _FALLBACKS)
+        _check_choice("a value of the option `fallback`", options.fallback, FALLBACKS)
         _check_choice("a known target", options.target, TARGETS)
         for name, budget in (("sms", options.sms), ("smem", options.smem)):
             if budget is not None and (type(budget) is not int or budget < 1):

@@ -57,7 +57,11 @@ class ComputeEngine(StreamEngine):
         popped = np.empty((columns, panel.depth_bytes), np.uint8)
         for pair in panel.pairs(part):
             yield from self._pop([popped[tile] for tile in pair])
-        weight = torch.from_numpy(popped).view(routine.x.dtype)
+        weight = torch.from_numpy(popped).view(routine.weight_type).float()
+        if routine.scales:
+            groups = torch.arange(weight.shape[1]) // routine.group
+            factor, *zero = (self.sm.local(own).view(-1, panel.share)[groups, :columns].T for own in routine.scales)
+            weight = ((weight - sum(zero)) * factor).to(routine.x.dtype)
         x = self.sm.local(routine.x).view(routine.rows, -1)[:, : weight.shape[1]]
         sums = self.sm.local(routine.sums).view(routine.rows, -1)[:, :columns]
         sums.copy_(x.float() @ weight.float().T + (sums if routine.accumulate else 0))

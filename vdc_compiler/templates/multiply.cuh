@@ -3,100 +3,20 @@
 // Tiles come in pairs: sixteen weight rows, the large operand of an mma. The warps divide a pair's depth, in sweeps of
 // 64 bytes each, and their sums meet in `partials`. Shared memory's speed is the limit here.
 #pragma once
-#include "compute.cuh"
-
-// A warp's 64 bytes of the depth. Past the end of a ragged depth, both operands are zeros.
-template <class P> struct Sweep {
-  static constexpr int BYTES = COMPUTE_WARPS * 64, EACH_PIECE = ceil_div(P::PIECE_BYTES, BYTES);
-  static constexpr bool RAGGED = P::PIECE_BYTES % BYTES || P::DEPTH_BYTES % P::PIECE_BYTES;
-  int piece, number;
-
-  DEVICE u32 at(u32 piece_start, int offset) const {
-    const int byte = number * BYTES + warp() * 64 + offset;
-    const bool exists = !RAGGED || byte < min(P::PIECE_BYTES, P::DEPTH_BYTES - piece * P::PIECE_BYTES);
-    return exists ? piece_start + byte : ptx::shared_address(&control().zeros);
-  }
-  DEVICE u32 of_x(u32 x, int row, int offset) const {
-    return at(x + row * P::X_PITCH_BYTES + piece * P::PIECE_BYTES, offset);
-  }
-};
-
-// The sums of one warp for sixteen columns: on tensor cores for the half types...
-template <class T, class P> struct Accumulator {
-  static constexpr int EIGHTS = ceil_div(P::ROWS, 8);
-  float sums[EIGHTS][2][4] = {};  // two chains of dependent mmas, each half as long
-
-  struct Input {
-    uint4 eights[EIGHTS];
-  };
-
-  DEVICE static Input input(Sweep<P> sweep, u32 x) {
-    Input own;
-#pragma unroll
-    for (int i = 0; i < EIGHTS; i++)
-      own.eights[i] = ptx::load_matrices_4(sweep.of_x(x, min(8 * i + lane() % 8, P::ROWS - 1), lane() / 8 * 16));
-    return own;
-  }
-
-  DEVICE void add(Sweep<P> sweep, u32 weights, const Input& x) {
-    const uint4 low = ptx::load_matrices_4(sweep.at(weights, lane() / 16 * 16));
-    const uint4 high = ptx::load_matrices_4(sweep.at(weights, lane() / 16 * 16 + 32));
-#pragma unroll
-    for (int i = 0; i < EIGHTS; i++) {
-      ptx::mma<T>(sums[i][0], low, {x.eights[i].x, x.eights[i].y});
-      ptx::mma<T>(sums[i][1], high, {x.eights[i].z, x.eights[i].w});
-    }
-  }
-
-  template <class Visit> DEVICE void for_sums(Visit visit) const {
-#pragma unroll
-    for (int eight = 0; eight < EIGHTS; eight++)
-#pragma unroll
-      for (int i = 0; i < 4; i++)
-        if (const int row = 8 * eight + lane() % 4 * 2 + i % 2; row < P::ROWS)
-          visit(row, i / 2 * 8 + lane() / 4, sums[eight][0][i] + sums[eight][1][i]);
-  }
-};
-
-// ...and in full precision for float32, which tensor cores would round.
-template <class P> struct Accumulator<float, P> {
-  float sums[P::ROWS] = {};
-
-  using Input = u32;
-  DEVICE static Input input(Sweep<P>, u32 x) { return x; }
-
-  DEVICE void add(Sweep<P> sweep, u32 weights, Input x) {
-#pragma unroll 1
-    for (int offset = lane() / 16 * 16; offset < 64; offset += 32) {
-      const auto weight = read<4>(ptx::shared_pointer<float>(sweep.at(weights, offset)));
-#pragma unroll
-      for (int row = 0; row < P::ROWS; row++) {
-        const auto own = read<4>(ptx::shared_pointer<float>(sweep.of_x(x, row, offset)));
-#pragma unroll
-        for (int i = 0; i < 4; i++) sums[row] = fmaf(own.at[i], weight.at[i], sums[row]);
-      }
-    }
-  }
-
-  template <class Visit> DEVICE void for_sums(Visit visit) const {
-#pragma unroll
-    for (int row = 0; row < P::ROWS; row++) {
-      const float sum = sums[row] + __shfl_xor_sync(ALL_LANES, sums[row], 16);
-      if (lane() < 16) visit(row, lane(), sum);
-    }
-  }
-};
+#include "accumulators.cuh"
 
 template <class P> struct Multiply {
-  using Sums = Accumulator<typename P::Type, P>;
+  using Sums = Accumulator<P>;
   static constexpr int PAIR = 2 * PIECES, DEPTH_PIECES = ceil_div(P::DEPTH_BYTES, P::PIECE_BYTES);
   static constexpr int SWEEPS = Sweep<P>::EACH_PIECE, WARP_SUMS = P::ROWS * P::BATCHED;
-  static constexpr bool KEEPS_X = P::SHARE > PAIR && (DEPTH_PIECES == 1 || (DEPTH_PIECES == 2 && P::ROWS <= 8));
+  static constexpr bool KEEPS_X = P::SHARE > PAIR&& DEPTH_PIECES <= 2 &&
+                                  sizeof(typename Sums::Input) <= (DEPTH_PIECES == 1 ? 64 : 16);
   static_assert(P::PIECE_BYTES <= PIECE_BYTES && P::SHARE % PIECES == 0 && P::BATCHED % PAIR == 0);
 
   Compute& engine;
   u32 x;
   float *sums, *partials;
+  Scales scales;
   typename Sums::Input kept[KEEPS_X ? DEPTH_PIECES : 1][SWEEPS];  // in registers
 
   DEVICE void run() {
@@ -108,7 +28,7 @@ template <class P> struct Multiply {
 
 #pragma unroll 1
     for (int first = 0; first < columns; first += PAIR) {
-      const Sums own = multiply_pair(first + PIECES < columns);
+      const Sums own = multiply_pair(first, first + PIECES < columns);
       const int in_batch = u32(first) % P::BATCHED;
       if (first && !in_batch) engine.sync();  // the batch before has been added up
       own.for_sums([&](int row, int column, float sum) { partial(warp(), row, in_batch + column) = sum; });
@@ -117,7 +37,7 @@ template <class P> struct Multiply {
   }
 
   // A last pair may be a single tile. It then stands in for its partner too, whose sums nobody reads.
-  DEVICE Sums multiply_pair(bool paired) {
+  DEVICE Sums multiply_pair(int column, bool paired) {
     constexpr int UNROLL = KEEPS_X ? DEPTH_PIECES : 1;
     Sums own;
 #pragma unroll UNROLL
@@ -126,7 +46,7 @@ template <class P> struct Multiply {
       const u32 weights = engine.slot(lane() & 8 ? second : first) + lane() % 8 * PITCH_BYTES;
 #pragma unroll
       for (int i = 0; i < SWEEPS; i++)
-        own.add({piece, i}, weights, KEEPS_X ? kept[piece][i] : Sums::input({piece, i}, x));
+        own.add({piece, i}, weights, KEEPS_X ? kept[piece][i] : Sums::input({piece, i}, x), scales + column);
       engine.free_tiles(first, second);
     }
     return own;

@@ -16,6 +16,10 @@ struct f16 {
   u16 bits;
 };
 
+struct e4m3 {
+  u8 bits;
+};
+
 template <class A, class B> constexpr bool same_type = false;
 template <class A> constexpr bool same_type<A, A> = true;
 
@@ -56,6 +60,12 @@ DEVICE float widen(f16 value) {
   float result;
   asm("cvt.f32.f16 %0, %1;" : "=f"(result) : "h"(value.bits));
   return result;
+}
+
+DEVICE float2 widen_e4m3_pair(u16 pair) {
+  u32 halves;
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(pair));
+  return {widen(f16{u16(halves)}), widen(f16{u16(halves >> 16)})};
 }
 
 template <class T> DEVICE T narrow(float value) {

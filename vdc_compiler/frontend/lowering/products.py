@@ -11,6 +11,7 @@ from ...ir.scalar import HALF_TYPES, Number, Position, Scalar, apply
 from ...ir.target import MAX_PRODUCT_ROWS, MAX_QUERY_ROWS
 from ...ir.view import View
 from .. import capture  # noqa: F401  (defines the attention op)
+from .packed import packed_product
 from .picked import picked_product
 from .pointwise import lower_triangle
 from .table import SMALL_WORK, CannotLower, Context, aten, lowers, widened
@@ -43,6 +44,8 @@ def _product(cx: Context, x: View, weight: View) -> View:
         return picked
     if rows > MAX_PRODUCT_ROWS and depth > 1 and (x.rank == 2 or rows * weight.size > SMALL_WORK):
         cx.prefer_library(f"it has {rows} rows, and above {MAX_PRODUCT_ROWS} cuBLAS is faster")
+    if x.rank == 2 and (packed := packed_product(cx, x, weight)):
+        return packed
     if x.rank == 2 and depth and on_tensor_cores and weight.strided and weight.strided.streams:
         return cx.add((rows, weight.shape[0]), torch.float32, lambda result: Product(result, x, weight, cx.origin))
     if rows * weight.size > SMALL_WORK and depth > 1:

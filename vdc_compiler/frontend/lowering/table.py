@@ -8,7 +8,7 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map
 
 from ...ir.builder import Builder
-from ...ir.scalar import DTYPES, HALF_TYPES, Number, const, type_name
+from ...ir.scalar import DTYPES, HALF_TYPES, PACKED_TYPES, Number, const, type_name
 from ...ir.view import View
 from ..sizes import Layout, is_empty
 
@@ -42,7 +42,9 @@ class Context(Builder):
         return self.results[which] if isinstance(self.results, tuple) else self.results
 
     def lower(self, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any], results: Any) -> Any:
-        check_supported((results, args, kwargs))
+        moves = op in (aten._unsafe_view.default, aten.clone.default) or getattr(op, "is_view", False)
+        check_supported(results, PACKED_TYPES * moves)  # float8 is only ever read, and cast
+        check_supported((args, kwargs), PACKED_TYPES * (moves or op is aten._to_copy.default))
         if is_empty(results):
             return tree_map(lambda layout: View.empty(layout.shape, layout.dtype), results)
         outer, self.results = self.results, results  # one op's lowering may lower others
@@ -68,13 +70,13 @@ class Context(Builder):
             self.prefer_library(reason)
 
 
-def check_supported(values: Any) -> None:
+def check_supported(values: Any, more_types: Sequence[torch.dtype] = ()) -> None:
     for value in tree_leaves(values):
         if isinstance(value, complex):
             raise CannotLower("it takes a complex number")
         if isinstance(value, int) and not -(1 << 63) <= value < 1 << 63:
             raise CannotLower("it takes an integer of more than 64 bits")
-        if isinstance(value, Layout | View) and value.dtype not in DTYPES:
+        if isinstance(value, Layout | View) and value.dtype not in (*DTYPES, *more_types):
             raise CannotLower(f"it works on {type_name(value.dtype)}")
 
 
