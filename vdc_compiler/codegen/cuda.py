@@ -125,6 +125,7 @@ def _multiply(routine: Multiply, shape: str) -> tuple[list[str], list[str]]:
         "batched": routine.partials.size // (machine.COMPUTE_WARPS * rows),
         "accumulate": routine.accumulate,
         "group": routine.group,
+        "scale_pitch": routine.scales[0].size // routine.panel.share if routine.scales else 0,
         "shifted": len(routine.scales) > 1,
     }
     arguments = f"ptx::shared_address({pointer(x)}), {pointer(routine.sums)}, {pointer(routine.partials)}"

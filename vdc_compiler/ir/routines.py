@@ -143,7 +143,7 @@ class Multiply:
     partials: Local  # [warp, rows, some groups of columns]: the warps divide the depth
     accumulate: bool
     weight_type: torch.dtype
-    scales: tuple[Local, ...]  # as in `Scales`, each [group, share]
+    scales: tuple[Local, ...]  # as in `Scales`, each [share, pitch]
     group: int  # of the depth
 
 

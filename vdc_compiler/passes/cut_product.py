@@ -165,13 +165,14 @@ def _cut_branch(cut: _Cut, branch: Branch, share: int, split: int, awaited: Coll
     fills = [Loop(staged, (m, k), m * pitch + k, value, guarded((row, x.shape[0]), (position, cut.depth)))]
     own_column, own_group = points = axes((share, max(groups, 1)))
     at_column, at_depth = column_block * share + own_column, own_chunk * chunk + own_group * group
+    scale_pitch = round_up(groups, 8) | 8 if groups > 1 else groups  # whole vectors, in few bank conflicts
     scales: dict[Buffer, list[Local]] = {name: [] for name in sums}
     for name, own in zip(sums, branch.scales, strict=False):
         for view in own.values:
-            scales[name].append(local := script.local(torch.float32, groups * share))
+            scales[name].append(local := script.local(torch.float32, share * scale_pitch))
             guards = guarded((at_column, branch.columns), (at_depth, cut.depth))
             scale = view.at(at_column, own_split * cut.depth + at_depth)
-            fills.append(Loop(local, points, own_group * share + own_column, scale, guards))
+            fills.append(Loop(local, points, own_column * scale_pitch + own_group, scale, guards))
     prologue = script.prepare(fills)
     per_chunk = any(
         isinstance(expr, Reduce) and STEP in {var.name for var in expr.free}

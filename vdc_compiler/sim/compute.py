@@ -60,7 +60,7 @@ class ComputeEngine(StreamEngine):
         weight = torch.from_numpy(popped).view(routine.weight_type).float()
         if routine.scales:
             groups = torch.arange(weight.shape[1]) // routine.group
-            factor, *zero = (self.sm.local(own).view(-1, panel.share)[groups, :columns].T for own in routine.scales)
+            factor, *zero = (self.sm.local(own).view(panel.share, -1)[:columns, groups] for own in routine.scales)
             weight = ((weight - sum(zero)) * factor).to(routine.x.dtype)
         x = self.sm.local(routine.x).view(routine.rows, -1)[:, : weight.shape[1]]
         sums = self.sm.local(routine.sums).view(routine.rows, -1)[:, :columns]

@@ -20,7 +20,7 @@ template <class P> struct Sweep {
   }
 };
 
-// Of a packed weight, each [group, column].
+// Of a packed weight, each [column, group].
 struct Scales {
   const float *factors, *zeros;
 
@@ -113,7 +113,8 @@ template <class P> struct Accumulator<P, 1> : TensorCoreSums<P> {
 #pragma unroll
     for (int step = 0; step < 4; step++) {
       const auto [first, second] = fours[step];
-      const Scales a = scales + (group_of(sweep, 16 * step) * P::SHARE + lane() / 4), b = a + 8;
+      const Scales a = scales + (lane() / 4 * P::SCALE_PITCH + group_of(sweep, 16 * step));
+      const Scales b = a + 8 * P::SCALE_PITCH;
       const uint4 own{unpacked(first, 0, a), unpacked(second, 0, b), unpacked(first, 1, a), unpacked(second, 1, b)};
 #pragma unroll
       for (int i = 0; i < EIGHTS; i++) ptx::mma<T>(this->sums[i][step % 2], own, x.eights[i][step]);

@@ -46,7 +46,8 @@ template <class P> struct Multiply {
       const u32 weights = engine.slot(lane() & 8 ? second : first) + lane() % 8 * PITCH_BYTES;
 #pragma unroll
       for (int i = 0; i < SWEEPS; i++)
-        own.add({piece, i}, weights, KEEPS_X ? kept[piece][i] : Sums::input({piece, i}, x), scales + column);
+        own.add({piece, i}, weights, KEEPS_X ? kept[piece][i] : Sums::input({piece, i}, x),
+                scales + column * P::SCALE_PITCH);
       engine.free_tiles(first, second);
     }
     return own;
