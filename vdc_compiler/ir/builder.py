@@ -26,6 +26,7 @@ class Builder:
     origin: Origin = field(default_factory=lambda: Origin("output", "the graph's end"))
     nodes: list[Node] = field(default_factory=list)
     _maps: dict[View, View] = field(default_factory=dict)
+    _computed: dict[object, View] = field(default_factory=dict)  # by each of those maps' results
 
     def add(self, shape: Sequence[int], dtype: torch.dtype, node: Callable[[Buffer], Node]) -> View:
         result = Buffer(f"{self.prefix}{len(self.nodes)}", dtype, prod(shape))
@@ -40,15 +41,16 @@ class Builder:
             return View.empty(value.shape, value.dtype)
         if value not in self._maps:
             self._maps[value] = self.copy(value)
+            self._computed[self.nodes[-1].result] = value
         return self._maps[value]
 
     def definition(self, value: View) -> View:
         """For a view of a map's result, the same view of what the map computes. Any other, as it is."""
-        element = value.element
-        node = isinstance(element, Read) and next((n for n in reversed(self.nodes) if n.result == element.source), None)
-        if not (isinstance(element, Read) and isinstance(node, Map)) or isinstance(node.value.element, Reduce):
+        read = value.element
+        computed = self._computed.get(read.source) if isinstance(read, Read) else None
+        if not (isinstance(read, Read) and computed) or isinstance(computed.element, Reduce):
             return value
-        return View(value.shape, node.value.at(*unflatten(element.offset, node.value.shape)))
+        return View(value.shape, computed.at(*unflatten(read.offset, computed.shape)))
 
     def map(self, function: Callable[..., Scalar], *operands: View) -> View:
         """Apply a function to each element of the operands, broadcast against each other."""

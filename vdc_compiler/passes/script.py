@@ -196,6 +196,8 @@ def _window(offsets: Sequence[Index]) -> tuple[Index, int]:
     ]
     base = by_part[0] if len(set(by_part)) == 1 else fixed(0)
     lows, highs = zip(*((offset - base).bounds for offset in offsets), strict=True)
+    if base.bounds[0] + min(lows) < 0:  # bounds are not tight
+        return fixed(0), max(offset.bounds[1] for offset in offsets) + 1
     return base + min(lows), max(highs) + 1 - min(lows)
 
 
