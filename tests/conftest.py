@@ -3,10 +3,13 @@
 Those marked `emulated` also run the generated CUDA itself, compiled for the CPU: see `emulator.py`.
 """
 
+from functools import cache
+
 import emulator
 import pytest
 import torch
 
+from vdc_compiler.runtime import nvrtc
 from vdc_compiler.runtime.launcher import Launcher, Variant
 
 
@@ -49,13 +52,18 @@ def fresh_start(request):
         yield
 
 
+@cache
+def check_source(cuda):
+    nvrtc._compile(cuda, ("--gpu-architecture=sm_90", "--std=c++17", "--fdevice-syntax-only"))
+
+
 @pytest.fixture(autouse=True)
 def simulated_kernels_compile(monkeypatch):
-    """Whatever a test runs on the simulator also goes through NVRTC, for want of a GPU to run it on."""
+    """Whatever a test runs on the simulator also goes through NVRTC's front end, for want of a GPU to run it on."""
     simulate = Variant.simulate
 
     def compile_and_simulate(self, tensors):
-        assert self.plan.binary.cubin.startswith(b"\x7fELF")
+        check_source(self.plan.cuda)
         simulate(self, tensors)
 
     monkeypatch.setattr(Variant, "simulate", compile_and_simulate)

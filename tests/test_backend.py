@@ -197,7 +197,7 @@ def test_explain_sees_past_a_graph_break():
     ("options", "message"),
     [
         ({"falback": "aten"}, "Did you mean 'fallback'"),
-        ({"fallback": "never"}, "Choose from 'aten', 'error'"),
+        ({"fallback": "never"}, "Choose from 'aten', 'inductor', 'error'"),
         ({"target": "H100"}, "Did you mean 'h100'"),
         ({"sms": 0}, "positive integer"),
         ({"sms": 133}, "at most 132"),

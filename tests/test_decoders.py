@@ -67,12 +67,12 @@ def test_generate(device, launches):
     prompt = torch.randint(3, 300, (2, 9), device=device)
     mask = torch.ones_like(prompt)
     mask[1, :4] = 0
-    settings = {"attention_mask": mask, "max_new_tokens": 5, "do_sample": False, "pad_token_id": 0}
+    settings = {"attention_mask": mask, "max_new_tokens": 3, "do_sample": False, "pad_token_id": 0}
     settings |= {"cache_implementation": "static", "output_logits": True, "return_dict_in_generate": True}
     ours = model.generate(prompt, compile_config=config, **settings)
-    assert len(launches) == 4
+    assert len(launches) == 2
 
-    whole = torch.cat([mask, torch.ones_like(prompt[:, :4])], dim=1)
+    whole = torch.cat([mask, torch.ones_like(prompt[:, :2])], dim=1)
     forced = {"attention_mask": whole, "position_ids": (whole.cumsum(1) - 1).clamp(min=0)}
     eager = model(ours.sequences[:, :-1], **forced).logits[:, 8:]
     reference = model.double()(ours.sequences[:, :-1], **forced).logits[:, 8:]

@@ -9,22 +9,8 @@ from torch.nn import functional as F
 
 from vdc_compiler.cli.gate import judge
 from vdc_compiler.cli.models import build, randomised
-from vdc_compiler.runtime.launcher import Variant
 
 PROMPT, STEPS, CAPACITY, VOCABULARY = 9, 3, 24, 131
-SIMULATE = Variant.simulate
-
-
-@pytest.fixture(autouse=True)
-def one_kernel_compiles(monkeypatch, simulated_kernels_compile):
-    """A window's counters make a kernel for each step, and NVRTC would take most of the tests' time."""
-    compile_and_simulate = Variant.simulate
-
-    def first(self, tensors):
-        monkeypatch.setattr(Variant, "simulate", SIMULATE)
-        compile_and_simulate(self, tensors)
-
-    monkeypatch.setattr(Variant, "simulate", first)
 
 
 def assert_decodes(model, start, device, precise=torch.float64, **options):

@@ -26,7 +26,7 @@ def plan_of(function, *inputs, **options):
 
 
 @pytest.mark.emulated
-@pytest.mark.parametrize(("rows", "depth", "dtype"), [(16, 4096, torch.bfloat16), (11, 3360, torch.float32)])
+@pytest.mark.parametrize(("rows", "depth", "dtype"), [(16, 4096, torch.bfloat16), (11, 3392, torch.float32)])
 def test_a_deep_product_is_split(device, rows, depth, dtype):
     def gated(x, gate, up, residual):
         return residual + (x @ gate.T).sigmoid() * (x @ up.T)

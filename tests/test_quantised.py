@@ -44,7 +44,9 @@ def test_packed_weights(device, function, rows, depth, groups, types):
     weight = torch.randint(-128, 128, (150, depth)) if types[1] == torch.int8 else torch.randn(150, depth) * 30
     values = torch.randn(rows, depth), weight, torch.rand(150, groups) / 300
     x, weight, scales = map(torch.Tensor.to, values, types)
-    facts = explain(function, x, weight, scales).to_dict()
+    report = explain(function, x, weight, scales)
+    assert report._plans[0].binary.cubin.startswith(b"\x7fELF")
+    facts = report.to_dict()
     assert (facts["bytes_loaded"], facts["fallbacks"]) == (weight.nbytes, [])
     assert_matches_eager(function, x, weight, scales, device=device)
 
