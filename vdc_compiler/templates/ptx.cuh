@@ -16,9 +16,7 @@ struct f16 {
   u16 bits;
 };
 
-struct e4m3 {
-  u8 bits;
-};
+enum class e4m3 : u8 {};  // NVRTC 13.0 fails on the address of a struct of one byte
 
 template <class A, class B> constexpr bool same_type = false;
 template <class A> constexpr bool same_type<A, A> = true;

@@ -7,7 +7,7 @@ template <class T> constexpr bool is_float = same_type<T, float> || same_type<T,
 
 template <class To, class From> DEVICE To cast(From value) {
   if constexpr (same_type<To, From>) return value;
-  else if constexpr (same_type<From, e4m3>) return cast<To>(ptx::widen_e4m3_pair(value.bits).x);
+  else if constexpr (same_type<From, e4m3>) return cast<To>(ptx::widen_e4m3_pair(u8(value)).x);
   else if constexpr (is_half<From>) return cast<To>(ptx::widen(value));
   else if constexpr (is_half<To>) return ptx::narrow<To>(float(value));
   else if constexpr (is_float<From> && !same_type<To, bool> && sizeof(To) < 4) return To(i64(value));  // wraps
