@@ -30,7 +30,7 @@ def device(request, monkeypatch, simulated_kernels_compile):
 @pytest.fixture
 def launches(monkeypatch):
     calls, run = [], Launcher.run
-    monkeypatch.setattr(Launcher, "run", lambda self, inputs: calls.append(self) or run(self, inputs))
+    monkeypatch.setattr(Launcher, "run", lambda self, *args: calls.append(self) or run(self, *args))
     return calls
 
 
@@ -62,8 +62,8 @@ def simulated_kernels_compile(monkeypatch):
     """Whatever a test runs on the simulator also goes through NVRTC's front end, for want of a GPU to run it on."""
     simulate = Variant.simulate
 
-    def compile_and_simulate(self, tensors):
+    def compile_and_simulate(self, *args):
         check_source(self.plan.cuda)
-        simulate(self, tensors)
+        simulate(self, *args)
 
     monkeypatch.setattr(Variant, "simulate", compile_and_simulate)

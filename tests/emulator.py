@@ -32,17 +32,18 @@ def library(cuda):
         return ctypes.CDLL(f"{folder}/kernel.so")
 
 
-def run(variant, tensors):
+def run(variant, tensors, values):
     marks = trace.new_recording(variant.plan, "cpu")
     plan = replace(variant.plan, traced=True) if marks else variant.plan
     program, mailbox = plan.program, np.zeros(len(MAILBOX_FIELDS), np.int64)
-    scratch = torch.full((program.scratch_bytes,), 0xFE, dtype=torch.uint8)
-    scratch[: program.reset_bytes] = 0xFF
     streams = kernel.upload(program, "cpu")
     parameter = kernel.Parameter(
         program, streams, mailbox=mailbox.ctypes.data, kernel=0, deadline_cycles=DEADLINE_CYCLES
     )
     pointers = np.array([tensor.data_ptr() for tensor in tensors], np.uint64).tobytes()
-    library(plan.cuda).launch(program.sms, parameter.bound(scratch.data_ptr(), marks, pointers))
+    arguments, scratch_bytes = parameter.arguments(pointers, values)
+    scratch = torch.full((scratch_bytes,), 0xFE, dtype=torch.uint8)
+    scratch[: program.reset_bytes] = 0xFF
+    library(plan.cuda).launch(program.sms, parameter.bound(scratch.data_ptr(), marks, arguments))
     if mailbox[0]:
         raise LaunchError(plan.describe(kernel.fault_in(mailbox)[1]))

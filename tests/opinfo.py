@@ -132,14 +132,14 @@ def check_selection(entry, call, ours, eager):
     assert not x.dim() or positions.sort(dim).values.diff(dim=dim).all()
 
 
-def run_batch(entry, calls, device):
+def run_batch(entry, calls, device, dynamic):
     """The results, and why not all of them were lowered."""
 
     def run(fallback):
         torch._dynamo.reset()
         options = {"fallback": fallback} | ({"sms": 3} if device == "cpu" else {})
         whole = fallback == "error"  # or an op that Dynamo cannot trace would count as lowered
-        return torch.compile(call_all, backend="vdcores", dynamic=False, fullgraph=whole, options=options)(
+        return torch.compile(call_all, backend="vdcores", dynamic=dynamic, fullgraph=whole, options=options)(
             entry.op, deepcopy(calls)
         )
 
@@ -178,7 +178,7 @@ def run_entry(name, settings):
             number = numbers
             try:
                 expected = call_all(REFERENCES.get(name, entry.op), deepcopy(calls))
-                results, refusal = run_batch(entry, calls, device)
+                results, refusal = run_batch(entry, calls, device, settings.dynamic)
                 refusals |= {refusal} - {None}
                 for number, *own in zip(numbers, calls, results, expected, strict=True):  # noqa: B007
                     check(entry, dtype, *own)
@@ -196,6 +196,7 @@ def main():
     parser.add_argument("names", nargs="*", help="entries to run (default: all)")
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--emulate", action="store_true", help="run the generated CUDA on the CPU, not the simulator")
+    parser.add_argument("--dynamic", action="store_true", help="make the sizes symbols")
     parser.add_argument("--jobs", type=int, default=min(os.cpu_count(), 12))
     parser.add_argument("--seed", type=int, default=0)
     for kind in ("entries", "dtypes", "samples"):

@@ -145,17 +145,6 @@ def test_the_default_dynamic_cache(device):
     assert judge(torch.cat(logits, dim=1), model(ids).logits, model.double()(ids).logits).passed
 
 
-def test_sizes_that_never_settle_end_up_on_aten(log):
-    def scaled(x, n):
-        return x[:n].sum(0) * x.shape[0], n + 1
-
-    run = torch.compile(scaled, backend="vdcores", dynamic=True)
-    for rows in range(4, 14):
-        x = torch.randn(rows, 5)
-        torch.testing.assert_close(run(x, rows - 2), scaled(x, rows - 2))
-    assert len(log()) == 1 and "static cache" in log()[0]
-
-
 def test_gradients(device):
     model, x = nn.Sequential(nn.Linear(8, 8), nn.Tanh()).to(device), torch.randn(2, 8, device=device)
     run = compiled(model, device)

@@ -14,11 +14,11 @@ from ..ir.program import FORMATS, LAUNCH_FIELDS, MAILBOX_FIELDS, Cause, Mark, Op
 from ..ir.routines import Attend, ComputeRoutine, Loops, Multiply, operands_of
 from ..ir.scalar import Buffer, const
 from .loops import emit_loops
-from .scalars import C_TYPES, literal, pointer
+from .scalars import C_TYPES, literal, pointer, size
 
 _CONSTANTS = {
     machine: "THREADS COMPUTE_WARPS COMPUTE_THREADS PIECES PIECE_BYTES PITCH_BYTES SLOT_BYTES MAX_SLOTS CONTROL_BYTES",
-    layout: "MAX_WAITS SIGNAL_BYTES SCRATCH_BIT NO_SIGNAL",
+    layout: "MAX_WAITS SIGNAL_BYTES SCRATCH_BIT SIZE_BIT NO_SIGNAL",
 }
 _HEADERS = {Loops: "loops.cuh", Multiply: "multiply.cuh", Attend: "attend.cuh"}
 
@@ -76,6 +76,7 @@ def _layout(program: Program, traced: bool) -> Iterator[str]:
     yield "// Generated from the tables in `vdc_compiler.ir`."
     yield '#include "ptx.cuh"'
     yield f"constexpr bool TRACED = {traced:d}, RUN_AHEAD = {program.ring.run_ahead:d};"
+    yield f"constexpr bool SIZES_VARY = {bool(program.sizes):d};"
     for module, names in _CONSTANTS.items():
         for name in names.split():
             value = getattr(module, name)
@@ -88,7 +89,7 @@ def _layout(program: Program, traced: bool) -> Iterator[str]:
             f"{engine.title()}Instruction", [f"static constexpr int OPERANDS = {form.operands}", *members]
         )
     yield from _struct(
-        "Launch", [*(f"u64 {name}" for name in LAUNCH_FIELDS), f"u64 pointers[{program.pointer_capacity}]"]
+        "Launch", [*(f"u64 {name}" for name in LAUNCH_FIELDS), f"u64 arguments[{program.argument_capacity}]"]
     )
     yield from _struct("Mailbox", (f"i64 {name}" for name in MAILBOX_FIELDS))
 
@@ -113,8 +114,8 @@ def _operands(used: Iterable[Buffer]) -> list[str]:
     ]
 
 
-def _integers(values: Mapping[str, int], c_type: str = "int") -> list[str]:
-    return [f"static constexpr {c_type} {name.upper()} = {int(value)}" for name, value in values.items()]
+def _integers(values: Mapping[str, int]) -> list[str]:
+    return [f"static constexpr int {name.upper()} = {int(value)}" for name, value in values.items()]
 
 
 def _multiply(routine: Multiply, shape: str) -> tuple[list[str], list[str]]:
@@ -146,13 +147,13 @@ def _attend(routine: Attend, shape: str) -> tuple[list[str], list[str]]:
         "masked": mask is not None,
         "work_bytes": routine.work.size,
     }
-    strides = {f"mask_stride_{axis}": stride for axis, stride in enumerate(mask.strides if mask else [0] * 4)}
+    offset = " + ".join(f"i{axis} * {size(stride)}" for axis, stride in enumerate(mask.strides if mask else [0]))
     members = [
         f"using Type = {C_TYPES[routine.query.dtype]}",
         f"using Mask = {C_TYPES[mask.buffer.dtype if mask else torch.bool]}",
         f"static constexpr float SCALE = {literal(const(routine.scale, torch.float32))}",
         *_integers(sizes),
-        *_integers(strides, "i64"),
+        f"DEVICE static i64 mask_offset(Engine& engine, i64 i0, i64 i1, i64 i2, i64 i3) {{ return {offset}; }}",
     ]
     used = [routine.result, routine.partials, routine.tickets]
     arguments = [

@@ -12,12 +12,13 @@ from ..ir.index import round_up
 from ..ir.program import (
     FORMATS,
     INSTRUCTION_WORDS,
+    MAX_ARGUMENTS,
     MAX_OPERANDS,
-    MAX_POINTERS,
     MAX_WAITS,
     NO_SIGNAL,
     SCRATCH_BIT,
     SIGNAL_BYTES,
+    SIZE_BIT,
     Bundle,
     Opcode,
     Program,
@@ -25,6 +26,7 @@ from ..ir.program import (
 from ..ir.routines import Attend, ComputeRoutine, LoadRoutine, LoadWeights, Loop, Loops, operands_of
 from ..ir.scalar import Buffer, Read
 from ..ir.schedule import ENGINES, MicroOp, Schedule
+from ..ir.size import Extent, Size, tree
 from ..ir.view import Strided
 
 Fields = dict[str, Any]
@@ -41,7 +43,7 @@ def encode(schedule: Schedule) -> Program:
 
     for index, op in enumerate(ops):
         if isinstance(op.routine, LoadRoutine):
-            append(index, *_load_fields(op.routine))
+            append(index, *_load_fields(op.routine, memory.word))
     for run in _runs(ops):
         first, signal, operands = min(run), ops[max(run)].signal, dict[Buffer, Buffer]()
         bundle = tuple((index - first, _abstracted(own, operands, schedule.polled)) for index, own in run.items())
@@ -56,8 +58,10 @@ def encode(schedule: Schedule) -> Program:
         tuple(bundles),
         schedule.sms,
         schedule.ring,
-        memory.pointers,
-        memory.scratch_bytes,
+        tuple(map(tree, memory.sizes)),
+        schedule.symbols,
+        memory.arguments,
+        tree(memory.scratch_bytes),
         memory.reset_bytes,
     )
 
@@ -82,30 +86,43 @@ class _Memory:
     """Inputs and outputs are pointers. Everything else gets a place in scratch memory."""
 
     def __init__(self, schedule: Schedule) -> None:
-        self._operands = {buffer: number for number, buffer in enumerate((*schedule.inputs, *schedule.outputs))}
-        self._homes = schedule.homes
-        self.pointers = len(self._operands)
-        if self.pointers > MAX_POINTERS:
+        external = (*schedule.inputs, *schedule.outputs)
+        self._operands = {buffer: number for number, buffer in enumerate(external, schedule.symbols)}
+        self._first_size, self._homes = schedule.symbols + len(external), schedule.homes
+        self.sizes: dict[Size, int] = {}
+        self.scratch_bytes: Any = SIGNAL_BYTES * (1 + schedule.signals)
+        routines = [op.routine for op in schedule.ops if not isinstance(op.routine, LoadRoutine)]
+        self._place(routine.tickets for routine in routines if isinstance(routine, Attend))
+        self._place(sorted(schedule.polled, key=str))
+        self.reset_bytes = self.scratch_bytes
+        used = [buffer for routine in routines for buffer in operands_of(routine) if buffer not in self._homes]
+        self._place(sorted(used, key=lambda buffer: isinstance(buffer.size, Size)))  # so that few offsets vary
+
+    @property
+    def arguments(self) -> int:
+        if (count := self._first_size + len(self.sizes)) > MAX_ARGUMENTS:
             raise CompileError(
-                f"This graph takes and gives {self.pointers} tensors, and one launch has room for {MAX_POINTERS}. "
+                f"This graph takes and gives {count} tensors and sizes, and one launch has room for {MAX_ARGUMENTS}. "
                 "Compile it in parts, or split it with torch._dynamo.graph_break()."
             )
-        self.scratch_bytes = SIGNAL_BYTES * (1 + schedule.signals)
-        for op in schedule.ops:
-            if isinstance(op.routine, Attend):
-                self.operand(op.routine.tickets)
-        for buffer in sorted(schedule.polled, key=str):
-            self.operand(buffer)
-        self.reset_bytes = self.scratch_bytes
+        return count
+
+    def _place(self, buffers: Iterable[Buffer]) -> None:
+        for buffer in buffers:
+            if buffer not in self._operands:
+                self._operands[buffer] = SCRATCH_BIT | self.word(self.scratch_bytes // 16)
+                self.scratch_bytes += round_up(buffer.size_bytes, 128)
+
+    def word(self, units: Extent) -> int:
+        """For an offset or a stride, in units of 16 bytes."""
+        if isinstance(units, Size):
+            return SIZE_BIT | self.sizes.setdefault(units, self._first_size + len(self.sizes))
+        if units >= SIZE_BIT:
+            raise CompileError("This graph's intermediate values, or a cache, take over 16 GB. Compile it in parts.")
+        return units
 
     def operand(self, buffer: Buffer) -> int:
-        buffer = self._homes.get(buffer, buffer)
-        if buffer not in self._operands:
-            if self.scratch_bytes // 16 >= SCRATCH_BIT:
-                raise CompileError("This graph's intermediate values take more than 32 GB. Compile it in parts.")
-            self._operands[buffer] = SCRATCH_BIT | self.scratch_bytes // 16
-            self.scratch_bytes += round_up(buffer.size_bytes, 128)
-        return self._operands[buffer]
+        return self._operands[self._homes.get(buffer, buffer)]
 
 
 def _with_waits(index: int, op: MicroOp, fields: Fields) -> Iterator[Fields]:
@@ -118,10 +135,10 @@ def _with_waits(index: int, op: MicroOp, fields: Fields) -> Iterator[Fields]:
         yield header | own | (fields if start == starts[-1] else only_waits)
 
 
-def _load_fields(routine: LoadRoutine) -> tuple[Fields, list[Buffer]]:
+def _load_fields(routine: LoadRoutine, word: Callable[[Extent], int]) -> tuple[Fields, list[Buffer]]:
     def places(*sources: Strided) -> Fields:
-        def units(elements: Callable[[Strided], int]) -> list[int]:
-            return [elements(source) * source.buffer.dtype.itemsize // 16 for source in sources]
+        def units(elements: Callable[[Strided], Extent]) -> list[int]:
+            return [word(elements(source) * source.buffer.dtype.itemsize // 16) for source in sources]
 
         return {
             "starts": units(lambda source: source.offset),

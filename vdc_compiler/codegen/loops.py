@@ -9,11 +9,12 @@ from dataclasses import dataclass
 from itertools import accumulate
 
 from ..ir.expr import substitute
-from ..ir.index import Index, Var, ceil_div, unflatten
+from ..ir.index import Index, Var, ceil_div, counted_out, unflatten
 from ..ir.routines import Loop, Loops
 from ..ir.scalar import Reduce, Scalar, buffers, folded, neutral
+from ..ir.size import Extent, typical, varies
 from ..ir.target import COMPUTE_WARPS
-from .scalars import C_TYPES, Block, index_type, is_run, literal, operation, pointer
+from .scalars import C_TYPES, Block, index_type, is_run, literal, operation, pointer, size
 
 _WIDTHS = (1, 2, 4, 8)
 
@@ -49,7 +50,7 @@ def _teams(loops: Sequence[Loop]) -> list[_Team]:
 
     def burden(number: int) -> float:
         loop = loops[number]
-        return loop.work / warps[number] if min(loop.points, loop.work / 32) > warps[number] else 0
+        return loop.work / warps[number] if min(typical(loop.points), loop.work / 32) > warps[number] else 0
 
     while sum(warps) < COMPUTE_WARPS and burden(busiest := max(range(len(loops)), key=burden)):
         warps[busiest] += 1
@@ -57,7 +58,8 @@ def _teams(loops: Sequence[Loop]) -> list[_Team]:
 
 
 def _at(loop: Loop, point: Index) -> dict[Var, Index]:
-    return dict(zip(loop.axes, unflatten(point, [axis.extent for axis in loop.axes]), strict=True))
+    shape = [axis.extent for axis in loop.axes]
+    return dict(zip(loop.axes, (counted_out if varies(*shape) else unflatten)(point, shape), strict=True))
 
 
 def _lanes(loop: Loop, width: int) -> list[dict[Var, Index]]:
@@ -65,7 +67,7 @@ def _lanes(loop: Loop, width: int) -> list[dict[Var, Index]]:
 
 
 def _can_widen(loop: Loop, width: int) -> bool:
-    if loop.points % width or not loop.target.aligned:
+    if loop.points % width != 0 or not loop.target.aligned:
         return False
     lanes = _lanes(loop, width)
     for guard in loop.guards:
@@ -78,28 +80,28 @@ def _can_widen(loop: Loop, width: int) -> bool:
 def _map(loop: Loop, team: _Team) -> list[str]:
     """As narrow as still takes one pass: width adds latency, and a second pass adds more."""
     widths = [width for width in _WIDTHS if width == 1 or _can_widen(loop, width)]
-    width = next((width for width in widths if loop.points <= width * team.threads), widths[-1])
+    width = next((width for width in widths if typical(loop.points) <= width * team.threads), widths[-1])
     lanes, items = _lanes(loop, width), loop.points // width
     body = _body(loop, lanes[0], [substitute(loop.value, lane) for lane in lanes])
     count, item_type = _counter(items)
-    unroll = _unroll(loop, ceil_div(items, team.threads), body)
-    call = f"map<{count}, {team}, {unroll}>(engine, {_target(loop)}, [&]({item_type} item, bool& early)"
+    unroll = _unroll(loop, ceil_div(typical(items), team.threads), body)
+    call = f"map<{team}, {unroll}>(engine, {_target(loop)}, {count}, [&]({item_type} item, bool& early)"
     return _call(call, loop, width, body)
 
 
 def _reduce(loop: Loop, reduce: Reduce, team: _Team) -> list[str]:
     extent = reduce.var.extent
-    width = max(width for width in _WIDTHS if width == 1 or (extent % width == 0 and extent // width >= 32))
+    width = max(width for width in _WIDTHS if width == 1 or (extent % width == 0 and typical(extent) // width >= 32))
     term, point = Var("term", extent // width), _lanes(loop, 1)[0]
     values = [substitute(reduce.body, point | {reduce.var: term * width + lane}) for lane in range(width)]
     body = _body(loop, point, [folded(reduce.op, values)])
-    lanes = min(1 << term.extent.bit_length() - 1, 32)
-    (count, item_type), c_type = _counter(loop.points), C_TYPES[reduce.dtype]
-    shape = f"{count}, {term.extent}, {lanes}, {team}, {_unroll(loop, ceil_div(term.extent, lanes), body)}"
+    lanes = min(1 << typical(term.extent).bit_length() - 1, 32)
+    (count, item_type), (terms, term_type), c_type = _counter(loop.points), _counter(term.extent), C_TYPES[reduce.dtype]
+    shape = f"{lanes}, {team}, {_unroll(loop, ceil_div(typical(term.extent), lanes), body)}"
     fold = f"[]({c_type} a, {c_type} b) -> {c_type} {{ return {operation(reduce.op, 'a', 'b')}; }}"
     start = literal(neutral(reduce.op, reduce.dtype))
-    call = f"reduce<{shape}>(engine, {_target(loop)}, {start}, {fold}, [&]({item_type} item, int term, bool& early)"
-    return _call(call, loop, 1, body)
+    call = f"reduce<{shape}>(engine, {_target(loop)}, {count}, {terms}, {start}, {fold}"
+    return _call(f"{call}, [&]({item_type} item, {term_type} term, bool& early)", loop, 1, body)
 
 
 def _target(loop: Loop) -> str:
@@ -110,9 +112,9 @@ def _target(loop: Loop) -> str:
     )
 
 
-def _counter(items: int) -> tuple[str, str]:
+def _counter(items: Extent) -> tuple[str, str]:
     c_type = index_type(Var("item", items))
-    return f"{items}{'ll' if c_type == 'i64' else ''}", c_type
+    return f"{c_type}({size(items)})", c_type
 
 
 def _unroll(loop: Loop, rounds: int, body: Sequence[str]) -> int:
@@ -125,7 +127,7 @@ def _body(loop: Loop, point: dict[Var, Index], values: Sequence[Scalar]) -> list
     block = Block()
     for guard in loop.guards:
         (index,) = block.emit(substitute(guard.index, point))
-        block.lines.append(f"if ({index} >= {guard.limit}) return {{}};")
+        block.lines.append(f"if ({index} >= {size(guard.limit)}) return {{}};")
     offset, *names = block.emit(substitute(loop.offset, point), *values)
     return [*block.lines, f"return {{true, {offset}, {{{{{', '.join(names)}}}}}}};"]
 

@@ -6,9 +6,11 @@ from math import isfinite
 
 import torch
 
+from ..ir.errors import CompileError
 from ..ir.expr import Expr, walk
-from ..ir.index import Affine, Checked, Division, Index, Quotient, Var, fixed
+from ..ir.index import Affine, Checked, Division, Given, Index, Quotient, Times, Var, fixed
 from ..ir.scalar import FLOAT_FUNCTIONS, HALF_TYPES, Apply, Buffer, Cast, Const, Local, Position, Read
+from ..ir.size import Extent, spelled, tree
 
 C_TYPES = {
     torch.bfloat16: "bf16",
@@ -28,6 +30,12 @@ _INFIX = {"add": "+", "sub": "-", "mul": "*", "div": "/", "eq": "==", "ne": "!="
 _INFIX |= {"bitwise_and": "&", "bitwise_or": "|", "bitwise_xor": "^"}
 _CALLS = {name: name for name in (*FLOAT_FUNCTIONS, "pow", "maximum", "minimum")}
 _CALLS |= {"round": "rint", "abs": "absolute", "bitwise_not": "complement", "neg": "-"}
+_SIZES = {"symbol": "engine.size({})", "add": "({} + {})", "mul": "({} * {})", "floordiv": "floor_div({}, {})"}
+_SIZES |= {"max": "max({}, {})", "min": "min({}, {})"}
+
+
+def size(extent: Extent) -> str:
+    return str(extent) if isinstance(extent, int) else spelled(tree(extent), _SIZES, "{}ll")
 
 
 def operation(op: str, *args: str) -> str:
@@ -53,7 +61,7 @@ def pointer(memory: Buffer | Local) -> str:
 
 
 def index_type(index: Index) -> str:
-    reach = abs(index.constant) + sum(abs(factor) * atom.bounds[1] for atom, factor in index.terms)
+    reach = abs(index.constant) + sum(abs(factor) * max(map(abs, atom.bounds)) for atom, factor in index.terms)
     return "int" if reach < 1 << 30 else "i64"
 
 
@@ -80,6 +88,8 @@ class Block:
     def _name(self, expr: Expr) -> str:
         if not isinstance(expr, Affine):
             return self._names[expr]
+        if any(abs(factor) >= 1 << 63 for _, factor in expr.terms):
+            raise CompileError("An index overflows, with so many sizes that vary. Compile with `dynamic=False`.")
         suffix = "ll" if index_type(expr) == "i64" else ""
         terms = [
             self._names[atom] + (f" * {factor}{suffix}" if suffix or factor != 1 else "") for atom, factor in expr.terms
@@ -93,14 +103,16 @@ class Block:
                 return name
             case Const():
                 return literal(expr)
+            case Given():
+                return self._define(index_type(expr), size(expr.size))
+            case Times():
+                return self._define(index_type(expr), f"{args[0]} * {size(expr.size)}")
             case Division(dividend, divisor):
-                unsigned, sign = (
-                    "u32" if index_type(dividend) == "int" else "u64",
-                    "/" if isinstance(expr, Quotient) else "%",
-                )
-                return self._define(index_type(expr), f"{unsigned}({args[0]}) {sign} {divisor}")
+                unsigned = "u32" if index_type(dividend) == "int" else "u64"
+                sign = "/" if isinstance(expr, Quotient) else "%"
+                return self._define(index_type(expr), f"{unsigned}({args[0]}) {sign} {size(divisor)}")
             case Checked(extent=extent):
-                return self._define(index_type(expr), f"engine.checked({args[0]}, {extent})")
+                return self._define(index_type(expr), f"engine.checked({args[0]}, {size(extent)})")
             case Position():
                 return self._define("i64", args[0])
             case Cast(dtype=dtype):

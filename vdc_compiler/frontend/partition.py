@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import operator
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from dataclasses import dataclass
 
 import torch
@@ -18,8 +18,10 @@ from torch.utils._pytree import tree_leaves
 
 from ..ir.errors import Origin
 from ..ir.graph import Graph
-from .lowering import CannotLower
-from .sizes import Layout, Sizes
+from ..ir.scalar import Layout
+from ..ir.target import MAX_PRODUCT_ROWS
+from .lowering import CannotLower, RowsVary
+from .sizes import Sizes
 from .translate import Translator, is_constant, is_view, origin
 
 aten = torch.ops.aten
@@ -47,15 +49,14 @@ class Segment:
     inputs: tuple[Layout, ...]  # as traced
     outputs: tuple[Layout, ...]
     mutated: tuple[int, ...]
-    unguarded: tuple[int, ...]  # inputs that ATen made, whose strides may not be the traced ones
     sizes: Sizes
     input_nodes: tuple[fx.Node, ...]
     nodes: tuple[fx.Node, ...]
     output_nodes: tuple[fx.Node, ...]
 
-    def lower(self, inputs: Sequence[Layout], misaligned: Collection[int]) -> Graph:
+    def lower(self, misaligned: Collection[int]) -> Graph:
         translator = Translator(self.sizes)
-        for position, (node, layout) in enumerate(zip(self.input_nodes, inputs, strict=True)):
+        for position, (node, layout) in enumerate(zip(self.input_nodes, self.inputs, strict=True)):
             translator.bind(node, layout, aligned=position not in misaligned)
         for node in self.nodes:
             translator.lower(node)
@@ -73,10 +74,11 @@ class Partition:
         ]
         self.device = _device(module)
         self.on_aten = self._try_lowering(hands_off)
+        self.worth_pinning = self._worth_pinning(hands_off)
         self.levels = self._assign_levels()
         self.fallbacks = tuple(
-            Fallback(origin(node), reason)
-            for node, reason in self.on_aten.items()
+            Fallback(origin(node), str(refusal))
+            for node, refusal in self.on_aten.items()
             if node.target is not operator.getitem
         )
         launched = {level for node, level in self.levels.items() if node not in self.on_aten}
@@ -86,8 +88,8 @@ class Partition:
     def segments(self) -> tuple[Segment, ...]:
         return tuple(self.by_level.values())
 
-    def _try_lowering(self, hands_off: bool) -> dict[fx.Node, str]:
-        translator, on_aten = Translator(self.sizes, hands_off), dict[fx.Node, str]()
+    def _try_lowering(self, hands_off: bool) -> dict[fx.Node, CannotLower]:
+        translator, on_aten = Translator(self.sizes, hands_off), dict[fx.Node, CannotLower]()
         aliased = set()  # inputs that ATen takes a view of: a launch could not tell that the two share memory
         for node in self._calls:
             try:
@@ -98,10 +100,19 @@ class Partition:
                     raise CannotLower("it writes to a tensor that an op on ATen has a view of")
                 translator.lower(node)
             except CannotLower as refusal:
-                on_aten[node] = str(refusal)
+                on_aten[node] = refusal.with_traceback(None)
                 if is_view(node):
                     aliased.add(_base(node))
         return on_aten
+
+    def _worth_pinning(self, hands_off: bool) -> set[int]:
+        """The given values that deserve a plan of their own: a batch size does, but not each length of a prompt."""
+        rows = [refusal for refusal in self.on_aten.values() if isinstance(refusal, RowsVary)]
+        values = self.sizes.behind_sizes(extent for refusal in rows for extent in refusal.extents)
+        if hands_off:
+            return set() if any(own.is_prompt for own in rows) or max(values, default=0) > MAX_PRODUCT_ROWS else values
+        refused = [other.meta.get("val") for node in self.on_aten for other in (node, *node.all_input_nodes)]
+        return values or self.sizes.behind_examples(refused)
 
     def _check_storage(self, node: fx.Node) -> None:
         """A launch sees a tensor as elements at an address, and no more."""
@@ -166,10 +177,9 @@ class Partition:
         outputs = tuple(node for node in own if not _mutates(node) and escapes(node))
         written = {node.args[0] for node in own if _mutates(node)}
         return Segment(
-            tuple(self.sizes.concrete(node.meta["val"]) for node in inputs),
-            tuple(self.sizes.concrete(node.meta["val"]) for node in outputs),
+            tuple(self.sizes.of(node.meta["val"]) for node in inputs),
+            tuple(self.sizes.of(node.meta["val"]) for node in outputs),
             tuple(position for position, node in enumerate(inputs) if node in written),
-            tuple(position for position, node in enumerate(inputs) if node in self.on_aten),
             self.sizes,
             tuple(inputs),
             tuple(node for node in self._calls if node in needed),

@@ -1,34 +1,43 @@
-"""Symbolic sizes, made concrete. A plan is built for one value of every symbol."""
+"""Dynamo's symbols, as the compiler's sizes.
+
+Dynamo gives each layer's cache a symbol of its own. Symbols that have one value when a plan is made become one, so that
+the layers share their code, and each call checks that they still do.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+import operator
+from collections.abc import Collection, Iterable, Sequence
+from functools import reduce
+from math import gcd
 from typing import Any
 
 import sympy
 import torch
 from torch import fx
+from torch.utils._pytree import tree_leaves
+from torch.utils._sympy import functions
+
+from ..ir.scalar import Layout
+from ..ir.size import SYMBOL_RANGE, Extent, Size, Values, Varies, bounds, evaluator, greater, lesser, symbol, tree
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+
+_ALIGNMENT = 16  # elements: a stride that is a multiple of this is taken to stay one
+_OPERATIONS: dict[Any, Any] = {
+    sympy.Add: operator.add,
+    sympy.Mul: operator.mul,
+    functions.FloorDiv: operator.floordiv,
+    functions.CleanDiv: operator.floordiv,
+    functions.Mod: operator.mod,
+    functions.PythonMod: operator.mod,
+    functions.Max: greater,
+    functions.Min: lesser,
+}
 
 
 class Unknown(Exception):
     """A size or a number depends on the contents of a tensor."""
-
-
-@dataclass(frozen=True)
-class Layout:
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
-    dtype: torch.dtype
-
-    @property
-    def span(self) -> int:
-        """Elements from the first to the last, gaps included."""
-        if 0 in self.shape:
-            return 0
-        return 1 + sum((extent - 1) * stride for extent, stride in zip(self.shape, self.strides, strict=True))
 
 
 def is_empty(value: object) -> bool:
@@ -38,13 +47,17 @@ def is_empty(value: object) -> bool:
     return isinstance(value, Layout) and 0 in value.shape
 
 
+def _symbols(values: Iterable[Any]) -> set[sympy.Symbol]:
+    return {own for value in values if isinstance(value, SYMBOLIC) for own in value.node.expr.free_symbols}
+
+
 class Symbols:
     """Where each of a graph's symbols is found among its arguments."""
 
     def __init__(self, module: fx.GraphModule) -> None:
-        self._places: dict[sympy.Symbol, tuple[int, str | None, int]] = {}
-        for position, node in enumerate(module.graph.find_nodes(op="placeholder")):
-            value = node.meta.get("val")
+        self.places: dict[sympy.Symbol, tuple[int, str | None, int]] = {}
+        examples = [node.meta.get("val") for node in module.graph.find_nodes(op="placeholder")]
+        for position, value in enumerate(examples):
             found: list[tuple[Any, str | None, int]] = [(value, None, 0)]
             if isinstance(value, torch.Tensor):
                 found = [
@@ -52,30 +65,87 @@ class Symbols:
                 ]
             for size, how, axis in found:
                 if isinstance(size, SYMBOLIC) and size.node.expr.is_Symbol:
-                    self._places.setdefault(size.node.expr, (position, how, axis))
+                    self.places.setdefault(size.node.expr, (position, how, axis))
+        tensors = [value for value in examples if isinstance(value, torch.Tensor) and value.layout == torch.strided]
+        self.strides = _symbols(n for own in tensors for n in own.stride()) - _symbols(
+            n for own in tensors for n in own.shape
+        )
 
-    def values(self, args: Sequence[Any]) -> tuple[Any, ...]:
-        return tuple([getattr(args[at], how)(axis) if how else args[at] for at, how, axis in self._places.values()])
-
-    def bind(self, values: Sequence[Any]) -> Sizes:
-        return Sizes({symbol: sympy.sympify(value) for symbol, value in zip(self._places, values, strict=True)})
+    def given(self, args: Sequence[Any]) -> list[Any]:
+        return [getattr(args[at], how)(axis) if how else args[at] for at, how, axis in self.places.values()]
 
 
-@dataclass(frozen=True)
 class Sizes:
-    _values: dict[sympy.Symbol, sympy.Basic]
+    """What each of a graph's symbols stands for in one plan: a size that varies, or the value that it was given."""
 
-    def concrete(self, value: Any) -> Any:
-        """A node's example value with numbers for symbols, and a `Layout` for each tensor."""
+    def __init__(self, symbols: Symbols, given: Sequence[Any], pinned: Collection[int] = ()) -> None:
+        """Symbols whose value is among the `pinned` keep it."""
+        self._given = dict(zip(symbols.places, given, strict=True))
+        self._sources: dict[tuple[int, int], int] = {}  # for each of our symbols, by its value and unit: a position
+        self._sizes: dict[sympy.Symbol, Size] = {}
+        self._constants: dict[sympy.Symbol, sympy.Basic] = {}
+        for position, (name, value) in enumerate(self._given.items()):
+            unit = gcd(value, _ALIGNMENT) if name in symbols.strides else 1
+            if type(value) is int and value // unit in SYMBOL_RANGE and value not in pinned:
+                self._sources.setdefault((value, unit), position)
+                self._sizes[name] = Size(symbol(list(self._sources).index((value, unit)))) * unit
+            else:
+                self._constants[name] = sympy.sympify(value)
+        self._varying = [name in self._sizes for name in self._given]
+        self._expected = evaluator(map(tree, self._sizes.values()))
+
+    @property
+    def count(self) -> int:
+        return len(self._sources)
+
+    def values(self, given: Sequence[Any]) -> Values | None:
+        """Of our symbols, if the plan serves a call that has given these."""
+        values = tuple([given[position] // unit for (_, unit), position in self._sources.items()])
+        sizes = iter(self._expected(values))
+        expected = [next(sizes) if own else n for own, n in zip(self._varying, self._given.values(), strict=True)]
+        return values if expected == given and all(map(SYMBOL_RANGE.__contains__, values)) else None
+
+    def behind_sizes(self, extents: Iterable[Extent]) -> set[int]:
+        """The given values that these sizes depend on."""
+        used = {own for extent in extents if isinstance(extent, Size) for own in extent.expr.free_symbols}
+        return {value for number, (value, _) in enumerate(self._sources) if symbol(number) in used}
+
+    def behind_examples(self, examples: Any) -> set[int]:
+        numbers = [
+            (*value.shape, *value.stride())
+            if isinstance(value, torch.Tensor) and value.layout == torch.strided
+            else value
+            for value in tree_leaves(examples)
+        ]
+        return {self._given[name] for name in _symbols(tree_leaves(numbers)) if name in self._sizes}
+
+    def of(self, value: Any) -> Any:
+        """A node's example value with numbers or sizes for its symbols, and a `Layout` for each tensor."""
         if isinstance(value, torch.Tensor):
             if value.layout != torch.strided:
                 raise Unknown
-            return Layout(self.concrete(value.shape), self.concrete(value.stride()), value.dtype)
+            layout = Layout(self.of(value.shape), self.of(value.stride()), value.dtype)
+            if any(isinstance(own, Size) and bounds(own)[0] < 1 for own in (*layout.shape, *layout.strides)):
+                raise Varies  # it might be empty
+            return layout
         if isinstance(value, list | tuple):
-            return tuple(map(self.concrete, value))
+            return tuple(map(self.of, value))
         if not isinstance(value, SYMBOLIC):
             return value
-        number = value.node.expr.xreplace(self._values)
-        if number.free_symbols:
+        number = sympy.sympify(value.node.expr.xreplace(self._constants))
+        if not number.free_symbols:
+            return {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}[type(value)](number)
+        if not number.free_symbols <= self._sizes.keys():
             raise Unknown
-        return {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}[type(value)](number)
+        if not isinstance(value, torch.SymInt):
+            raise Varies
+        return self._size(number)
+
+    def _size(self, expr: sympy.Expr) -> Extent:
+        if expr.is_Integer or expr.is_Symbol:
+            return int(expr) if expr.is_Integer else self._sizes[expr]
+        if expr.is_Pow and expr.exp.is_Integer and expr.exp > 0:
+            return reduce(operator.mul, [self._size(expr.base)] * int(expr.exp))
+        if type(expr) not in _OPERATIONS:
+            raise Varies
+        return reduce(_OPERATIONS[type(expr)], map(self._size, expr.args))

@@ -8,21 +8,23 @@ import torch
 from torch import fx
 
 from ..ir.errors import LaunchError
-from .capture import Boxed
+from ..ir.scalar import Layout
+from ..ir.size import Size, Values, evaluator, tree
 from .partition import Partition, Segment
-from .sizes import Layout
 from .translate import is_constant
 
-Launch = Callable[[Sequence[torch.Tensor]], Sequence[torch.Tensor]]
+Stitched = Callable[[list[Any], Values], Sequence[Any]]
+"""Takes the graph's arguments, and the values of its sizes' symbols."""
+Launch = Callable[[Sequence[torch.Tensor], Values], Sequence[torch.Tensor]]
 Compiler = Callable[[fx.GraphModule], Callable[..., Sequence[Any]]]
 
 
-def stitch(partition: Partition, launcher: Callable[[Segment], Launch], compiler: Compiler | None) -> Boxed:
-    """A function of the list of the graph's arguments. What is not launched goes to `compiler`, or else to ATen."""
+def stitch(partition: Partition, launcher: Callable[[Segment], Launch], compiler: Compiler | None) -> Stitched:
+    """What is not launched goes to `compiler`, or else to ATen."""
     stitched = _Stitched(partition)
     for level in sorted(set(partition.levels.values())):
         if segment := partition.by_level.get(level):
-            stitched.call(launcher(segment), [stitched.inputs(segment)], segment.output_nodes)
+            stitched.call(launcher(segment), [stitched.inputs(segment), stitched.symbols], segment.output_nodes)
         between = [node for node in partition.on_aten if partition.levels[node] == level]
         if between and compiler:
             module, inputs, outputs = _extracted(partition, between)
@@ -37,7 +39,8 @@ def stitch(partition: Partition, launcher: Callable[[Segment], Launch], compiler
 class _Stitched:
     def __init__(self, partition: Partition) -> None:
         self.graph, self._partition = fx.Graph(), partition
-        self._arguments = self.graph.placeholder("arguments")
+        self._arguments, self.symbols = map(self.graph.placeholder, ("arguments", "symbols"))
+        self._sizes: dict[Size, fx.Node] = {}
         self._places = {node: place for place, node in enumerate(partition.module.graph.find_nodes(op="placeholder"))}
         self._values: dict[fx.Node, Any] = {}
 
@@ -53,22 +56,41 @@ class _Stitched:
         return self._values[node]
 
     def _constant(self, example: Any) -> Any:
-        known = self._partition.sizes.concrete(example)
+        known = self._partition.sizes.of(example)
         if not isinstance(known, Layout):
-            return known
-        return self.graph.call_function(torch.empty, (known.shape,), {"dtype": known.dtype, "device": example.device})
+            return self._number(known)
+        options = {"dtype": known.dtype, "device": example.device}
+        return self.graph.call_function(torch.empty, (tuple(map(self._number, known.shape)),), options)
+
+    def _number(self, number: Any) -> Any:
+        if isinstance(number, Size) and number not in self._sizes:
+            self._sizes[number] = self.graph.call_function(
+                operator.getitem, (self._apply(evaluator([tree(number)]), self.symbols), 0)
+            )
+        return self._sizes.get(number, number)
 
     def inputs(self, segment: Segment) -> Any:
-        if segment.input_nodes == tuple(self._places):  # hundreds, and a line of Python for each would show
+        """There may be hundreds, and a line of Python for each would show."""
+        if segment.input_nodes == tuple(self._places):
             return self._arguments
-        own = list(map(self.value, segment.input_nodes))
-        for position in segment.unguarded:
-            traced = segment.inputs[position]
-            own[position] = self.graph.call_function(_as_traced, (own[position], traced.shape, traced.dtype))
-        return tuple(own)
+        if len(places := [self._places.get(node) for node in segment.input_nodes]) > 1 and None not in places:
+            return self._apply(operator.itemgetter(*places), self._arguments)
+        return tuple(map(self._input, segment.input_nodes, segment.inputs))
+
+    def _input(self, node: fx.Node, traced: Layout) -> Any:
+        if node not in self._partition.on_aten:
+            return self.value(node)
+        shape, strides = (tuple(map(self._number, own)) for own in (traced.shape, traced.strides))
+        return self.graph.call_function(_as_traced, (self.value(node), shape, strides, traced.dtype))
+
+    def _apply(self, function: Callable[..., Any], *args: Any) -> fx.Node:
+        def call(*args: Any) -> Any:  # fx can call only what has a name, and would look up some names elsewhere
+            return function(*args)
+
+        return self.graph.call_function(call, args)
 
     def call(self, function: Callable[..., Sequence[Any]], args: Sequence[Any], outputs: Sequence[fx.Node]) -> None:
-        call = self.graph.call_function(function, tuple(args), name="call")
+        call = self._apply(function, *args)
         for position, node in enumerate(outputs):
             self._values[node] = self.graph.call_function(operator.getitem, (call, position))
 
@@ -98,11 +120,19 @@ def _extracted(partition: Partition, nodes: Sequence[fx.Node]) -> tuple[fx.Graph
     return fx.GraphModule(partition.module, graph), inputs, outputs
 
 
-def _as_traced(result: torch.Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+def _as_traced(
+    result: torch.Tensor, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype
+) -> torch.Tensor:
     """An op may not give what its shape function promised, and a launch would read the promised bytes."""
     if result.shape != shape:
         raise LaunchError(
             f"An op on ATen gave a tensor of shape {list(result.shape)}, where tracing gave {list(shape)}. "
             "If it is a custom op, correct its `register_fake` function."
         )
-    return result.resolve_conj().resolve_neg().to(dtype)
+    laid_out = result.stride() == strides or all(
+        n == 1 or a == b for n, a, b in zip(shape, result.stride(), strides, strict=True)
+    )
+    if laid_out and result.dtype == dtype and not (result.is_conj() or result.is_neg()):
+        return result
+    distinct = result[tuple(slice(None if stride else 1) for stride in strides)]
+    return result.new_empty_strided(distinct.shape, strides, dtype=dtype).copy_(distinct).expand(shape)

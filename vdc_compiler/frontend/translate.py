@@ -16,12 +16,13 @@ from torch.utils._pytree import tree_leaves
 
 from ..ir.errors import Origin
 from ..ir.graph import Graph, Scatter, Write
-from ..ir.index import affine, axes
-from ..ir.scalar import Buffer, const
+from ..ir.index import axes, row_major, strided_offset
+from ..ir.scalar import Buffer, Layout, const
+from ..ir.size import Size, Varies, typical
 from ..ir.view import Strided, View
 from .lowering import LOWERINGS, CannotLower, Context, check_supported
 from .lowering.complex_numbers import Complex, as_pairs, is_complex, lower_complex
-from .sizes import Layout, Sizes, Unknown, is_empty
+from .sizes import Sizes, Unknown, is_empty
 
 aten = torch.ops.aten
 
@@ -51,12 +52,12 @@ def is_view(node: fx.Node) -> bool:
 def is_constant(node: fx.Node, sizes: Sizes) -> bool:
     """Whether the sizes alone decide the node's value: it is arithmetic on them, or tensors with no elements."""
     try:
-        value = sizes.concrete(node.meta.get("val"))
-    except Unknown:
+        value = sizes.of(node.meta.get("val"))
+    except (Unknown, Varies):
         return False
     if is_empty(value):
         return node.op != "call_function" or node.target in LOWERINGS
-    return isinstance(value, int | float)
+    return isinstance(value, int | float | Size)
 
 
 class Translator:
@@ -70,23 +71,30 @@ class Translator:
     def bind(self, node: fx.Node, layout: Layout, aligned: bool = True) -> None:
         """Make the node's value an input."""
         real = as_pairs(layout) if is_complex(layout) else layout
-        buffer = Buffer(f"in{len(self._inputs)}", real.dtype, real.span, aligned)
+        buffer = Buffer.of(f"in{len(self._inputs)}", real, aligned)
         self._inputs.append(buffer)
-        view = Strided(buffer, real.shape, real.strides).view
+        view = View.whole(buffer, real.shape) if real.varies else Strided(buffer, real.shape, real.strides).view
         self._values[node] = Complex.of_pairs(view) if is_complex(layout) else view
 
     def lower(self, node: fx.Node) -> None:
+        try:
+            self._lower(node)
+        except Unknown:
+            reason = "it takes or gives a size, a number or a layout that is known only when it runs"
+            raise CannotLower(reason) from None
+        except Varies:
+            raise CannotLower("it needs the value of a size that varies") from None
+
+    def _lower(self, node: fx.Node) -> None:
         examples = tree_leaves([other.meta.get("val") for other in (node, *node.all_input_nodes)])
         has_complex = any(isinstance(example, torch.Tensor) and example.is_complex() for example in examples)
         if node.target is not aten.copy_.default and node.target not in LOWERINGS and not has_complex:
             raise CannotLower("it has no lowering")
-        try:
-            results = self._sizes.concrete(node.meta.get("val"))
-            args, kwargs = cast(Any, fx.node.map_arg((node.args, node.kwargs), self._value))
-        except Unknown:
-            raise CannotLower(
-                "it takes or gives a size, a number or a layout that is known only when it runs"
-            ) from None
+        results = self._sizes.of(node.meta.get("val"))
+        args, kwargs = cast(Any, fx.node.map_arg((node.args, node.kwargs), self._value))
+        laid_out = () if is_view(node) or node.target is aten.copy_.default else tree_leaves(results)
+        if any(isinstance(own, Layout) and own.varies and _dense_order(own) is None for own in laid_out):
+            raise Varies
         cx = self._context
         cx.origin = origin(node)
         if has_complex:
@@ -103,7 +111,7 @@ class Translator:
 
     def _value(self, node: fx.Node) -> Any:
         if node not in self._values:  # a constant; or, while ops are only being tried out, an input
-            value = self._sizes.concrete(node.meta.get("val"))
+            value = self._sizes.of(node.meta.get("val"))
             if not isinstance(value, Layout):
                 return value
             if is_empty(value):
@@ -123,12 +131,19 @@ class Translator:
             buffer = (cx.copy(stored) if taken else stored).buffer
             assert buffer
             results.append(buffer)
-        return Graph(tuple(self._inputs), tuple(cx.nodes), tuple(self._writes), tuple(results))
+        return Graph(tuple(self._inputs), tuple(cx.nodes), tuple(self._writes), tuple(results), self._sizes.count)
 
     def _laid_out(self, value: View, layout: Layout) -> View:
         """The memory of a tensor with this value and these strides, in order. Any gaps hold zeros."""
-        if layout.span == value.size:
-            return value.permute(sorted(range(value.rank), key=lambda axis: -layout.strides[axis]))
+        if (order := _dense_order(layout)) is not None:
+            return value.permute(order)
         cx, gaps = self._context, View((layout.span,), const(0, value.dtype))
-        offset = affine(zip(axes(value.shape), layout.strides, strict=True))
+        offset = strided_offset(axes(value.shape), layout.strides)
         return cx.add(gaps.shape, value.dtype, lambda result: Scatter(result, gaps, (offset,), value, cx.origin))
+
+
+def _dense_order(layout: Layout) -> list[int] | None:
+    """The axes from the outermost to the innermost, if the layout has no gaps."""
+    order = sorted(range(len(layout.shape)), key=lambda axis: -typical(layout.strides[axis]))
+    dense = zip(order, row_major([layout.shape[axis] for axis in order]), strict=True)
+    return order if all(layout.shape[axis] == 1 or layout.strides[axis] == own for axis, own in dense) else None

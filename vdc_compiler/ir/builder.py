@@ -2,15 +2,15 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from math import prod
 
 import torch
 
 from .errors import Origin
 from .graph import Map, Node
-from .index import Var, ceil_div, unflatten
-from .scalar import Buffer, Read, Reduce, Scalar, neutral
-from .view import View
+from .index import Shape, Var, ceil_div, unflatten, volume
+from .scalar import Buffer, Layout, Read, Reduce, Scalar, neutral
+from .size import typical
+from .view import View, common_shape
 
 REDUCED = "r"
 """The name of the variable that a reduction folds."""
@@ -28,8 +28,8 @@ class Builder:
     _maps: dict[View, View] = field(default_factory=dict)
     _computed: dict[object, View] = field(default_factory=dict)  # by each of those maps' results
 
-    def add(self, shape: Sequence[int], dtype: torch.dtype, node: Callable[[Buffer], Node]) -> View:
-        result = Buffer(f"{self.prefix}{len(self.nodes)}", dtype, prod(shape))
+    def add(self, shape: Shape, dtype: torch.dtype, node: Callable[[Buffer], Node]) -> View:
+        result = Buffer.of(f"{self.prefix}{len(self.nodes)}", Layout.dense(shape, dtype))
         self.nodes.append(node(result))
         return View.whole(result, shape)
 
@@ -37,7 +37,7 @@ class Builder:
         return self.add(value.shape, value.dtype, lambda result: Map(result, value, self.origin))
 
     def define(self, value: View) -> View:
-        if not value.size:
+        if 0 in value.shape:
             return View.empty(value.shape, value.dtype)
         if value not in self._maps:
             self._maps[value] = self.copy(value)
@@ -54,18 +54,18 @@ class Builder:
 
     def map(self, function: Callable[..., Scalar], *operands: View) -> View:
         """Apply a function to each element of the operands, broadcast against each other."""
-        shape = tuple(torch.broadcast_shapes(*(operand.shape for operand in operands)))
+        shape = common_shape(*(operand.shape for operand in operands))
         return self.define(View(shape, function(*(operand.broadcast(shape).element for operand in operands))))
 
     def reduce(self, op: str, value: View, dims: Sequence[int]) -> View:
         """Fold the given axes, and keep each with size one."""
         shape = tuple(1 if axis in dims else extent for axis, extent in enumerate(value.shape))
-        if not value.size:
+        if 0 in value.shape:
             return View(shape, neutral(op, value.dtype))
         kept = [axis for axis in range(value.rank) if axis not in dims]
         outer = [value.shape[axis] for axis in kept]
-        rows = value.permute([*kept, *dims]).reshape([*outer, value.size // prod(outer)])
-        if rows.shape[-1] > 4 * _REDUCTION_CHUNK:
+        rows = value.permute([*kept, *dims]).reshape([*outer, volume(value.shape[axis] for axis in dims)])
+        if typical(rows.shape[-1]) > 4 * _REDUCTION_CHUNK:
             rows = self._fold_rows(op, chunked(rows, _REDUCTION_CHUNK, neutral(op, rows.dtype)))
         return self._fold_rows(op, rows).reshape(shape)
 

@@ -14,6 +14,7 @@ from .index import Checked, Index, Var, fixed
 from .routines import PART, STEP, Attend, LoadKeys, LoadWeights, Loops, Multiply, Routine, tiling
 from .scalar import HALF_TYPES, Buffer, Local, buffers, reads
 from .schedule import MicroOp, Schedule, Wait
+from .size import Size, capacity
 
 
 @dataclass(frozen=True)
@@ -72,10 +73,12 @@ def _accesses(routine: Routine, parts: range, step: int) -> Iterator[Access]:
 
 
 def _whole(buffer: Buffer) -> Access:
-    return Access(Region(buffer, range(buffer.size)), writes=False)
+    return Access(Region(buffer, range(capacity(buffer.size))), writes=False)
 
 
 def _region(buffer: Buffer, offset: Index, own: Mapping[str, Index]) -> Region:
+    if isinstance(buffer.size, Size):
+        return _whole(buffer).region
     offset = substitute(offset, {var: own[var.name] for var in offset.free if var.name in own})
     pitch = max((abs(factor) for _, factor in offset.terms), default=1)
     (low, high), (left, right) = offset.bounds, (offset % pitch).bounds
@@ -105,6 +108,7 @@ def pollable(ops: Sequence[MicroOp]) -> set[Buffer]:
         for loop in op.routine.loops if isinstance(op.routine, Loops) else ():
             barred.update(buffers(*(expr for expr in walk(*loop.exprs) if isinstance(expr, Checked))))
     floats = (*HALF_TYPES, torch.float32)
+    barred.update(buffer for buffer in writers if isinstance(buffer.size, Size))
     return {buffer for buffer, stages in writers.items() if len(stages) == 1 and buffer.dtype in floats} - barred
 
 

@@ -148,3 +148,4 @@ class Graph:
     nodes: tuple[Node, ...]  # in topological order
     writes: tuple[Write, ...]
     outputs: tuple[Buffer, ...]  # results of distinct nodes
+    symbols: int = 0  # that its sizes are written in

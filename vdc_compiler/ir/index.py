@@ -2,6 +2,9 @@
 
 A view is an index map, and a chain of views composes into divisions and remainders. Ranges cancel nearly all of
 them, which is how a reshaped, transposed, expanded cache is seen to be plain strided memory again.
+
+So that this holds where sizes vary too, `flatten` and `unflatten` lay a tensor out as if each axis were as long as it
+can ever be. No memory has that *padded* layout: the pass `compact` turns its offsets into real ones.
 """
 
 from __future__ import annotations
@@ -9,15 +12,19 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
+from itertools import pairwise
 from math import gcd, prod
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from .expr import Expr
+from .size import Extent, Size, bounds, capacity
 
 if TYPE_CHECKING:
     from .scalar import Scalar
 
 Term = tuple["Index", int]
+Shape = Sequence[Extent]
+E = TypeVar("E", int, Extent)
 
 
 class Index(Expr):
@@ -36,19 +43,26 @@ class Index(Expr):
     def constant(self) -> int:
         return 0
 
-    def __add__(self, other: Index | int) -> Index:
-        return affine([(self, 1)], other) if isinstance(other, int) else affine([(self, 1), (other, 1)])
+    def __add__(self, other: Index | Extent) -> Index:
+        return affine([(self, 1), (other if isinstance(other, Index) else fixed(other), 1)])
 
-    def __sub__(self, other: Index | int) -> Index:
+    def __sub__(self, other: Index | Extent) -> Index:
         return self + other * -1
 
-    def __mul__(self, factor: int) -> Index:
-        return affine([(self, factor)])
+    def __mul__(self, factor: Extent) -> Index:
+        if isinstance(factor, int):
+            return affine([(self, factor)])
+        products = [
+            (atom if isinstance(size, int) else Times(atom, size), own * scale)
+            for atom, own in self.terms
+            for size, scale in factor.terms
+        ]
+        return affine(products) + factor * self.constant
 
-    def __floordiv__(self, divisor: int) -> Index:
+    def __floordiv__(self, divisor: Extent) -> Index:
         return _divide(self, divisor)[0]
 
-    def __mod__(self, divisor: int) -> Index:
+    def __mod__(self, divisor: Extent) -> Index:
         return _divide(self, divisor)[1]
 
 
@@ -57,11 +71,11 @@ class Var(Index):
     """Runs over `range(extent)`."""
 
     name: str
-    extent: int
+    extent: Extent
 
     @property
     def bounds(self) -> tuple[int, int]:
-        return 0, self.extent - 1
+        return 0, capacity(self.extent) - 1
 
     @cached_property
     def free(self) -> frozenset[Var]:
@@ -69,6 +83,41 @@ class Var(Index):
 
     def show(self, *children: str) -> str:
         return self.name
+
+
+@dataclass(frozen=True, eq=False)
+class Given(Index):
+    """A size, which is known when the launch starts. Built by `fixed`."""
+
+    size: Size
+
+    @property
+    def bounds(self) -> tuple[int, int]:
+        return self.size.bounds
+
+    def show(self, *children: str) -> str:
+        return str(self.size)
+
+
+@dataclass(frozen=True, eq=False)
+class Times(Index):
+    atom: Index
+    size: Size
+
+    @property
+    def bounds(self) -> tuple[int, int]:
+        corners = [own * other for own in self.atom.bounds for other in self.size.bounds]
+        return min(corners), max(corners)
+
+    @property
+    def children(self) -> tuple[Expr, ...]:
+        return (self.atom,)
+
+    def rebuilt(self, *children: Any) -> Expr:
+        return children[0] * self.size
+
+    def show(self, *children: str) -> str:
+        return f"{children[0]}*{self.size}"
 
 
 @dataclass(frozen=True, eq=False)
@@ -108,7 +157,7 @@ class Division(Index):
     """The dividend is never negative, so C's division and Python's agree."""
 
     dividend: Index
-    divisor: int
+    divisor: Extent
 
     @property
     def children(self) -> tuple[Expr, ...]:
@@ -118,8 +167,8 @@ class Division(Index):
 class Quotient(Division):
     @property
     def bounds(self) -> tuple[int, int]:
-        low, high = self.dividend.bounds
-        return low // self.divisor, high // self.divisor
+        (low, high), (least, most) = self.dividend.bounds, bounds(self.divisor)
+        return max(low, 0) // most, high // max(least, 1)
 
     def rebuilt(self, *children: Any) -> Expr:
         return children[0] // self.divisor
@@ -131,7 +180,7 @@ class Quotient(Division):
 class Remainder(Division):
     @property
     def bounds(self) -> tuple[int, int]:
-        return 0, self.divisor - 1
+        return 0, capacity(self.divisor) - 1
 
     def rebuilt(self, *children: Any) -> Expr:
         return children[0] % self.divisor
@@ -145,11 +194,11 @@ class Checked(Index):
     """An index that is data. A value outside `range(extent)` is a fault, never an address."""
 
     value: Scalar
-    extent: int
+    extent: Extent
 
     @property
     def bounds(self) -> tuple[int, int]:
-        return 0, self.extent - 1
+        return 0, capacity(self.extent) - 1
 
     @property
     def children(self) -> tuple[Expr, ...]:
@@ -162,8 +211,11 @@ class Checked(Index):
         return f"checked({children[0]}, {self.extent})"
 
 
-def fixed(value: int) -> Index:
-    return Affine((), value)
+def fixed(value: Extent) -> Index:
+    """An index that is the same all through a launch."""
+    if isinstance(value, int):
+        return Affine((), value)
+    return affine((Given(term) if isinstance(term, Size) else fixed(term), factor) for term, factor in value.terms)
 
 
 def affine(terms: Iterable[Term], constant: int = 0) -> Index:
@@ -200,7 +252,10 @@ def _split(index: Index, unit: int) -> tuple[Index, Index]:
 
 
 @lru_cache(maxsize=1 << 14)
-def _divide(index: Index, divisor: int) -> tuple[Index, Index]:
+def _divide(index: Index, divisor: Extent) -> tuple[Index, Index]:
+    if isinstance(divisor, Size):
+        inside = index.bounds[1] < divisor.bounds[0] or (isinstance(index, Var) and index.extent == divisor)
+        return (fixed(0), index) if inside else (Quotient(index, divisor), Remainder(index, divisor))
     whole, rest = _split(index, divisor)
     if rest.bounds[1] < divisor:
         return whole, rest
@@ -216,31 +271,62 @@ def _divide(index: Index, divisor: int) -> tuple[Index, Index]:
     return whole + Quotient(rest, divisor), Remainder(rest, divisor)
 
 
-def ceil_div(count: int, unit: int) -> int:
-    return -(-count // unit)
+def ceil_div(count: E, unit: int) -> E:
+    return (count + unit - 1) // unit
 
 
-def round_up(count: int, unit: int) -> int:
+def round_up(count: E, unit: int) -> E:
     return ceil_div(count, unit) * unit
 
 
-def axes(shape: Sequence[int]) -> tuple[Var, ...]:
+def axes(shape: Shape) -> tuple[Var, ...]:
     """The variables that a tensor of this shape is written in."""
     return tuple(Var(f"i{axis}", extent) for axis, extent in enumerate(shape))
 
 
-def row_major(shape: Sequence[int]) -> tuple[int, ...]:
-    return tuple(prod(shape[axis + 1 :]) for axis in range(len(shape)))
+def volume(shape: Iterable[Any]) -> Any:
+    return prod(shape)
 
 
-def flatten(coordinates: Sequence[Index], shape: Sequence[int]) -> Index:
-    return affine(zip(coordinates, row_major(shape), strict=True))
+def row_major(shape: Shape) -> tuple[Any, ...]:
+    return tuple(volume(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
-def unflatten(offset: Index, shape: Sequence[int]) -> tuple[Index, ...]:
+def padded(shape: Shape) -> tuple[int, ...]:
+    return tuple(map(capacity, shape))
+
+
+def flatten(coordinates: Sequence[Index], shape: Shape) -> Index:
+    return affine(zip(coordinates, row_major(padded(shape)), strict=True))
+
+
+def unflatten(offset: Index, shape: Shape) -> tuple[Index, ...]:
     """The coordinates of an offset that is known to lie inside the shape."""
     coordinates = []
-    for stride in row_major(shape):
+    for stride in row_major(padded(shape)):
         coordinates.append(offset // stride)
         offset %= stride
     return tuple(coordinates)
+
+
+def pad_alike(a: Shape, b: Shape) -> bool:
+    """Whether two shapes of one volume put each element at the same padded offset."""
+
+    def runs(shape: Shape) -> list[tuple[Extent, int]]:
+        starts = [0, *(axis for axis, extent in enumerate(shape) if isinstance(extent, Size)), len(shape)]
+        return [(volume(shape[start:stop]), volume(padded(shape[start:stop]))) for start, stop in pairwise(starts)]
+
+    return runs(a) == runs(b)
+
+
+def strided_offset(coordinates: Sequence[Index], strides: Shape) -> Index:
+    return affine((index * stride, 1) for index, stride in zip(coordinates, strides, strict=True))
+
+
+def counted_out(number: Index, shape: Shape) -> tuple[Index, ...]:
+    """The coordinates of a shape's element of this number, with no padding counted."""
+    coordinates = []
+    for extent in reversed(shape):
+        coordinates.append(number % extent)
+        number //= extent
+    return tuple(reversed(coordinates))

@@ -14,16 +14,19 @@ import numpy as np
 from .errors import CompileError
 from .routines import ComputeRoutine
 from .schedule import Engine, Ring
+from .size import Tree
 
 INSTRUCTION_WORDS = 32
 """A warp fetches an instruction with one word a lane."""
 MAX_WAITS = 3
 MAX_OPERANDS = 19
-MAX_POINTERS = 4064
-"""Inputs and outputs are kernel parameters, of which there are 32 KB."""
+MAX_ARGUMENTS = 4064
+"""Sizes and pointers are kernel parameters, of which there are 32 KB."""
 
 SCRATCH_BIT = 1 << 31
-"""An operand is the number of a pointer or, with this bit, an offset into scratch memory in units of 16 bytes."""
+"""An operand is the number of an argument or, with this bit, an offset into scratch memory in units of 16 bytes."""
+SIZE_BIT = 1 << 30
+"""With this bit, such an offset or a stride between keys varies: the rest is the number of an argument."""
 NO_SIGNAL = (1 << 32) - 1
 
 SIGNAL_BYTES = 128
@@ -131,7 +134,7 @@ LAUNCH_FIELDS = (
     "load_stream", "load_length", "compute_stream", "compute_length",
     "ring_start_bytes", "slots", "in_flight", "prefetch", "pace_cycles",
 )  # fmt: skip
-"""The kernel's parameter: these 64-bit words, then the pointers."""
+"""The kernel's parameter: these 64-bit words, then the arguments: symbols, inputs, outputs and sizes."""
 
 MAILBOX_FIELDS = ("cause", "kernel", "sm", "loading", "op", "detail")
 """The 64-bit words, in host memory, through which a launch reports its fault."""
@@ -153,11 +156,13 @@ class Program:
     bundles: tuple[Bundle, ...]  # each distinct one once
     sms: int
     ring: Ring
-    pointers: int
-    scratch_bytes: int
+    sizes: tuple[Tree, ...]  # the last arguments: what the instructions' words that vary stand for
+    symbols: int
+    arguments: int
+    scratch_bytes: Tree
     reset_bytes: int  # this much of scratch memory is set to all ones before each launch
 
     @property
-    def pointer_capacity(self) -> int:
+    def argument_capacity(self) -> int:
         """One of two sizes, so that the number of layers seldom shows in the kernel's source."""
-        return 768 if self.pointers <= 768 else MAX_POINTERS
+        return 768 if self.arguments <= 768 else MAX_ARGUMENTS

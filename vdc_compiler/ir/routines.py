@@ -8,14 +8,15 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from math import prod
+from typing import Any
 
 import torch
 
 from .expr import Expr
 from .graph import Picks
-from .index import Index, Var, ceil_div
+from .index import Index, Var, ceil_div, volume
 from .scalar import Buffer, Local, Reduce, Scalar, buffers
+from .size import Extent, typical
 from .target import HELD_TILES, MAX_QUERY_ROWS, PIECES
 from .view import Strided
 
@@ -28,7 +29,7 @@ class Guard:
     """Skips the points where `index >= limit`: those past the end of a last, shorter part."""
 
     index: Index
-    limit: int
+    limit: Extent
 
 
 @dataclass(frozen=True)
@@ -46,12 +47,12 @@ class Loop:
         return self.offset, self.value
 
     @property
-    def points(self) -> int:
-        return prod(axis.extent for axis in self.axes)
+    def points(self) -> Any:
+        return volume(axis.extent for axis in self.axes)
 
     @property
     def work(self) -> int:
-        return self.points * (self.value.var.extent if isinstance(self.value, Reduce) else 1)
+        return typical(self.points) * (typical(self.value.var.extent) if isinstance(self.value, Reduce) else 1)
 
 
 @dataclass(frozen=True)
@@ -96,7 +97,7 @@ class Blocks:
     heads: int
     row_blocks: int
     splits: int
-    keys: int
+    keys: int  # for estimates: the span says how many there are
     row_bytes: int
     piece_keys: int
     split_blocks: int  # the fewest blocks that are worth a split of their own

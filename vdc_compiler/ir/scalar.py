@@ -11,9 +11,10 @@ from typing import Any
 import torch
 
 from .expr import Expr, walk
-from .index import Index, Var
+from .index import Checked, Index, Shape, Var, fixed, padded, row_major, volume
+from .size import Extent, Size, varies
 
-Number = bool | int | float
+Number = bool | int | float | Size
 
 HALF_TYPES = (torch.bfloat16, torch.float16)
 """Stored and cast, but never computed in."""
@@ -48,17 +49,46 @@ OPS = (
 
 
 @dataclass(frozen=True)
+class Layout:
+    shape: tuple[Any, ...]  # of extents
+    strides: tuple[Any, ...]
+    dtype: torch.dtype
+
+    @staticmethod
+    def dense(shape: Shape, dtype: torch.dtype) -> Layout:
+        return Layout(tuple(shape), row_major(shape), dtype)
+
+    @property
+    def span(self) -> Any:
+        """Elements from the first to the last, gaps included."""
+        if 0 in self.shape:
+            return 0
+        return 1 + sum((extent - 1) * stride for extent, stride in zip(self.shape, self.strides, strict=True))
+
+    @property
+    def varies(self) -> bool:
+        return varies(*self.shape, *self.strides)
+
+
+@dataclass(frozen=True)
 class Buffer:
     """A flat run of elements in global memory, or a value that fusion may keep from ever getting there."""
 
     name: str
     dtype: torch.dtype
-    size: int
+    size: Extent  # it varies only after the pass `compact`
     aligned: bool = True  # to 16 bytes, as vector loads and bulk copies need
     polled: bool = False  # set on a program's operands; see `Schedule.polled`
+    layout: Layout | None = None  # where the elements really lie, if offsets into the buffer are padded
+
+    @staticmethod
+    def of(name: str, layout: Layout, aligned: bool = True) -> Buffer:
+        if layout.varies:
+            return Buffer(name, layout.dtype, volume(padded(layout.shape)), aligned, layout=layout)
+        return Buffer(name, layout.dtype, layout.span, aligned)
 
     @property
-    def size_bytes(self) -> int:
+    def size_bytes(self) -> Any:
         return self.size * self.dtype.itemsize
 
     def __str__(self) -> str:
@@ -118,7 +148,7 @@ class Scalar(Expr):
 class Const(Scalar):
     """Built by `const`, which rounds the value to the type."""
 
-    value: Number
+    value: bool | int | float
     dtype: torch.dtype
 
     @staticmethod
@@ -234,7 +264,9 @@ def type_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-def const(value: Number, dtype: torch.dtype) -> Const:
+def const(value: Number, dtype: torch.dtype) -> Any:
+    if isinstance(value, Size):
+        return Position(fixed(value)).to(dtype)
     exact = torch.float64 if isinstance(value, float) else torch.int64
     return Const(torch.tensor(value, dtype=exact, device="cpu").to(dtype).item(), dtype)
 
@@ -256,9 +288,14 @@ def is_nan(value: Scalar) -> Scalar:
     return apply("ne", value, value)
 
 
-def below(index: Index, limit: int) -> Scalar:
-    low, high = index.bounds
-    return const(high < limit, torch.bool) if high < limit or low >= limit else apply("lt", Position(index), limit)
+def below(index: Index, limit: Extent) -> Scalar:
+    low, high = (index - limit).bounds
+    return const(high < 0, torch.bool) if high < 0 or low >= 0 else apply("lt", Position(index), limit)
+
+
+def clamped(index: Index, extent: Extent) -> Index:
+    """The nearest position in `range(extent)`."""
+    return Checked(apply("maximum", apply("minimum", Position(index), extent - 1), 0), extent)
 
 
 def folded(op: str, values: Sequence[Scalar]) -> Scalar:

@@ -76,6 +76,7 @@ class Schedule:
     ring: Ring
     polled: frozenset[Buffer]  # all ones until written, so that a reader can wait for the data and needs no signal
     homes: Mapping[Buffer, Buffer]  # for each buffer that takes over the memory of others, the first of those
+    symbols: int = 0  # that its sizes are written in
 
     @property
     def sms(self) -> int:

@@ -16,6 +16,7 @@ from .errors import ScheduleError
 from .routines import PART, Blocks, Loops, Panel, tiling
 from .scalar import Buffer, Local, reads
 from .schedule import MicroOp, Schedule
+from .size import capacity
 from .target import HELD_TILES, MAX_SLOTS, PIECE_BYTES
 
 Raisers = dict[int, list[int]]
@@ -107,7 +108,7 @@ def _check_homes(schedule: Schedule) -> None:
     """Buffers take turns in a home. That each turn ends before the next begins is then checked as for any conflict."""
     own_memory = {*schedule.inputs, *schedule.outputs, *schedule.polled}
     for buffer, home in schedule.homes.items():
-        if buffer.size_bytes > home.size_bytes or home in schedule.homes or own_memory & {buffer, home}:
+        if capacity(buffer.size_bytes - home.size_bytes) > 0 or home in schedule.homes or own_memory & {buffer, home}:
             raise ScheduleError(f"scratch lifetime: {buffer} cannot have the memory of {home}")
     turns: dict[Buffer, dict[Buffer, None]] = defaultdict(dict)  # of each home, in order
     for index, op in enumerate(schedule.ops if schedule.homes else ()):

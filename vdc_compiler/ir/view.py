@@ -3,31 +3,48 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from math import prod
+from dataclasses import dataclass, replace
+from itertools import zip_longest
+from typing import Any
 
 import torch
 
-from .expr import substitute
-from .index import Index, Var, affine, axes, fixed, flatten, row_major, unflatten
-from .scalar import Buffer, Read, Scalar, apply, below, const
+from .expr import E, Expr, rewrite, substitute
+from .index import (
+    Index,
+    Shape,
+    Times,
+    Var,
+    axes,
+    counted_out,
+    fixed,
+    flatten,
+    pad_alike,
+    padded,
+    row_major,
+    strided_offset,
+    unflatten,
+    volume,
+)
+from .scalar import Buffer, Read, Scalar, apply, below, clamped, const
+from .size import Extent, Varies, varies
 
 
 @dataclass(frozen=True)
 class View:
-    shape: tuple[int, ...]
+    shape: tuple[Any, ...]  # of extents
     element: Scalar  # in the variables `axes(shape)`
 
     @staticmethod
-    def of(shape: Sequence[int], element: Callable[..., Scalar]) -> View:
+    def of(shape: Shape, element: Callable[..., Scalar]) -> View:
         return View(tuple(shape), element(*(axis + 0 for axis in axes(shape))))  # an axis of size one becomes 0
 
     @staticmethod
-    def whole(buffer: Buffer, shape: Sequence[int]) -> View:
-        return Strided(buffer, tuple(shape), row_major(shape)).view
+    def whole(buffer: Buffer, shape: Shape) -> View:
+        return Strided(buffer, tuple(shape), row_major(padded(shape))).view
 
     @staticmethod
-    def empty(shape: Sequence[int], dtype: torch.dtype) -> View:
+    def empty(shape: Shape, dtype: torch.dtype) -> View:
         """A view with no elements reads nothing."""
         return View(tuple(shape), const(0, dtype))
 
@@ -36,8 +53,8 @@ class View:
         return self.element.dtype
 
     @property
-    def size(self) -> int:
-        return prod(self.shape)
+    def size(self) -> Any:
+        return volume(self.shape)
 
     @property
     def rank(self) -> int:
@@ -49,37 +66,47 @@ class View:
     def to(self, dtype: torch.dtype) -> View:
         return View(self.shape, self.element.to(dtype))
 
-    def reshape(self, shape: Sequence[int]) -> View:
-        if not self.size:
+    def reshape(self, shape: Shape) -> View:
+        if 0 in self.shape:
             return View.empty(shape, self.dtype)
-        return View.of(shape, lambda *i: self.at(*unflatten(flatten(i, shape), self.shape)))
+        if pad_alike(shape, self.shape):
+            return View.of(shape, lambda *i: self.at(*unflatten(flatten(i, shape), self.shape)))
+        return View.of(shape, lambda *i: self.at(*counted_out(strided_offset(i, row_major(shape)), self.shape)))
 
     def permute(self, order: Sequence[int]) -> View:
         order = [axis % self.rank for axis in order]
         shape = [self.shape[axis] for axis in order]
         return View.of(shape, lambda *i: self.at(*(i[order.index(axis)] for axis in range(self.rank))))
 
-    def broadcast(self, shape: Sequence[int]) -> View:
+    def broadcast(self, shape: Shape) -> View:
         def element(*i: Index) -> Scalar:
             own = zip(i[len(shape) - self.rank :], self.shape, strict=True)
-            return self.at(*(index if extent > 1 else fixed(0) for index, extent in own))
+            return self.at(*(fixed(0) if extent == 1 else index for index, extent in own))
 
+        for own, extent in zip(reversed(self.shape), reversed(shape), strict=False):
+            if own not in (1, extent) and varies(own, extent):
+                raise Varies
         return self if self.shape == tuple(shape) else View.of(shape, element)
 
-    def along(self, axis: int, extent: int, source: Callable[[Index], Index]) -> View:
+    def along(self, axis: int, extent: Extent, source: Callable[[Index], Index]) -> View:
         """Give one axis a new extent; position `i` of it reads position `source(i)`."""
         shape = (*self.shape[:axis], extent, *self.shape[axis + 1 :])
         return View.of(shape, lambda *i: self.at(*i[:axis], source(i[axis]), *i[axis + 1 :]))
 
-    def padded(self, axis: int, before: int, extent: int, filler: Scalar) -> View:
+    def shifted(self, axis: int, before: Extent, extent: Extent) -> View:
+        """Start `before` positions into an axis of a new extent. Positions outside repeat some that are inside."""
+        own = self.shape[axis]
+        return self.along(axis, extent, lambda i: clamped(i - before, own) if varies(own) else (i - before) % own)
+
+    def padded(self, axis: int, before: Extent, extent: Extent, filler: Scalar) -> View:
         """Place this view `before` positions into a longer axis. `filler` may use the result's axes.
 
-        Positions outside wrap around and are then discarded, so no read is ever out of bounds or behind a branch.
+        Positions outside are read and then discarded, so no read is ever out of bounds or behind a branch.
         """
         own = self.shape[axis]
         if not own:
             return View((*self.shape[:axis], extent, *self.shape[axis + 1 :]), filler)
-        wrapped = self.along(axis, extent, lambda i: (i - before) % own)
+        wrapped = self.shifted(axis, before, extent)
         position = axes(wrapped.shape)[axis]
         inside = apply("where", below(position, before + own), wrapped.element, filler)
         return View(wrapped.shape, apply("where", below(position, before), filler, inside))
@@ -90,30 +117,38 @@ class View:
         element = self.element
         if not (isinstance(element, Read) and isinstance(element.source, Buffer)):
             return None
-        factors = dict(element.offset.terms)
-        if not all(isinstance(atom, Var) and factor > 0 for atom, factor in factors.items()):
-            return None
-        strides = tuple(factors.get(axis, 0) for axis in axes(self.shape))
-        return Strided(element.source, self.shape, strides, element.offset.constant)
+        strides: dict[Index, Any] = dict.fromkeys(axes(self.shape), 0)
+        for atom, factor in element.offset.terms:
+            axis, stride = (atom.atom, atom.size * factor) if isinstance(atom, Times) else (atom, factor)
+            if not (isinstance(axis, Var) and factor > 0):
+                return None
+            strides[axis] += stride
+        return Strided(element.source, self.shape, tuple(strides.values()), element.offset.constant)
+
+    @property
+    def compact(self) -> View:
+        return View(self.shape, compacted(self.element))
 
     @property
     def buffer(self) -> Buffer | None:
         """The buffer that this view shows whole and in order, if there is one."""
         strided = self.strided
-        if strided and strided.buffer.size == self.size and self == View.whole(strided.buffer, self.shape):
-            return strided.buffer
-        return None
+        if not (strided and self == View.whole(strided.buffer, self.shape)):
+            return None
+        layout = strided.buffer.layout
+        whole = pad_alike(self.shape, layout.shape) if layout else strided.buffer.size == self.size
+        return strided.buffer if whole else None
 
 
 @dataclass(frozen=True)
 class Strided:
     buffer: Buffer
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
+    shape: tuple[Any, ...]  # of extents
+    strides: tuple[Any, ...]
     offset: int = 0
 
     def offset_of(self, coordinates: Sequence[Index]) -> Index:
-        return affine(zip(coordinates, self.strides, strict=True), self.offset)
+        return strided_offset(coordinates, self.strides) + self.offset
 
     @property
     def view(self) -> View:
@@ -124,4 +159,30 @@ class Strided:
         """Whether bulk copies can fetch its rows: they are dense, and start and end on 16-byte boundaries."""
         edges = (self.offset, self.shape[-1], *self.strides[:-1])
         on_boundaries = all(edge * self.buffer.dtype.itemsize % 16 == 0 for edge in edges)
-        return self.buffer.aligned and self.strides[-1] == 1 and on_boundaries
+        return self.buffer.aligned and not self.buffer.layout and self.strides[-1] == 1 and on_boundaries
+
+
+def compact_buffer(buffer: Buffer) -> Buffer:
+    return replace(buffer, size=buffer.layout.span, layout=None) if buffer.layout else buffer
+
+
+def compact_offset(buffer: Buffer, offset: Index) -> Index:
+    """The real offset of the element at a padded one."""
+    if layout := buffer.layout:
+        offset = strided_offset(unflatten(offset, layout.shape), layout.strides)
+    return compacted(offset)
+
+
+def compacted(root: E) -> E:
+    def rule(expr: Expr) -> Read | None:
+        if isinstance(expr, Read) and isinstance(expr.source, Buffer) and expr.source.layout:
+            return Read(compact_buffer(expr.source), compact_offset(expr.source, expr.offset))
+        return None
+
+    return rewrite(root, rule)
+
+
+def common_shape(*shapes: Shape) -> tuple[Extent, ...]:
+    """That which they all broadcast to."""
+    columns = zip_longest(*map(reversed, shapes), fillvalue=1)
+    return tuple(reversed([next((extent for extent in column if extent != 1), 1) for column in columns]))

@@ -6,6 +6,7 @@ from ..ir.stages import Fused
 from ..ir.target import Target
 from ..ir.verify import verified
 from .allocate import allocate_slots
+from .compact import compact
 from .decompose import decompose
 from .fuse import fuse
 from .hand_over import choose_polled
@@ -17,10 +18,12 @@ from .synchronise import synchronise
 
 
 def plan(graph: Graph, target: Target, levers: Levers) -> tuple[Fused, Schedule]:
-    fused, external = fuse(legalise(graph), levers.fusion), {*graph.inputs, *graph.outputs}
+    fused = fuse(legalise(graph), levers.fusion)
+    fused = compact(fused) if graph.symbols else fused
+    external = {*fused.inputs, *fused.outputs}
     ops = place(decompose(fused, target), target)
     polled = choose_polled(ops, external)
     ops = synchronise(ops, polled, target)  # after placing, because an SM's own order spares signals
     homes = reuse_scratch(ops, external | polled, target)  # last, because it relies on the waits that are there
     ring = allocate_slots(ops, target, levers)
-    return fused, verified(Schedule(target, graph.inputs, graph.outputs, ops, ring, polled, homes))
+    return fused, verified(Schedule(target, fused.inputs, fused.outputs, ops, ring, polled, homes, graph.symbols))

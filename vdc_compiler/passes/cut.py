@@ -11,6 +11,7 @@ from ..ir.graph import Attention
 from ..ir.index import Var, axes, ceil_div, flatten, round_up, unflatten
 from ..ir.routines import PART, Attend, Blocks, Guard, LoadKeys, Loop
 from ..ir.scalar import Buffer, Local, Reduce
+from ..ir.size import capacity, typical, varies
 from ..ir.target import MAX_QUERY_ROWS, PIECE_BYTES, PIECES, Target
 from ..ir.view import Strided, View
 from .script import Script, guarded
@@ -21,24 +22,26 @@ _SPLIT_BLOCKS = 3  # merging splits costs a hop, which is about the time that on
 
 def cut_map(loop: Loop, awaited: Collection[Buffer], target: Target, part_work: int = _PART_WORK) -> Script:
     """Leading axes go to different SMs, one axis is cut into blocks, and the rest stay whole."""
-    shape = [axis.extent for axis in loop.axes]
-    repeated = max((inner.var.extent for inner in walk(*loop.value.children) if isinstance(inner, Reduce)), default=0)
-    wanted = min(ceil_div(loop.work, max(part_work, repeated)), target.sms, loop.points)
+    shape = [typical(axis.extent) for axis in loop.axes]
+    inner_reductions = (inner for inner in walk(*loop.value.children) if isinstance(inner, Reduce))
+    repeated = max((typical(inner.var.extent) for inner in inner_reductions), default=0)
+    wanted = min(ceil_div(loop.work, max(part_work, repeated)), target.sms, prod(shape))
     if wanted == 1:
         script = Script.within(target, 1, awaited)
         script.run_loops([loop])
         return script
-    cut = next(axis for axis in range(len(shape)) if prod(shape[: axis + 1]) >= wanted)
-    block = ceil_div(shape[cut], wanted // prod(shape[:cut]))
+    cut = next(at for at, axis in enumerate(loop.axes) if prod(shape[: at + 1]) >= wanted or varies(axis.extent))
+    extent, blocks = loop.axes[cut].extent, wanted // prod(shape[:cut])
+    block = ceil_div(extent, blocks)
     if cut == len(shape) - 1 and not isinstance(loop.value, Reduce):
         block = round_up(block, 8)  # whole vectors
-    grid = (*shape[:cut], ceil_div(shape[cut], block))
+    grid = (*shape[:cut], ceil_div(extent, block) if isinstance(extent, int) and isinstance(block, int) else blocks)
     *leading, which = unflatten(Var(PART, prod(grid)) + 0, grid)
     inner = Var(loop.axes[cut].name, block)
     point = dict(zip(loop.axes, (*leading, which * block + inner), strict=False))
     offset, value = substitute(loop.offset, point), substitute(loop.value, point)
     script = Script.within(target, prod(grid), awaited)
-    guards = guarded((point[loop.axes[cut]], shape[cut]))
+    guards = guarded((point[loop.axes[cut]], extent))
     script.run_loops([Loop(loop.target, (inner, *loop.axes[cut + 1 :]), offset, value, guards)])
     return script
 
@@ -51,8 +54,8 @@ def cut_attention(stage: Attention, awaited: Collection[Buffer], target: Target)
     row_blocks, row_bytes = ceil_div(group * tokens, rows), size * dtype.itemsize
     piece_keys = min(PIECE_BYTES // row_bytes // 2 * 2, 16)
     units = batch * heads * row_blocks
-    splits = max(min(target.sms // units, ceil_div(keys, _SPLIT_BLOCKS * PIECES * piece_keys)), 1)
-    blocks = Blocks(heads, row_blocks, splits, keys, row_bytes, piece_keys, _SPLIT_BLOCKS)
+    splits = max(min(target.sms // units, ceil_div(capacity(keys), _SPLIT_BLOCKS * PIECES * piece_keys)), 1)
+    blocks = Blocks(heads, row_blocks, splits, typical(keys), row_bytes, piece_keys, _SPLIT_BLOCKS)
 
     script = Script.within(target, units * splits, awaited)
     request, head, row_block, _ = unflatten(Var(PART, script.parts) + 0, (batch, heads, row_blocks, splits))

@@ -13,7 +13,7 @@ import networkx as nx
 from ..ir.graph import Attention, FreshRows, Graph, Map, Node, Product, Scatter, Write
 from ..ir.index import Checked, Index, axes, flatten
 from ..ir.routines import Loop
-from ..ir.scalar import Buffer, Position, Read, Scalar, buffers, reads
+from ..ir.scalar import Buffer, Layout, Position, Read, Scalar, buffers, reads
 from ..ir.stages import Branch, Fused, MapStage, ProductStage, Stage, results
 from ..ir.view import View
 from .epilogues import Epilogue, find_epilogues
@@ -95,7 +95,7 @@ def _product_stage(group: Sequence[Epilogue], inliner: Inliner) -> ProductStage:
         scales = [replace(own, values=tuple(map(inliner.view, own.values))) for own in given]
         return Branch(weights, tuple(map(_store, epilogue.stored, values)), tuple(scales))
 
-    x = inliner.operand(first.x, blocks=first.picks.matrices.size if first.picks else 1)
+    x = inliner.operand(first.x, blocks=int(first.picks.matrices.size) if first.picks else 1)
     return ProductStage(x, tuple(map(branch, group)), first.origin, first.picks)
 
 
@@ -167,7 +167,7 @@ def _set_aside(write: MapStage) -> list[MapStage]:
     shape = tuple(axis.extent for axis in loop.axes)
 
     def kept(suffix: str, value: Scalar) -> Scalar:
-        buffer = Buffer(f"{loop.target}_{suffix}", value.dtype, loop.points)
+        buffer = Buffer.of(f"{loop.target}_{suffix}", Layout.dense(shape, value.dtype))
         stages.append(MapStage(_store(buffer, View(shape, value)), write.origin))
         return Read(buffer, flatten(loop.axes, shape))
 

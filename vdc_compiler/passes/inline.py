@@ -2,13 +2,13 @@
 
 from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
-from math import prod
 
 from ..ir.builder import REDUCED
 from ..ir.expr import E, Expr, rewrite, walk
 from ..ir.graph import Map, Node
-from ..ir.index import Division, Index, unflatten
+from ..ir.index import Division, Index, padded, unflatten, volume
 from ..ir.scalar import Buffer, Read, Reduce, Scalar, buffers, reads
+from ..ir.size import capacity
 from ..ir.view import View
 
 MAX_SOURCES = 8
@@ -98,10 +98,9 @@ def _operations(expr: Expr) -> int:
 
 def _is_recomputable(node: Map, offset: Index) -> bool:
     """An inlined reduction is computed once for each value of the variables that its position depends on."""
-    element, results = node.value.element, node.result.size
+    element, results = node.value.element, capacity(node.result.size)
     if not isinstance(element, Reduce):
         return True
-    small = results <= _MAX_REDUCTION_RESULTS and results * element.var.extent <= _MAX_REDUCTION_WORK
-    return (
-        small and prod(var.extent for var in offset.free) <= results and all(var.name != REDUCED for var in offset.free)
-    )
+    small = results <= _MAX_REDUCTION_RESULTS and results * capacity(element.var.extent) <= _MAX_REDUCTION_WORK
+    points = volume(padded([var.extent for var in offset.free]))
+    return small and points <= results and all(var.name != REDUCED for var in offset.free)

@@ -9,6 +9,7 @@ from ..ir.builder import Builder
 from ..ir.graph import Attention, FreshRows, Graph, Scatter, Write, is_live
 from ..ir.index import axes, fixed
 from ..ir.scalar import Buffer, Position, Scalar, apply, below
+from ..ir.size import Extent, capacity, varies
 from ..ir.target import MAX_QUERY_ROWS
 from ..ir.view import View
 
@@ -39,10 +40,10 @@ def _streamable(builder: Builder, node: Attention, scatters: Scatters) -> Attent
     key, value = _shared_heads(node.key, node.value)
     updates = scatters.get(key.buffer), scatters.get(value.buffer)
     fresh = None
-    if updates[0] and updates[1] and (fresh := _fresh_rows(key, updates[0], updates[1])):
+    if updates[0] and updates[1] and updates[0].base.strided and (fresh := _fresh_rows(key, updates[0], updates[1])):
         key, value = updates[0].base, updates[1].base
     mask = node.mask and _distinct(node.mask)
-    if mask and not (mask.strided and mask.dtype in (torch.bool, torch.float32, key.dtype)):
+    if mask and not (mask.compact.strided and mask.dtype in (torch.bool, torch.float32, key.dtype)):
         mask = builder.define(mask if mask.dtype == torch.bool else mask.to(torch.float32))
     return replace(
         node,
@@ -76,7 +77,9 @@ def _fresh_rows(cache: View, key: Scatter, value: Scatter) -> FreshRows | None:
     can be loaded ahead, and the write to the cache leaves the critical path.
     """
     shape = key.source.shape
-    if len(shape) != 4 or shape[2] > MAX_QUERY_ROWS or (*shape[:2], cache.shape[2], shape[3]) != cache.shape:
+    if len(shape) != 4 or capacity(shape[2]) > MAX_QUERY_ROWS or varies(shape[2]):
+        return None
+    if (*shape[:2], cache.shape[2], shape[3]) != cache.shape:
         return None
     if (key.base.shape, value.base.shape, value.source.shape) != (cache.shape, cache.shape, shape):
         return None
@@ -94,7 +97,7 @@ def _fresh_rows(cache: View, key: Scatter, value: Scatter) -> FreshRows | None:
 
 
 def _in_rows(builder: Builder, x: View) -> View:
-    strided = x.strided
+    strided = x.compact.strided
     dense = strided and strided.streams and (x.shape[2] == 1 or strided.strides[2] == x.shape[3])
     return x if dense else builder.define(x)
 
@@ -104,14 +107,14 @@ def _distinct(x: View) -> View:
     return View.of([axis.extent if axis in x.element.free else 1 for axis in axes(x.shape)], x.at)
 
 
-def _span(builder: Builder, mask: View | None, batch: int, keys: int) -> View:
+def _span(builder: Builder, mask: View | None, batch: int, keys: Extent) -> View:
     """Where each request's live keys begin and end, and whether the mask says nothing more than that."""
 
     def element(first: Scalar, end: Scalar, dense: Scalar) -> Scalar:
         field = axes((batch, 3))[1]
         return apply("where", below(field, 1), first, apply("where", below(field, 2), end, dense))
 
-    def number(value: int) -> View:
+    def number(value: Extent) -> View:
         return View((), Position(fixed(value)).to(torch.int32))
 
     if mask is None:

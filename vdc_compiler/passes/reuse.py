@@ -7,6 +7,7 @@ from ..ir.clocks import Clocks
 from ..ir.effects import accesses, consumers
 from ..ir.scalar import Buffer
 from ..ir.schedule import MicroOp
+from ..ir.size import typical
 from ..ir.target import Target
 
 _MIN_REUSED_BYTES = 64 * 1024
@@ -17,7 +18,8 @@ def reuse_scratch(ops: Sequence[MicroOp], kept: Collection[Buffer], target: Targ
     consumer, users, writers = consumers(ops), defaultdict(set), defaultdict(set)
     for index, op in enumerate(ops):
         for access in accesses(op):
-            if (buffer := access.region.buffer).size_bytes >= _MIN_REUSED_BYTES and buffer not in kept:
+            buffer = access.region.buffer
+            if typical(buffer.size_bytes) >= _MIN_REUSED_BYTES and buffer not in kept:
                 users[buffer].add(consumer.get(index, index))
                 writers[buffer].update([index] * access.writes)
     known = _known_over(ops, set().union(*writers.values()), target)

@@ -11,10 +11,11 @@ import torch
 
 from ..ir.effects import arena_use
 from ..ir.expr import E, Expr, rewrite, substitute, walk
-from ..ir.index import Index, Var, affine, fixed, flatten, round_up
+from ..ir.index import Index, Var, affine, fixed, flatten, padded, round_up
 from ..ir.program import MAX_OPERANDS
 from ..ir.routines import PART, STEP, Guard, Loop, Loops, Routine, operands_of
 from ..ir.scalar import Buffer, Cast, Local, Read, Reduce, Scalar, buffers, folded, reads
+from ..ir.size import Extent, capacity, typical, varies
 from ..ir.target import COMPUTE_WARPS, Target
 
 _WARP_REDUCTION = 256  # the fewest elements that are worth a warp of their own
@@ -87,7 +88,7 @@ class Script:
     def _hoist(self, value: Scalar, guards: Sequence[Guard], into: list[Loop], *inner: Var) -> Read:
         """Compute a value once for each point of the loop variables that it depends on."""
         points = (*_loop_vars(value.free - set(inner)), *inner)
-        shape = [var.extent for var in points]
+        shape = padded([var.extent for var in points])
         local, offset = self.local(value.dtype, prod(shape)), flatten(points, shape)
         own_guards = tuple(guard for guard in guards if set(_loop_vars(guard.index.free)) <= set(points))
         into.append(Loop(local, points, offset, value, own_guards))
@@ -105,7 +106,7 @@ class Script:
         def rule(expr: Scalar) -> Scalar | None:
             widens = isinstance(expr, Cast) and expr.dtype.itemsize > expr.value.dtype.itemsize
             if expr not in self._hoisted and not widens and self._is_early(expr):
-                size_bytes = prod(var.extent for var in _loop_vars(expr.free)) * expr.dtype.itemsize
+                size_bytes = _points(expr) * expr.dtype.itemsize
                 if size_bytes <= self.spare_bytes:
                     self.spare_bytes -= size_bytes
                     self._hoisted[expr] = self._hoist(expr, guards, self._early)
@@ -118,7 +119,7 @@ class Script:
         windows: dict[object, Read] = {}
         for source in buffers(*_reductions(value)):
             start, size = _window([read.offset for read in reads(value) if read.source == source])
-            if source in self.awaited and size * source.dtype.itemsize <= self.spare_bytes:
+            if source in self.awaited and not varies(source.size) and size * source.dtype.itemsize <= self.spare_bytes:
                 self.spare_bytes -= size * source.dtype.itemsize
                 offset = start + Var("element", size)
                 copy = self._hoist(Read(source, offset), guarded((offset, source.size)), self._pending)
@@ -145,15 +146,15 @@ class Script:
             return rewrite(expr, rule)
 
         value = loop.value
-        if isinstance(value, Reduce) and loop.points >= COMPUTE_WARPS:
+        if isinstance(value, Reduce) and capacity(loop.points) >= COMPUTE_WARPS:
             return replace(loop, offset=hoisted(loop.offset), value=Reduce(value.op, value.var, hoisted(value.body)))
         return replace(loop, offset=hoisted(loop.offset), value=hoisted(value))
 
     def _reduce(self, reduce: Reduce, guards: Sequence[Guard]) -> Scalar:
         """Templates reduce within a warp. Few long rows are shared among warps, and their readers finish the job."""
-        extent, rows = reduce.var.extent, prod(var.extent for var in _loop_vars(reduce.free))
+        extent, rows = reduce.var.extent, _points(reduce)
         fitting = (n for n in range(1, COMPUTE_WARPS // rows + 1) if extent % (8 * n) == 0)
-        ways = max((n for n in fitting if extent // n >= _WARP_REDUCTION), default=1)
+        ways = max((n for n in fitting if typical(extent) // n >= _WARP_REDUCTION), default=1)
         way, var = Var("way", ways), Var(reduce.var.name, extent // ways)
         share = Reduce(reduce.op, var, substitute(reduce.body, {reduce.var: way * var.extent + var}))
         read = self._hoist(share, guards, self._pending, way)
@@ -161,8 +162,8 @@ class Script:
         return folded(reduce.op, shares)
 
 
-def guarded(*limits: tuple[Index, int]) -> tuple[Guard, ...]:
-    return tuple(Guard(index, limit) for index, limit in limits if index.bounds[1] >= limit)
+def guarded(*limits: tuple[Index, Extent]) -> tuple[Guard, ...]:
+    return tuple(Guard(index, limit) for index, limit in limits if (index - limit).bounds[1] >= 0)
 
 
 def _reductions(value: Scalar) -> list[Reduce]:
@@ -175,11 +176,12 @@ def _with_short_reductions_unrolled(value: Scalar) -> Scalar:
     def rule(expr: Expr) -> Scalar | None:
         if (
             not isinstance(expr, Reduce)
-            or expr.var.extent > _SHORT_REDUCTION
+            or not isinstance(terms := expr.var.extent, int)
+            or terms > _SHORT_REDUCTION
             or not isinstance(_uncast(expr.body), Read)
         ):
             return None
-        return folded(expr.op, [substitute(expr.body, {expr.var: fixed(term)}) for term in range(expr.var.extent)])
+        return folded(expr.op, [substitute(expr.body, {expr.var: fixed(term)}) for term in range(terms)])
 
     return rewrite(value, rule)
 
@@ -207,6 +209,11 @@ def _is_of_part(index: Index) -> bool:
 
 def _loop_vars(variables: Collection[Var]) -> list[Var]:
     return sorted((var for var in variables if var.name not in (PART, STEP)), key=lambda var: var.name)
+
+
+def _points(value: Expr) -> int:
+    """How many values it may take in one part."""
+    return prod(capacity(var.extent) for var in _loop_vars(value.free))
 
 
 def _side_by_side(loops: Sequence[Loop]) -> Iterator[Loops]:

@@ -1,21 +1,22 @@
-"""One ATen graph, ready to call: its launches and the ATen ops between them, planned for each set of sizes it meets."""
+"""One ATen graph, ready to call: its launches and the ATen ops between them. A plan serves any value of most sizes."""
 
 import logging
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
-from ..frontend.capture import AtenGraph, Boxed
+from ..frontend.capture import AtenGraph
 from ..frontend.partition import Partition
-from ..frontend.sizes import Symbols
-from ..frontend.stitch import stitch
+from ..frontend.sizes import Sizes, Symbols
+from ..frontend.stitch import Stitched, stitch
 from ..ir.errors import CompileError
 from .launcher import Launcher
 from .options import FALLBACKS, Options
 
-_MAX_SIZES = 8  # a graph whose sizes change on every call would otherwise spend its life in NVRTC
+_MAX_PLANS = 8  # with sizes pinned: a graph whose rows change on every call would otherwise spend its life in NVRTC
+_KEPT_PLANS = 64
 _LOGGED_FALLBACKS = 4
 
 log = logging.getLogger("vdc_compiler")
@@ -24,31 +25,34 @@ log = logging.getLogger("vdc_compiler")
 class Executable:
     def __init__(self, graph: AtenGraph, options: Options) -> None:
         self._graph, self._options, self._symbols = graph, options, Symbols(graph)
-        self._by_sizes: dict[tuple[Any, ...], Boxed] = {}
+        self._plans: deque[tuple[Sizes, Stitched]] = deque(maxlen=_KEPT_PLANS)
         self._logged: set[str] = set()
 
     def __call__(self, args: list[Any]) -> Sequence[Any]:
-        sizes = self._symbols.values(args)
-        if sizes not in self._by_sizes:
-            if len(self._by_sizes) >= _MAX_SIZES and self._options.fallback != "error":
-                self._log_once(
-                    f"a graph has met {_MAX_SIZES} sets of sizes, each of which needs a kernel; "
-                    "further ones run on ATen. For decoding, use a static cache."
-                )
-                return self._graph(*args)
-            partition = self.partition(args)
-            if partition.fallbacks:
-                self._log_once(_summary(partition, self._options.fallback))
-            self._by_sizes[sizes] = stitch(
-                partition,
-                lambda segment: Launcher(segment, partition.device, self._options).run,
-                _inductor if self._options.fallback == "inductor" else None,
-            )
-        return self._by_sizes[sizes](args)
+        if self._plans and not self._symbols.places:
+            return self._plans[0][1](args, ())
+        given = self._symbols.given(args)
+        for sizes, stitched in tuple(self._plans):  # another thread may add one
+            if (values := sizes.values(given)) is not None:
+                return stitched(args, values)
+        partition = self.partition(args)
+        if partition.fallbacks:
+            self._log_once(_summary(partition, self._options.fallback))
+        stitched = stitch(
+            partition,
+            lambda segment: Launcher(segment, partition.device, self._options).run,
+            _inductor if self._options.fallback == "inductor" else None,
+        )
+        self._plans.append((partition.sizes, stitched))
+        return stitched(args, partition.sizes.values(given) or ())
 
     def partition(self, args: Sequence[Any]) -> Partition:
-        strict = self._options.fallback == "error"
-        partition = Partition(self._graph, self._symbols.bind(self._symbols.values(args)), hands_off=not strict)
+        strict, given, pinned = self._options.fallback == "error", self._symbols.given(args), set[int]()
+        while True:
+            partition = Partition(self._graph, Sizes(self._symbols, given, pinned), hands_off=not strict)
+            if not partition.worth_pinning or (len(self._plans) >= _MAX_PLANS and not strict):
+                break
+            pinned |= partition.worth_pinning
         if partition.device.type not in ("cuda", "cpu", "meta"):
             raise CompileError(f"vdcores does not run on {partition.device.type}. Move the model to an NVIDIA GPU.")
         if strict and partition.fallbacks:
@@ -68,8 +72,7 @@ class Executable:
 
 def _inductor(module: AtenGraph) -> Callable[..., Sequence[Any]]:
     """Through Dynamo, which guards the layouts, and breaks the graph around what Inductor cannot take either."""
-    compiled = torch.compile(module.forward, dynamic=False)
-    return lambda *args: compiled(*args)  # fx names a call after the function, and would find the original by that name
+    return torch.compile(module.forward)
 
 
 def _summary(partition: Partition, fallback: str) -> str:

@@ -19,6 +19,7 @@ import torch
 from ..ir.errors import LaunchError
 from ..ir.program import LAUNCH_FIELDS, MAILBOX_FIELDS, Cause, Fault, Program
 from ..ir.schedule import Engine
+from ..ir.size import Values, evaluator
 from ..ir.target import THREADS
 from . import driver
 from .image import Image
@@ -60,10 +61,17 @@ class Parameter:
             fields |= {f"{name}_stream": stream.data_ptr(), f"{name}_length": len(stream)}
         assert LAUNCH_FIELDS[:2] == ("scratch", "marks")
         self._fixed = np.array([fields[name] for name in LAUNCH_FIELDS[2:]], np.uint64).tobytes()
-        self._pack = Struct(f"2Q{len(self._fixed)}s{8 * program.pointer_capacity}s").pack
+        self._pack = Struct(f"2Q{len(self._fixed)}s{8 * program.argument_capacity}s").pack
+        self._sizes = evaluator([program.scratch_bytes, *program.sizes])
+        self._pack_symbols, self._pack_sizes = (Struct(f"{n}q").pack for n in (program.symbols, len(program.sizes)))
 
-    def bound(self, scratch: int, marks: int, pointers: bytes) -> bytes:
-        return self._pack(scratch, marks, self._fixed, pointers)
+    def arguments(self, pointers: bytes, values: Values) -> tuple[bytes, int]:
+        """With the bytes of scratch memory that the launch needs."""
+        scratch_bytes, *sizes = self._sizes(values)
+        return self._pack_symbols(*values) + pointers + self._pack_sizes(*sizes) if values else pointers, scratch_bytes
+
+    def bound(self, scratch: int, marks: int, arguments: bytes) -> bytes:
+        return self._pack(scratch, marks, self._fixed, arguments)
 
 
 def upload(program: Program, device: torch.device) -> dict[str, torch.Tensor]:
@@ -85,11 +93,11 @@ class Kernel:
         mailbox = _mailbox()[0].data_ptr()
         self._parameter = Parameter(program, self._streams, mailbox=mailbox, kernel=number, deadline_cycles=cycles)
 
-    def launch(self, pointers: bytes, marks: int = 0) -> None:
+    def launch(self, pointers: bytes, values: Values, marks: int = 0) -> None:
         raise_pending_fault()
-        program = self._program
         if torch.cuda.is_current_stream_capturing():
             _captured.add(self)
-        scratch = torch.empty(program.scratch_bytes, dtype=torch.uint8, device=self._device)
+        arguments, scratch_bytes = self._parameter.arguments(pointers, values)
+        scratch = torch.empty(scratch_bytes, dtype=torch.uint8, device=self._device)
         address = scratch.data_ptr()
-        self._function.launch(self._parameter.bound(address, marks, pointers), address, program.reset_bytes)
+        self._function.launch(self._parameter.bound(address, marks, arguments), address, self._program.reset_bytes)

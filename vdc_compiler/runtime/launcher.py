@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import cache, cached_property
+from functools import cache, cached_property, lru_cache
 from itertools import count
 from struct import Struct
 
@@ -12,8 +12,9 @@ import torch
 from torch import Tensor
 
 from ..frontend.partition import Segment
-from ..frontend.sizes import Layout
 from ..ir.errors import LaunchError
+from ..ir.scalar import Layout
+from ..ir.size import Values, evaluator, tree
 from ..ir.target import TARGETS, Target
 from ..sim import simulate
 from . import ablation, driver, trace
@@ -25,9 +26,6 @@ from .plan import Plan
 _MIN_DEADLINE_US = 5e6  # another process may hold the GPU for a while
 _DEADLINE_FACTOR = 1000  # times the predicted duration of the whole launch
 _MAX_CHECKED = 64
-
-Strides = tuple[tuple[int, ...], ...]
-"""Those of a segment's unguarded inputs."""
 
 
 def target_for(device: torch.device, options: Options) -> Target:
@@ -41,11 +39,10 @@ def _warn_of_simulator() -> None:
 
 
 class Variant:
-    """A segment, planned for one choice of strides and alignments."""
+    """A segment, planned for one choice of alignments."""
 
-    def __init__(self, plan: Plan, segment: Segment, layouts: Sequence[Layout], device: torch.device) -> None:
+    def __init__(self, plan: Plan, device: torch.device) -> None:
         self.plan, self._device = plan, device
-        self.overlaps = OverlapCheck(layouts, segment.mutated)
         self._seeds = count()
 
     def _load(self, plan: Plan) -> Kernel:
@@ -60,66 +57,81 @@ class Variant:
     def _traced_kernel(self) -> Kernel:
         return self._load(replace(self.plan, traced=True))
 
-    def launch(self, pointers: bytes) -> None:
+    def launch(self, pointers: bytes, values: Values) -> None:
         if marks := trace.new_recording(self.plan, self._device):
-            self._traced_kernel.launch(pointers, marks)
+            self._traced_kernel.launch(pointers, values, marks)
         else:
-            self.kernel.launch(pointers)
+            self.kernel.launch(pointers, values)
 
-    def simulate(self, tensors: Sequence[Tensor]) -> None:
+    def simulate(self, tensors: Sequence[Tensor], values: Values) -> None:
         _warn_of_simulator()
-        if fault := simulate(self.plan.program, tensors, seed=next(self._seeds)):
+        if fault := simulate(self.plan.program, tensors, values, seed=next(self._seeds)):
             raise LaunchError(self.plan.describe(fault))
+
+
+class Layouts:
+    """Those of some tensors, for any values of the symbols. Few of them vary, and each of those in many layers."""
+
+    def __init__(self, layouts: Sequence[Layout]) -> None:
+        varying = list(dict.fromkeys(own for own in layouts if own.varies))
+        self._varying = [
+            (evaluator(map(tree, own.shape)), evaluator(map(tree, own.strides)), own.dtype) for own in varying
+        ]
+        self._layouts = [(own, varying.index(own) if own.varies else None) for own in layouts]
+
+    def varying(self, values: Values) -> tuple[Layout, ...]:
+        return tuple([Layout(shape(values), strides(values), dtype) for shape, strides, dtype in self._varying])
+
+    def whole(self, varying: Sequence[Layout]) -> list[Layout]:
+        return [own if at is None else varying[at] for own, at in self._layouts]
 
 
 class Launcher:
     def __init__(self, segment: Segment, device: torch.device, options: Options) -> None:
         self._segment, self._device, self._kind, self._options = segment, device, device.type, options
+        self._inputs, self._outputs = Layouts(segment.inputs), Layouts(segment.outputs)
         self._variants: dict[object, Variant] = {}
         self._checked: dict[object, Variant] = {}
+        self._overlaps = lru_cache(1)(lambda varying: OverlapCheck(self._inputs.whole(varying), segment.mutated))
         self._pack_inputs, self._pack_outputs = (
             Struct(f"{len(own)}P").pack for own in (segment.inputs, segment.outputs)
         )
 
-    def variant(self, misaligned: tuple[int, ...] = (), strides: Strides = ()) -> Variant:
-        key = misaligned, strides, ablation.levers.get()
+    def variant(self, misaligned: tuple[int, ...] = ()) -> Variant:
+        key = misaligned, ablation.levers.get()
         if key not in self._variants:
-            segment, layouts = self._segment, list(self._segment.inputs)
-            for position, own in zip(segment.unguarded, strides, strict=False):
-                layouts[position] = replace(layouts[position], strides=own)
-            plan = Plan(segment.lower(layouts, misaligned), target_for(self._device, self._options), key[-1])
+            plan = Plan(self._segment.lower(misaligned), target_for(self._device, self._options), key[-1])
             if self._options.dump is not None:
                 plan.dump(self._options.dump, compiled=self._device.type == "cuda")
-            self._variants[key] = Variant(plan, segment, layouts, self._device)
+            self._variants[key] = Variant(plan, self._device)
         return self._variants[key]
 
-    def _checked_variant(self, inputs: Sequence[Tensor], pointers: bytes) -> Variant:
+    def _checked_variant(self, pointers: bytes, values: Values) -> Variant:
         """Weights stay where they are, and torch's allocator repeats itself: most calls have been checked before."""
-        strides = tuple([inputs[position].stride() for position in self._segment.unguarded])
-        if (variant := self._checked.get(key := (pointers, strides, ablation.levers.get()))) is None:
+        varying = values and self._inputs.varying(values)
+        if (variant := self._checked.get(key := (pointers, varying, ablation.levers.get()))) is None:
             addresses = np.frombuffer(pointers, np.int64)
-            variant = self.variant(tuple((addresses & 15).nonzero()[0].tolist()), strides)
-            variant.overlaps.check(addresses)
+            variant = self.variant(tuple((addresses & 15).nonzero()[0].tolist()))
+            if self._segment.mutated:
+                self._overlaps(varying).check(addresses)
             if len(self._checked) >= _MAX_CHECKED:
                 self._checked.clear()
             self._checked[key] = variant
         return variant
 
-    def allocate(self) -> list[Tensor]:
+    def run(self, inputs: Sequence[Tensor], values: Values) -> list[Tensor]:
         """Outputs belong to the caller, so each call gets new ones."""
-        device = self._device
-        return [
-            torch.empty_strided(out.shape, out.strides, dtype=out.dtype, device=device) for out in self._segment.outputs
-        ]
-
-    def run(self, inputs: Sequence[Tensor]) -> list[Tensor]:
-        outputs = self.allocate()
+        layouts, device = (
+            self._outputs.whole(self._outputs.varying(values)) if values else self._segment.outputs,
+            self._device,
+        )
+        outputs = [torch.empty_strided(own.shape, own.strides, dtype=own.dtype, device=device) for own in layouts]
         if self._kind == "meta":
             return outputs
         pointers = self._pack_inputs(*map(Tensor.data_ptr, inputs))
-        variant = self._checked_variant(inputs, pointers)
+        variant = self._checked_variant(pointers, values)
         if self._kind == "cuda":
-            variant.launch(pointers + self._pack_outputs(*map(Tensor.data_ptr, outputs)))
+            variant.launch(pointers + self._pack_outputs(*map(Tensor.data_ptr, outputs)), values)
         else:
-            variant.simulate((*inputs, *outputs))
+            variant.simulate((*inputs, *outputs), values)
         return outputs

@@ -5,8 +5,8 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from ..frontend.sizes import Layout
 from ..ir.errors import LaunchError
+from ..ir.scalar import Layout
 
 
 class OverlapCheck:
@@ -15,8 +15,6 @@ class OverlapCheck:
         self._span_bytes = np.array([layout.span * layout.dtype.itemsize for layout in layouts], np.int64)
 
     def check(self, starts: np.ndarray) -> None:
-        if not self._mutated:
-            return
         stops = starts + self._span_bytes
         if (np.sort(stops)[:-1] <= np.sort(starts)[1:]).all():  # no two inputs even come near each other
             return

@@ -12,9 +12,10 @@ from torch import Tensor
 from ..ir.program import NO_SIGNAL, Opcode
 from ..ir.routines import PART, STEP, Attend, Loops, Multiply
 from ..ir.scalar import Buffer, Local
+from ..ir.size import Values, value_of
 from ..ir.target import PIECES
 from .engine import StreamEngine
-from .evaluate import Elements, run_loop
+from .evaluate import Elements, Evaluation
 from .state import POISON, Early, Steps, Until, publishable
 
 _GO_ON = Until(lambda: True)
@@ -27,13 +28,15 @@ class ComputeEngine(StreamEngine):
         def elements(memory: Buffer | Local) -> Tensor:
             if isinstance(memory, Local):
                 return self.sm.local(memory)
-            return self.memory.operand(instruction.operands[int(memory.name)])[: memory.size_bytes].view(memory.dtype)
+            size_bytes = value_of(memory.size_bytes, self.memory.values)
+            return self.memory.operand(instruction.operands[int(memory.name)])[:size_bytes].view(memory.dtype)
 
+        loops = Evaluation({PART: part, STEP: instruction.step}, self.memory.values, elements)
         for distance, routine in self.program.bundles[instruction.opcode - Opcode.RUN]:
             self.op = instruction.op + distance
             if isinstance(routine, Loops):
                 for loop in routine.loops:
-                    yield from _when_written(partial(run_loop, loop, {PART: part, STEP: instruction.step}, elements))
+                    yield from _when_written(partial(loops.run, loop))
             elif isinstance(routine, Multiply):
                 yield from self._multiply(routine, part)
             else:
@@ -94,7 +97,8 @@ class ComputeEngine(StreamEngine):
         if keys:
             key, value = yield from self._pop_rows(routine, keys)
             query = self.sm.local(routine.query).view(routine.rows, -1)[: len(rows), :size]
-            bias = torch.zeros(len(rows), len(keys)) if dense else _bias(routine, head, rows, keys, elements)
+            bias = torch.zeros(len(rows), len(keys))
+            bias = bias if dense else _bias(routine, head, rows, keys, elements, self.memory.values)
             scores = torch.where(bias == -inf, -inf, query.float() @ key.T * routine.scale + bias)
             top = scores.amax(dim=1, keepdim=True)
             weights = _weights(scores, top)
@@ -129,13 +133,14 @@ def _weights(scores: Tensor, top: Tensor) -> Tensor:
     return torch.where(scores == -inf, 0, (scores - top).exp())
 
 
-def _bias(routine: Attend, head: int, rows: Tensor, keys: range, elements: Elements) -> Tensor:
+def _bias(routine: Attend, head: int, rows: Tensor, keys: range, elements: Elements, values: Values) -> Tensor:
     """What the mask adds to each score: minus infinity for a dead key."""
     mask, (request, own_head) = routine.mask, divmod(head, routine.blocks.heads)
     if mask is None:
         raise AssertionError("without a mask, every span is dense")
     memory = elements(mask.buffer)
-    whole = memory.as_strided(mask.shape, mask.strides, memory.storage_offset() + mask.offset)
+    shape, strides = ([value_of(extent, values) for extent in own] for own in (mask.shape, mask.strides))
+    whole = memory.as_strided(shape, strides, memory.storage_offset() + mask.offset)
     entries = whole[
         request, own_head * routine.group + rows // routine.tokens, rows % routine.tokens, keys.start : keys.stop
     ]

@@ -1,6 +1,7 @@
 """Runs a loop of scalar code at all of its points at once."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from operator import getitem
 from typing import Any
 
@@ -8,9 +9,10 @@ import torch
 from torch import Tensor
 
 from ..ir.expr import Expr, walk
-from ..ir.index import Affine, Checked, Quotient, Remainder, Var
+from ..ir.index import Affine, Checked, Given, Quotient, Remainder, Times, Var
 from ..ir.routines import Loop
 from ..ir.scalar import Apply, Buffer, Cast, Const, Local, Position, Read, Reduce
+from ..ir.size import Extent, Values, value_of
 from .state import BadIndex, poll, publishable
 
 Elements = Callable[[Buffer | Local], Tensor]
@@ -18,59 +20,73 @@ Elements = Callable[[Buffer | Local], Tensor]
 _FOLDS: dict[str, Any] = {"add": torch.sum, "mul": torch.prod, "maximum": torch.amax, "minimum": torch.amin}
 
 
-def run_loop(loop: Loop, scalars: Mapping[str, int], elements: Elements) -> None:
+@dataclass(frozen=True)
+class Evaluation:
     """Points lie along the first axis of every value, and a reduction's terms along the second."""
-    variables = {name: torch.tensor([[value]]) for name, value in scalars.items()}
-    grid = torch.meshgrid([torch.arange(axis.extent) for axis in loop.axes], indexing="ij") if loop.axes else ()
-    points = {axis.name: values.reshape(-1, 1) for axis, values in zip(loop.axes, grid, strict=True)}
-    for guard in loop.guards:
-        (index,) = _evaluate([guard.index], variables | points, elements)
-        points = {
-            name: values[(index < guard.limit).expand_as(values)].reshape(-1, 1) for name, values in points.items()
-        }
-    offset, value = torch.broadcast_tensors(*_evaluate([loop.offset, loop.value], variables | points, elements))
-    elements(loop.target)[_addresses(offset)] = publishable(value) if loop.target.polled else value
+
+    scalars: Mapping[str, int]
+    symbols: Values
+    elements: Elements
+
+    def run(self, loop: Loop) -> None:
+        variables = {name: torch.tensor([[value]]) for name, value in self.scalars.items()}
+        ranges = [torch.arange(self._size(axis.extent)) for axis in loop.axes]
+        grid = torch.meshgrid(ranges, indexing="ij") if ranges else ()
+        points = {axis.name: values.reshape(-1, 1) for axis, values in zip(loop.axes, grid, strict=True)}
+        for guard in loop.guards:
+            live = self._evaluate([guard.index], variables | points)[0] < self._size(guard.limit)
+            if not live.any():
+                return
+            points = {name: values[live.expand_as(values)].reshape(-1, 1) for name, values in points.items()}
+        offset, value = torch.broadcast_tensors(*self._evaluate([loop.offset, loop.value], variables | points))
+        self.elements(loop.target)[_addresses(offset)] = publishable(value) if loop.target.polled else value
+
+    def _size(self, extent: Extent) -> int:
+        return value_of(extent, self.symbols)
+
+    def _evaluate(self, roots: list[Expr], variables: Mapping[str, Tensor]) -> list[Tensor]:
+        values: dict[Expr, Tensor] = {}
+        for expr in walk(*roots):
+            values[expr] = self._value(expr, [values[child] for child in expr.children], variables)
+        return [values[root] for root in roots]
+
+    def _value(self, expr: Expr, args: list[Tensor], variables: Mapping[str, Tensor]) -> Tensor:
+        match expr:
+            case Apply("div", dtype=dtype) if not dtype.is_floating_point:
+                return torch.div(args[0], args[1], rounding_mode="trunc")
+            case Apply(op):
+                return getattr(torch, op)(*args)
+            case Cast(dtype=dtype):
+                return args[0].to(dtype)
+            case Read(source):
+                return (poll if source.polled else getitem)(self.elements(source), _addresses(args[0]))
+            case Const(value, dtype):
+                return torch.full((1, 1), value, dtype=dtype)
+            case Var(name, extent):
+                return variables[name] if name in variables else torch.arange(self._size(extent)).reshape(1, -1)
+            case Affine(terms, constant):
+                products = (arg * factor for arg, (_, factor) in zip(args, terms, strict=True))
+                return sum(products, torch.tensor([[constant]]))
+            case Given(size):
+                return torch.tensor([[self._size(size)]])
+            case Times(size=size):
+                return args[0] * self._size(size)
+            case Quotient(divisor=divisor):
+                return args[0] // self._size(divisor)
+            case Remainder(divisor=divisor):
+                return args[0] % self._size(divisor)
+            case Position():
+                return args[0]
+            case Checked(extent=extent):
+                if len(bad := args[0][(args[0] < 0) | (args[0] >= self._size(extent))]):
+                    raise BadIndex(int(bad[0]))
+                return args[0]
+            case Reduce(op, var):
+                return _FOLDS[op](args[0].expand(-1, self._size(var.extent)), dim=1, keepdim=True).to(expr.dtype)
+        raise AssertionError(expr)
 
 
 def _addresses(offset: Tensor) -> Tensor:
     if offset.numel() and offset.min() < 0:  # torch would wrap it around; it refuses one that is too great
         raise IndexError(f"generated code addresses element {int(offset.min())}")
     return offset
-
-
-def _evaluate(roots: list[Expr], variables: Mapping[str, Tensor], elements: Elements) -> list[Tensor]:
-    values: dict[Expr, Tensor] = {}
-    for expr in walk(*roots):
-        values[expr] = _value(expr, [values[child] for child in expr.children], variables, elements)
-    return [values[root] for root in roots]
-
-
-def _value(expr: Expr, args: list[Tensor], variables: Mapping[str, Tensor], elements: Elements) -> Tensor:
-    match expr:
-        case Apply("div", dtype=dtype) if not dtype.is_floating_point:
-            return torch.div(args[0], args[1], rounding_mode="trunc")
-        case Apply(op):
-            return getattr(torch, op)(*args)
-        case Cast(dtype=dtype):
-            return args[0].to(dtype)
-        case Read(source):
-            return (poll if source.polled else getitem)(elements(source), _addresses(args[0]))
-        case Const(value, dtype):
-            return torch.full((1, 1), value, dtype=dtype)
-        case Var(name, extent):
-            return variables[name] if name in variables else torch.arange(extent).reshape(1, -1)
-        case Affine(terms, constant):
-            return sum((arg * factor for arg, (_, factor) in zip(args, terms, strict=True)), torch.tensor([[constant]]))
-        case Quotient(divisor=divisor):
-            return args[0] // divisor
-        case Remainder(divisor=divisor):
-            return args[0] % divisor
-        case Position():
-            return args[0]
-        case Checked(extent=extent):
-            if len(bad := args[0][(args[0] < 0) | (args[0] >= extent)]):
-                raise BadIndex(int(bad[0]))
-            return args[0]
-        case Reduce(op, var):
-            return _FOLDS[op](args[0].expand(-1, var.extent), dim=1, keepdim=True).to(expr.dtype)
-    raise AssertionError(expr)

@@ -33,7 +33,8 @@ class LoadEngine(StreamEngine):
             self.tiles += 1
 
     def _source(self, load: SimpleNamespace, which: int, outer: int = 0, inner: int = 0) -> np.ndarray:
-        place = load.starts[which] + outer * load.outer_strides[which] + inner * load.inner_strides[which]
+        strides = [self.memory.resolved(own[which]) for own in (load.outer_strides, load.inner_strides)]
+        place = load.starts[which] + outer * strides[0] + inner * strides[1]
         return self.memory.operand(load.operands[which]).numpy()[16 * place :]
 
     def _integers(self, load: SimpleNamespace, which: int) -> np.ndarray:

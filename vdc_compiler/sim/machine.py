@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ..ir.program import Cause, Fault, Program
+from ..ir.size import Values
 from .compute import ComputeEngine
 from .engine import StreamEngine
 from .load import LoadEngine
@@ -25,9 +26,9 @@ class _Actor:
         return Fault(cause, self.engine.sm.number, self.engine.name, self.engine.op, detail)
 
 
-def simulate(program: Program, tensors: Sequence[Tensor], seed: int = 0) -> Fault | None:
+def simulate(program: Program, tensors: Sequence[Tensor], values: Values = (), seed: int = 0) -> Fault | None:
     """Run a program on its inputs and outputs. Where the GPU would wait for its deadline, report the deadlock."""
-    random, memory = Random(seed), Memory(program, tensors)
+    random, memory = Random(seed), Memory(program, tensors, values)
     sms = [Sm(number, program) for number in range(program.sms)]
     engines = [kind(program, memory, sm) for sm in sms for kind in (LoadEngine, ComputeEngine)]
     actors = [_Actor(engine, engine.run(), random.choice((0.1, 0.5, 1.0))) for engine in engines]

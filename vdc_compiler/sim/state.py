@@ -2,14 +2,15 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ..ir.program import SCRATCH_BIT, SIGNAL_BYTES, Cause, Program
+from ..ir.program import SCRATCH_BIT, SIGNAL_BYTES, SIZE_BIT, Cause, Program
 from ..ir.scalar import Local
+from ..ir.size import Values, evaluator
 from ..ir.target import PIECES, PITCH_BYTES
 
 POISON = 0xFF
@@ -55,14 +56,18 @@ def publishable(values: Tensor) -> Tensor:
 class Memory:
     """Global memory, as bytes."""
 
-    def __init__(self, program: Program, tensors: Sequence[Tensor]) -> None:
-        self._scratch = torch.full((program.scratch_bytes,), POISON, dtype=torch.uint8, device="cpu")
+    def __init__(self, program: Program, tensors: Sequence[Tensor], values: Values) -> None:
+        scratch_bytes, *sizes = evaluator((program.scratch_bytes, *program.sizes))(values)
+        self.values, self._arguments = values, list[Any]([*values, *map(_bytes, tensors), *sizes])
+        self._scratch = torch.full((scratch_bytes,), POISON, dtype=torch.uint8, device="cpu")
         self._scratch[program.reset_bytes :] = POISON - 1  # huge in every type, and no poll would wait on it
-        self._pointers = [_bytes(tensor) for tensor in tensors]
         self.signals = self._scratch.numpy().view(np.int32)[SIGNAL_BYTES // 4 :: SIGNAL_BYTES // 4]
 
+    def resolved(self, word: int) -> int:
+        return self._arguments[word ^ SIZE_BIT] if word & SIZE_BIT else word
+
     def operand(self, word: int) -> Tensor:
-        return self._scratch[(word ^ SCRATCH_BIT) * 16 :] if word & SCRATCH_BIT else self._pointers[word]
+        return self._scratch[self.resolved(word ^ SCRATCH_BIT) * 16 :] if word & SCRATCH_BIT else self._arguments[word]
 
 
 def _bytes(tensor: Tensor) -> Tensor:

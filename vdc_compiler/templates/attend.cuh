@@ -104,8 +104,7 @@ template <class A> struct Attend {
   DEVICE bool is_live(int row, int key, float& score) const {
     if (row >= rows || key >= keys.end) return false;
     const int query_head = head % A::HEADS * A::GROUP + (first_row + row) / A::TOKENS;
-    const auto entry = mask[head / A::HEADS * A::MASK_STRIDE_0 + query_head * A::MASK_STRIDE_1 +
-                            (first_row + row) % A::TOKENS * A::MASK_STRIDE_2 + key * A::MASK_STRIDE_3];
+    const auto entry = mask[A::mask_offset(engine, head / A::HEADS, query_head, (first_row + row) % A::TOKENS, key)];
     if constexpr (same_type<typename A::Mask, bool>) return entry;
     else return score += cast<float>(entry), cast<float>(entry) != lowest();
   }

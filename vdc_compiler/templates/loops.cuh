@@ -1,5 +1,6 @@
 // The two loops that generated scalar code runs in. Each computes UNROLL points before it uses any, so that their
 // reads are in flight together, and runs on a team of warps, so that the loops of one routine run side by side.
+// Most counts are constants, and then the tests on them cost nothing.
 #pragma once
 #include "compute.cuh"
 
@@ -39,47 +40,47 @@ template <int UNROLL, class Each, class Use> DEVICE void for_points(Compute& eng
 }
 
 // `body(item, early)` gives a point. Nothing is written after a bad index: it might be the offset.
-template <auto ITEMS, class Team, int UNROLL, class Target, class Body>
-DEVICE void map(Compute& engine, Target target, Body body) {
+template <class Team, int UNROLL, class Target, class Item, class Body>
+DEVICE void map(Compute& engine, Target target, Item items, Body body) {
   if (!Team::is_member()) return;
 #pragma unroll 1
-  for (decltype(ITEMS) first = Team::thread(); first < ITEMS; first += UNROLL * Team::THREADS) {
+  for (Item first = Team::thread(); first < items; first += UNROLL * Team::THREADS) {
     const auto exists = [&](int u) {
-      const auto fewest = ITEMS <= UNROLL * Team::THREADS ? ITEMS / Team::THREADS : 1;  // of any thread
-      return u < fewest || ITEMS % (UNROLL * Team::THREADS) == 0 || first + u * Team::THREADS < ITEMS;
+      const Item fewest = items <= UNROLL * Team::THREADS ? items / Team::THREADS : 1;  // of any thread
+      return u < fewest || items % (UNROLL * Team::THREADS) == 0 || first + u * Team::THREADS < items;
     };
     for_points<UNROLL>(
         engine, [&](int u, bool& early) { return body(exists(u) ? first + u * Team::THREADS : first, early); },
         [&](int u, const decltype(body(first, engine.failed))& point) {
           if (exists(u) && point.live && !engine.failed) write(target + point.offset, point.values);
         });
-    if (ITEMS <= UNROLL * Team::THREADS) return;
+    if (items <= UNROLL * Team::THREADS) return;
   }
 }
 
-// LANES lanes fold the TERMS points `body(item, term, early)` of each item, always in the same order.
-template <auto ITEMS, int TERMS, int LANES, class Team, int UNROLL, class Target, class T, class Fold, class Body>
-DEVICE void reduce(Compute& engine, Target target, T neutral, Fold fold, Body body) {
-  static_assert(32 % LANES == 0 && LANES <= TERMS);
+// LANES lanes fold the points `body(item, term, early)` of each item, always in the same order.
+template <int LANES, class Team, int UNROLL, class Target, class Item, class Term, class T, class Fold, class Body>
+DEVICE void reduce(Compute& engine, Target target, Item items, Term terms, T neutral, Fold fold, Body body) {
+  static_assert(32 % LANES == 0);
   if (!Team::is_member()) return;
 #pragma unroll 1
-  for (decltype(ITEMS) first = Team::thread() / 32 * (32 / LANES); first < ITEMS; first += Team::THREADS / LANES) {
-    const auto item = first + lane() / LANES;
+  for (Item first = Team::thread() / 32 * (32 / LANES); first < items; first += Team::THREADS / LANES) {
+    const Item item = first + lane() / LANES;
     Point<T, 1> total{false, 0, {neutral}};
 #pragma unroll 1
-    for (int term = lane() % LANES; term < TERMS; term += UNROLL * LANES) {
-      const auto exists = [&](int u) { return TERMS % (UNROLL * LANES) == 0 || term + u * LANES < TERMS; };
+    for (Term term = lane() % LANES; term < terms; term += UNROLL * LANES) {
+      const auto exists = [&](int u) { return terms % (UNROLL * LANES) == 0 || term + u * LANES < terms; };
       for_points<UNROLL>(
           engine,
           [&](int u, bool& early) {
-            return body(item < ITEMS ? item : first, exists(u) ? term + u * LANES : term, early);
+            return body(item < items ? item : first, exists(u) ? term + u * LANES : term, early);
           },
           [&](int u, const Point<T, 1>& point) {
             if (exists(u)) total = {point.live, point.offset, {fold(total.values.at[0], point.values.at[0])}};
           });
     }
     const Pack<T, 1> folded{fold_lanes<LANES>(total.values.at[0], fold)};
-    if (lane() % LANES == 0 && item < ITEMS && total.live && !engine.failed) write(target + total.offset, folded);
-    if (ITEMS <= Team::THREADS / LANES) return;
+    if (lane() % LANES == 0 && item < items && total.live && !engine.failed) write(target + total.offset, folded);
+    if (items <= Team::THREADS / LANES) return;
   }
 }

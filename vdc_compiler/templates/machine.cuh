@@ -67,6 +67,11 @@ DEVICE int* signal_word(const Launch& launch, u32 signal) {
   return reinterpret_cast<int*>(launch.scratch + u64(signal + 1) * SIGNAL_BYTES);
 }
 
+// A word of an instruction that may stand for one of the launch's arguments.
+DEVICE u64 resolved(const Launch& launch, u32 word) {
+  return SIZES_VARY && word & SIZE_BIT ? launch.arguments[word ^ SIZE_BIT] : word;
+}
+
 // Most code runs once for each layer, and then takes as long as its instructions take to fetch. So what is rare is out
 // of line, and has few arguments.
 #define OUT_OF_LINE __device__ __noinline__
@@ -148,6 +153,8 @@ struct Engine {
   // For the engines that are one warp: its lanes must agree before they act together.
   DEVICE bool warp_is_sound() { return !(failed = __any_sync(ALL_LANES, failed)); }
 
+  DEVICE i64 size(int symbol) const { return launch.arguments[symbol]; }
+
   DEVICE u32 slot(u32 index) const {
     return ptx::shared_address(shared_memory) + u32(launch.ring_start_bytes) + index * SLOT_BYTES;
   }
@@ -181,7 +188,8 @@ template <class Instruction> struct Reader {
     __syncwarp();  // every lane is done with the instruction before
     reinterpret_cast<u32*>(&into)[lane()] = word;
     if (const int operand = lane() - (32 - Instruction::OPERANDS); operand >= 0) {
-      const u64 address = word & SCRATCH_BIT ? launch.scratch + u64(word ^ SCRATCH_BIT) * 16 : launch.pointers[word];
+      const u64 address =
+          word & SCRATCH_BIT ? launch.scratch + resolved(launch, word ^ SCRATCH_BIT) * 16 : launch.arguments[word];
       into.addresses[operand] = reinterpret_cast<u8*>(address);
     }
     const bool more = __shfl_sync(ALL_LANES, word, 0) != HALT;

@@ -28,4 +28,6 @@ template <class T> DEVICE T complement(T value) {
   else return T(~value);
 }
 
+DEVICE i64 floor_div(i64 a, i64 b) { return a / b - (a % b && (a < 0) != (b < 0)); }
+
 __host__ __device__ constexpr int ceil_div(int count, int unit) { return (count + unit - 1) / unit; }

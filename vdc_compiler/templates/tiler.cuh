@@ -19,7 +19,8 @@ template <class Visit> DEVICE void for_weight_tiles(const Decoded<LoadInstructio
       }
 }
 
-template <class Visit> DEVICE void for_key_tiles(const Decoded<LoadInstruction>& load, Visit visit) {
+template <class Visit>
+DEVICE void for_key_tiles(const Launch& launch, const Decoded<LoadInstruction>& load, Visit visit) {
   const u32 part = load.part(), unit = part / (load.splits * load.row_blocks);
   const u32 request = unit / load.heads, head = unit % load.heads;
   const int block_keys = PIECES * load.piece_keys, row_bytes = load.row_bytes,
@@ -29,8 +30,8 @@ template <class Visit> DEVICE void for_key_tiles(const Decoded<LoadInstruction>&
   for (int key = keys.first; key < keys.end; key += block_keys)
 #pragma unroll 1
     for (int source = 0; source < 2; source++) {
-      const u64 place =
-          load.starts[source] + u64(request) * load.outer_strides[source] + u64(head) * load.inner_strides[source];
+      const u64 place = load.starts[source] + request * resolved(launch, load.outer_strides[source]) +
+                        head * resolved(launch, load.inner_strides[source]);
       const u8* start = load.operand<u8>(source) + place * 16 + u64(key) * row_bytes;
       if (!visit(Tile{start, u64(piece_bytes), piece_bytes, min(block_keys, keys.end - key) * row_bytes})) return;
     }
@@ -61,7 +62,7 @@ DEVICE void run_tiler(const Launch& launch) {
       if (!RUN_AHEAD && load.opcode != WAIT)
         engine.await([&] { return __nanosleep(20), control().computing > load.op; }, QUEUE_TIMEOUT);
       if (load.opcode == LOAD_WEIGHTS) for_weight_tiles(load, list);
-      if (load.opcode == LOAD_KEYS) for_key_tiles(load, list);
+      if (load.opcode == LOAD_KEYS) for_key_tiles(launch, load, list);
     }
     if (!engine.warp_is_sound()) return;
   }

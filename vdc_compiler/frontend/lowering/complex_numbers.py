@@ -10,9 +10,9 @@ from typing import Any
 import torch
 
 from ...ir.index import fixed
-from ...ir.scalar import Scalar, apply, below
+from ...ir.scalar import Layout, Scalar, apply, below
 from ...ir.view import View
-from ..sizes import Layout, is_empty
+from ..sizes import is_empty
 from .table import CannotLower, Context, Operand, aten, check_supported, promoted
 
 

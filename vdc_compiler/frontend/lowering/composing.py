@@ -12,10 +12,12 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_map, tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
+from ...ir.scalar import Layout
+from ...ir.size import Varies, varies
 from ...ir.view import View
-from ..sizes import Layout, is_empty
+from ..sizes import is_empty
 from .table import LOWERINGS, CannotLower, Context, lowers
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -40,6 +42,8 @@ class _Composing(TorchDispatchMode):
         self._views: dict[Tensor, View] = {}
 
     def call(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        if varies(*tree_leaves(tree_map_only(View, lambda view: view.shape, (args, kwargs)))):
+            raise Varies
         args, kwargs = tree_map_only(View, self._stand_in, (args, kwargs))
         try:
             with self:

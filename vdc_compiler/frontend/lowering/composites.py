@@ -39,7 +39,7 @@ def norm(x: Tensor, p: Number = 2) -> Tensor:
 
 
 @composes(aten.histc.default)
-def histc(x: Tensor, bins: int = 100, min: Number = 0, max: Number = 0) -> Tensor:
+def histc(x: Tensor, bins: int = 100, min: float = 0, max: float = 0) -> Tensor:
     if min == max:
         raise CannotLower("it takes its range from the data")
     values = x.flatten() if x.is_floating_point() else x.flatten().double()

@@ -8,10 +8,10 @@ import torch
 from ...ir.expr import walk
 from ...ir.index import Checked, Index, axes
 from ...ir.scalar import Position, apply
-from ...ir.view import View
+from ...ir.view import View, common_shape
 from .table import CannotLower, Context, aten, lowers, with_an_axis
 
-Picks = tuple[tuple[int, ...], tuple[Index, ...]]
+Picks = tuple[tuple[Any, ...], tuple[Index, ...]]
 """The shape of a selection, and where each of its elements lies in the indexed tensor."""
 
 
@@ -31,7 +31,7 @@ def advanced_picks(x: View, indices: Sequence[View | None], wraps: bool = True) 
     given = {axis: index for axis, index in enumerate(indices) if index}
     if any(map(is_mask, given.values())):
         raise CannotLower("it is indexed by a mask")
-    common = tuple(torch.broadcast_shapes(*(index.shape for index in given.values())))
+    common = common_shape(*(index.shape for index in given.values()))
     rest = [extent for axis, extent in enumerate(x.shape) if axis not in given]
     start = min(given) if max(given) - min(given) < len(given) else 0
     shape = (*rest[:start], *common, *rest[start:])

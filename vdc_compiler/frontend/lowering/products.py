@@ -8,13 +8,14 @@ import torch
 from ...ir.graph import Attention, Product, is_live
 from ...ir.index import Checked, Index
 from ...ir.scalar import HALF_TYPES, Number, Position, Scalar, apply
+from ...ir.size import typical, varies
 from ...ir.target import MAX_PRODUCT_ROWS, MAX_QUERY_ROWS
 from ...ir.view import View
 from .. import capture  # noqa: F401  (defines the attention op)
 from .packed import packed_product
 from .picked import picked_product
 from .pointwise import lower_triangle
-from .table import SMALL_WORK, CannotLower, Context, aten, lowers, widened
+from .table import SMALL_WORK, CannotLower, Context, aten, check_rows, lowers, widened
 
 _MAX_HEAD_SIZE = 256
 
@@ -39,16 +40,22 @@ def _dots(cx: Context, a: View, b: View) -> View:
 def _product(cx: Context, x: View, weight: View) -> View:
     """`x @ weight.mT`, not yet rounded."""
     rows, depth = x.shape[-2:]
+    check_rows(x.shape[:-2] or [rows], rows if x.rank > 2 else 1)
+    work = typical(rows * weight.size)
+    if varies(*x.shape, *weight.shape):
+        if work > SMALL_WORK:
+            cx.prefer_library("its weight's size varies, so cuBLAS is faster")
+        return _dots(cx, x, weight)
     on_tensor_cores = x.dtype in (*HALF_TYPES, torch.float32)
     if on_tensor_cores and (picked := _with_picked_weight(cx, x, weight)):
         return picked
-    if rows > MAX_PRODUCT_ROWS and depth > 1 and (x.rank == 2 or rows * weight.size > SMALL_WORK):
+    if rows > MAX_PRODUCT_ROWS and depth > 1 and (x.rank == 2 or work > SMALL_WORK):
         cx.prefer_library(f"it has {rows} rows, and above {MAX_PRODUCT_ROWS} cuBLAS is faster")
     if x.rank == 2 and (packed := packed_product(cx, x, weight)):
         return packed
     if x.rank == 2 and depth and on_tensor_cores and weight.strided and weight.strided.streams:
         return cx.add((rows, weight.shape[0]), torch.float32, lambda result: Product(result, x, weight, cx.origin))
-    if rows * weight.size > SMALL_WORK and depth > 1:
+    if work > SMALL_WORK and depth > 1:
         cx.prefer_library("its weight does not lie in aligned [out, in] rows, so cuBLAS is faster")
     return _dots(cx, x, weight)
 
@@ -130,7 +137,8 @@ def attention(
     cx: Context, query: View, key: View, value: View, mask: View | None, causal: bool, scale: float | None, *_: Any
 ) -> View:
     *batch, tokens, _size = cx.out.shape
-    keys, size = key.shape[-2:]
+    keys, size = key.shape[-2], int(key.shape[-1])
+    check_rows([*batch, *key.shape[:-2]], tokens)
     if tokens > MAX_QUERY_ROWS:
         cx.prefer_library(f"it has {tokens} query tokens, and above {MAX_QUERY_ROWS} ATen's attention is faster")
     heads = batch[-1] if batch else 1

@@ -7,8 +7,9 @@ from typing import Any
 
 import torch
 
-from ...ir.index import flatten
+from ...ir.index import row_major, strided_offset
 from ...ir.scalar import Position, Scalar, apply, is_nan
+from ...ir.size import greater
 from ...ir.view import View
 from .table import Context, aten, filled, lowers, math_type, widened
 
@@ -44,7 +45,8 @@ def all_(cx: Context, x: View, dim: Dims = None, keepdim: bool = False) -> View:
 
 
 def _mean(cx: Context, x: View, axes: Sequence[int], correction: float = 0) -> View:
-    count = max(prod(x.shape[axis] for axis in axes) - correction, 0)
+    count = prod(x.shape[axis] for axis in axes)
+    count = greater(count - int(correction), 0) if correction == int(correction) else max(count - correction, 0)
     return cx.map(lambda total: total / count, cx.reduce("add", x, axes))
 
 
@@ -78,7 +80,7 @@ def _extreme(cx: Context, op: str, x: View, dim: int | None) -> tuple[View, View
     """The extreme value and its first position. NaN beats every number."""
     x, axes = widened(x), _axes(x, dim)
     extents = [x.shape[axis] for axis in axes]
-    positions = View.of(x.shape, lambda *i: Position(flatten([i[axis] for axis in axes], extents)))
+    positions = View.of(x.shape, lambda *i: Position(strided_offset([i[axis] for axis in axes], row_major(extents))))
 
     def candidate(value: Scalar, best: Scalar, position: Scalar) -> Scalar:
         return apply("where", apply("eq", value, best) | is_nan(value), position, prod(extents))

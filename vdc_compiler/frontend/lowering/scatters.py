@@ -14,7 +14,7 @@ from .division import floored
 from .indexing import Picks, advanced_picks, element_picks, is_mask, slice_picks
 from .pointwise import where
 from .table import Context, Operand, aten, filled, in_type, lowers, widened, with_an_axis
-from .views import on_diagonal
+from .views import on_diagonal, slice_start
 
 _FOLDS = {
     "add": "add",
@@ -132,14 +132,14 @@ def slice_scatter(
 ) -> View:
     if source.shape == x.shape:
         return source.to(x.dtype)
-    i, dim, first = axes(source.shape), dim % x.rank, range(x.shape[dim])[start:end].start
+    i, dim, first = axes(source.shape), dim % x.rank, slice_start(start, x.shape[dim])
     return _scatter(cx, x, (source.shape, (*i[:dim], i[dim] * step + first, *i[dim + 1 :])), source)
 
 
 @lowers(aten.select_scatter.default)
 def select_scatter(cx: Context, x: View, source: View, dim: int, index: int) -> View:
     i, dim = axes(source.shape), dim % x.rank
-    return _scatter(cx, x, (source.shape, (*i[:dim], fixed(index % x.shape[dim]), *i[dim:])), source)
+    return _scatter(cx, x, (source.shape, (*i[:dim], fixed(slice_start(index, x.shape[dim])), *i[dim:])), source)
 
 
 @lowers(aten.diagonal_scatter.default)

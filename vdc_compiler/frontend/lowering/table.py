@@ -8,9 +8,10 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map
 
 from ...ir.builder import Builder
-from ...ir.scalar import DTYPES, HALF_TYPES, PACKED_TYPES, Number, const, type_name
+from ...ir.scalar import DTYPES, HALF_TYPES, PACKED_TYPES, Layout, Number, const, type_name
+from ...ir.size import Extent, varies
 from ...ir.view import View
-from ..sizes import Layout, is_empty
+from ..sizes import is_empty
 
 aten = torch.ops.aten
 
@@ -27,6 +28,19 @@ _MAX_PAIRS = 1 << 32
 
 class CannotLower(Exception):
     """Its message completes the sentence "This op runs on ATen because ..."."""
+
+
+class RowsVary(CannotLower):
+    """Products and attention are cut for a known number of rows."""
+
+    def __init__(self, extents: Sequence[Extent], is_prompt: bool) -> None:
+        super().__init__("its number of rows varies")
+        self.extents, self.is_prompt = extents, is_prompt
+
+
+def check_rows(batch: Sequence[Extent], tokens: Extent = 1) -> None:
+    if varies(*batch, tokens):
+        raise RowsVary((*batch, tokens), varies(tokens))
 
 
 @dataclass
@@ -61,9 +75,9 @@ class Context(Builder):
         if self.hands_off:
             raise CannotLower(reason)
 
-    def allow_pairs(self, pairs: int) -> None:
+    def allow_pairs(self, pairs: Extent) -> None:
         """For a lowering that holds every element against many others, and so suits only small tensors."""
-        reason = f"here it would compare {pairs:,} pairs of elements"
+        reason = f"here it would compare {int(pairs):,} pairs of elements"
         if pairs > _MAX_PAIRS:
             raise CannotLower(reason)
         if pairs > SMALL_WORK:
@@ -112,7 +126,8 @@ def promoted(operand: Operand, dtype: torch.dtype) -> View:
 def promoted_together(a: Operand, b: Operand) -> tuple[View, View]:
     """In the type that they are compared in."""
     stand_ins: Any = [
-        torch.empty([1] * x.rank, dtype=x.dtype, device="meta") if isinstance(x, View) else x for x in (a, b)
+        torch.empty([1] * x.rank, dtype=x.dtype, device="meta") if isinstance(x, View) else 0 if varies(x) else x
+        for x in (a, b)
     ]
     dtype = torch.result_type(*stand_ins)
     return widened(in_type(a, dtype)), widened(in_type(b, dtype))

@@ -8,8 +8,10 @@ from typing import Any
 import torch
 
 from ...ir.expr import walk
-from ...ir.index import Division, Index, fixed
-from ...ir.scalar import Number, Position, const
+from ...ir.graph import Scatter
+from ...ir.index import Division, Index, axes
+from ...ir.scalar import Number, Position, clamped, const
+from ...ir.size import Extent, capacity, greater, varies
 from ...ir.view import View
 from .table import CannotLower, Context, aten, filled, lowers
 
@@ -52,24 +54,36 @@ def transpose(cx: Context, x: View, dim0: int = 0, dim1: int = -1) -> View:
     return x.permute(order)
 
 
-def _picked(x: View, dim: int, picks: range) -> View:
-    return x.along(dim % x.rank, len(picks), lambda i: i * picks.step + picks.start)
+def _picked(x: View, dim: int, start: Extent, extent: Extent, step: int = 1) -> View:
+    length = x.shape[dim]
+
+    def source(i: Index) -> Index:
+        """Clamping changes no position. It tells the index algebra what it cannot see from sizes that vary."""
+        own = i * step + start
+        return own if 0 <= own.bounds[0] <= own.bounds[1] < capacity(length) else clamped(own, length)
+
+    return x.along(dim % x.rank, extent, source) if extent != 0 else x.along(dim % x.rank, 0, lambda i: i)
+
+
+def slice_start(start: Extent | None, length: Extent) -> Extent:
+    """Of a slice that is not empty."""
+    return 0 if start is None else greater(start + length, 0) if start < 0 else start
 
 
 @lowers(aten.slice.Tensor)
 def slice_(cx: Context, x: View, dim: int = 0, start: int | None = None, end: int | None = None, step: int = 1) -> View:
-    return _picked(x, dim, range(x.shape[dim])[start:end:step])
+    return _picked(x, dim, slice_start(start, x.shape[dim]), cx.out.shape[dim], int(step))
 
 
 @lowers(aten.select.int)
 def select(cx: Context, x: View, dim: int, index: int) -> View:
-    return x.along(dim % x.rank, 1, lambda _: fixed(index % x.shape[dim])).reshape(cx.out.shape)
+    return _picked(x, dim, slice_start(index, x.shape[dim]), 1).reshape(cx.out.shape)
 
 
 @lowers(aten.split.Tensor, aten.split_with_sizes.default)
 def split(cx: Context, x: View, sizes: Any, dim: int = 0) -> tuple[View, ...]:
     ends = [0, *accumulate(piece.shape[dim] for piece in cx.results)]
-    return tuple(_picked(x, dim, range(start, end)) for start, end in pairwise(ends))
+    return tuple(_picked(x, dim, start, end - start) for start, end in pairwise(ends))
 
 
 @lowers(aten.unbind.int)
@@ -105,14 +119,14 @@ def getitem(cx: Context, views: Sequence[View], index: int) -> View:
 @lowers(aten.flip.default)
 def flip(cx: Context, x: View, dims: Sequence[int]) -> View:
     for dim in dims if x.rank else ():
-        x = _picked(x, dim, range(x.shape[dim])[::-1])
+        x = _picked(x, dim, x.shape[dim] - 1, x.shape[dim], -1)
     return x
 
 
 @lowers(aten.roll.default)
 def roll(cx: Context, x: View, shifts: Sequence[int], dims: Sequence[int] = ()) -> View:
     def rolled(x: View, shift: int, dim: int) -> View:
-        return x.along(dim % x.rank, x.shape[dim], lambda i: (i - shift) % x.shape[dim])
+        return x.along(dim % x.rank, x.shape[dim], lambda i: (i + -shift % x.shape[dim]) % x.shape[dim])
 
     if not dims:
         return rolled(x.reshape([x.size]), shifts[0], 0).reshape(x.shape)
@@ -151,9 +165,13 @@ def cat(cx: Context, pieces: Sequence[View], dim: int = 0) -> View:
         return to_copy(cx, pieces[0])
     left, right = cat(cx, pieces[: len(pieces) // 2], dim), cat(cx, pieces[len(pieces) // 2 :], dim)
     dim %= left.rank
+    right = right.broadcast((*left.shape[:dim], right.shape[dim], *left.shape[dim + 1 :]))  # in the same symbols
     extent = left.shape[dim] + right.shape[dim]
-    beyond = right.along(dim, extent, lambda i: (i - left.shape[dim]) % right.shape[dim])
-    return cx.define(left.padded(dim, 0, extent, beyond.element))
+    if varies(left.shape[dim]):  # a cache grows: its old rows need not wait for the new ones
+        i, base = axes(right.shape), left.shifted(dim, 0, extent)
+        at = (*i[:dim], i[dim] + left.shape[dim], *i[dim + 1 :])
+        return cx.add(base.shape, base.dtype, lambda to: Scatter(to, base, at, right, cx.origin))
+    return cx.define(left.padded(dim, 0, extent, right.shifted(dim, left.shape[dim], extent).element))
 
 
 @lowers(aten.stack.default)
@@ -173,7 +191,7 @@ def constant_pad(cx: Context, x: View, pad: Sequence[int], value: Number = 0) ->
 @lowers(aten.arange.default, aten.arange.start, aten.arange.start_step)
 def arange(cx: Context, *bounds: Number, **_: Any) -> View:
     start, step = bounds[0] if len(bounds) > 1 else 0, bounds[2] if len(bounds) > 2 else 1
-    if isinstance(start, int) and isinstance(step, int):
+    if isinstance(start, Extent) and isinstance(step, Extent):
         return View.of(cx.out.shape, lambda i: Position(i * step + start).to(cx.out.dtype))
     if not cx.out.dtype.is_floating_point:
         raise CannotLower("it makes integers from bounds that are not")

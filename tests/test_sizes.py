@@ -1,0 +1,168 @@
+"""Sizes that change from call to call are served by one plan."""
+
+import gc
+import weakref
+
+import pytest
+import torch
+import transformers
+from support import compiled
+from test_families import FAMILIES, GROUPED, VOCABULARY, causal_model
+from torch.nn import functional as F
+
+from vdc_compiler import LaunchError, passes
+from vdc_compiler.cli.gate import judge
+from vdc_compiler.runtime.launcher import Launcher
+
+
+@pytest.fixture
+def plans(monkeypatch, tmp_path):
+    made, plan = [], passes.plan
+    monkeypatch.setenv("VDC_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(passes, "plan", lambda *args: made.append(args) or plan(*args))
+    return made
+
+
+def assert_one_plan(function, calls, device, plans):
+    """Integers in float64 are exact in any order. An axis of 3 is fixed, and any other a symbol."""
+    run = compiled(function, device)
+    for shapes in calls:
+        inputs = [torch.randint(-9, 9, shape, device=device).double() for shape in shapes]
+        for x in inputs:
+            torch._dynamo.mark_dynamic(x, [axis for axis, extent in enumerate(x.shape) if extent != 3])
+        torch.testing.assert_close(run(*inputs), function(*inputs))
+    assert len(plans) == 1
+
+
+@pytest.mark.emulated
+def test_views_maps_and_reductions(device, plans):
+    def function(x, y):
+        rows, columns = x.shape[0], x.shape[2]
+        return (
+            x.transpose(0, 2).reshape(-1, 3) * rows,
+            x[1:, :, -1] + torch.arange(columns, columns + 3, device=x.device),
+            torch.cat([x.flip(0), y[:, :, None].expand(-1, -1, columns)]).softmax(0),
+            x.argmax(),
+            x.mean((0, 2)),
+            x.roll(rows - 1, 2).tril(),
+            y[x[:, 0, 0].long() % y.shape[0]],
+        )
+
+    calls = [[(5, 3, 7), (4, 3)], [(6, 3, 6), (6, 3)], [(130, 3, 41), (9, 3)], [(4, 3, 700), (2, 3)]]
+    assert_one_plan(function, calls, device, plans)
+
+
+def test_sizes_that_were_equal_by_chance(device, plans):
+    run = compiled(lambda x, y: torch.cat([x, y]), device)
+    for lengths in ((4, 4), (6, 6), (5, 8), (7, 7), (9, 2)):
+        x, y = (torch.randn(n, device=device) for n in lengths)
+        torch._dynamo.mark_dynamic(x, 0), torch._dynamo.mark_dynamic(y, 0)
+        assert torch.equal(run(x, y), torch.cat([x, y]))
+    assert len(plans) == 2
+
+
+def test_an_index_is_checked_against_this_calls_size(plans):
+    run = compiled(lambda x, at: x.index_fill_(0, at, 1))
+    for length in (9, 8, 7):
+        assert run(torch.zeros(length), torch.tensor([6])).nonzero().tolist() == [[6]]
+    with pytest.raises(LaunchError, match="index 6"):
+        run(torch.zeros(6), torch.tensor([6]))
+    assert len(plans) == 2
+
+
+def test_overlap_is_checked_at_this_calls_size():
+    run, memory = compiled(lambda x, y: x.add_(y)), torch.ones(32)
+    for length in (4, 5):
+        run(torch.ones(length), torch.ones(length))
+    run(memory[:8], memory[8:16])
+    with pytest.raises(LaunchError, match="overlaps another"):
+        run(memory[:9], memory[8:17])
+
+
+@pytest.mark.emulated
+def test_attention_over_any_number_of_keys(device, plans):
+    def step(query, keys, values, new, mask):
+        keys, values = torch.cat([keys, new], 2), torch.cat([values, -new], 2)
+        return F.scaled_dot_product_attention(query, keys, values, mask, enable_gqa=True), keys
+
+    run = compiled(step, device, sms=8)
+    for length in (5, 6, 300, 901, 2):
+        shapes = [(2, 4, 1, 64), (2, 2, length, 64), (2, 2, length, 64), (2, 2, 1, 64)]
+        inputs = [torch.randn(shape, device=device).bfloat16() for shape in shapes]
+        mask = torch.rand(2, 1, 1, length + 1, device=device) < 0.8
+        mask[..., -1] = True
+        (ours, keys), (eager, expected) = run(*inputs, mask), step(*inputs, mask)
+        assert torch.equal(keys, expected)
+        assert judge(ours, eager, step(*(x.double() for x in inputs), mask)[0]).passed
+    assert len(plans) == 2  # Dynamo takes sizes for constants until one has changed
+
+
+def assert_generates(model, generations, device, plans, launches):
+    """Each generation is a prompt's length, a number of steps, and a static cache's capacity or None.
+
+    The last needs no plan that the others have not needed, and each of its steps is one launch.
+    """
+    model, ids = model.to(device), torch.randint(1, VOCABULARY, (2, 400), device=device)
+    mask = (torch.arange(400, device=device) >= torch.tensor([[0], [2]], device=device)).long()
+
+    def logits(forward, prompt, steps, capacity):
+        cache = transformers.StaticCache(model.config, capacity) if capacity else None
+        found = []
+        for start, stop in [(0, prompt), *((at, at + 1) for at in range(prompt, prompt + steps))]:
+            new, seen = (x.clone(memory_format=torch.contiguous_format) for x in (ids[:, start:stop], mask[:, :stop]))
+            before = len(launches)
+            result = forward(new, attention_mask=seen, past_key_values=cache)
+            assert forward is model or not start or len(launches) == before + 1
+            cache, found = result.past_key_values, [*found, result.logits[:, -1]]
+        return torch.stack(found)
+
+    ours = compiled(model, device, fallback=None, sms=2 if device == "cpu" else None)
+    for generation in generations[:-1]:
+        logits(ours, *generation)
+    planned = len(plans)
+    results = [logits(forward, *generations[-1]) for forward in (ours, model)]
+    assert len(plans) == planned
+    verdict = judge(*results, logits(model.double(), *generations[-1]))
+    assert verdict.passed, verdict
+
+
+def test_a_growing_cache_and_a_new_prompt(device, plans, launches):
+    generations = [(5, 2, None), (7, 0, None), (41, 300 if device == "cuda" else 9, None)]
+    assert_generates(causal_model("qwen3", GROUPED), generations, device, plans, launches)
+
+
+@pytest.mark.parametrize("cache", ["static", "dynamic"])
+def test_a_sliding_window(device, plans, launches, cache):
+    capacity = 32 if cache == "static" else None
+    generations = [(4, 9, capacity), (3, 0, capacity), (5, 12, capacity)]
+    assert_generates(causal_model(*FAMILIES["mistral"]), generations, device, plans, launches)
+
+
+def test_a_new_capacity(device, plans, launches):
+    generations = [(5, 2, 16), (7, 2, 24), (11, 3, 333)]
+    assert_generates(causal_model("llama", GROUPED), generations, device, plans, launches)
+
+
+def test_a_batch_size_gets_a_plan_of_its_own_and_a_few_such_are_enough(plans, caplog):
+    layer = torch.nn.Linear(16, 16)
+    run = torch.compile(lambda x: layer(x).relu(), backend="vdcores", dynamic=True, options={"sms": 2})
+    for rows in (*range(2, 15), 2):
+        x = torch.randn(rows, 16)
+        torch.testing.assert_close(run(x), layer(x).relu())
+    assert len(plans) == 9  # the last serves all the rest, beside ATen's product
+    assert caplog.text.count("its number of rows varies") == 1
+
+
+def test_nothing_is_kept_of_sizes_that_have_passed(monkeypatch):
+    launchers, run = weakref.WeakSet(), Launcher.run
+    monkeypatch.setattr(Launcher, "run", lambda self, *args: launchers.add(self) or run(self, *args))
+    step = compiled(lambda x, n: x.add_(n), sms=1)
+
+    def objects_after(lengths):
+        for length in lengths:
+            assert step(torch.zeros(length), length).tolist() == [length] * length
+        gc.collect()
+        return len(gc.get_objects())
+
+    assert objects_after(range(2, 100)) + 400 > objects_after(range(100, 1100))
+    assert len(launchers) == 2

@@ -1,0 +1,219 @@
+"""Sizes that vary from one launch to the next: integer expressions in a few symbols.
+
+A `Size` has no value while a plan is made. Code that asks for one, or for a comparison that its bounds leave open,
+raises `Varies`. So nothing can depend on one launch's sizes by accident.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property, lru_cache, reduce
+from itertools import product, starmap
+from typing import Any, NoReturn
+
+import sympy
+from torch.utils._sympy import functions
+
+SYMBOL_RANGE = range(2, 1 << 24)
+"""A plan serves any values in here. As in Dynamo, zero and one mean something else, and are constants."""
+_TYPICAL = 512
+
+_OPERATIONS: dict[str, Any] = {
+    "add": sympy.Add,
+    "mul": sympy.Mul,
+    "floordiv": functions.FloorDiv,
+    "max": functions.Max,
+    "min": functions.Min,
+}
+_PYTHON = {"symbol": "n[{}]", "add": "({} + {})", "mul": "({} * {})", "floordiv": "({} // {})"}
+_PYTHON |= {"max": "max({}, {})", "min": "min({}, {})"}
+
+Tree = int | Sequence[Any]
+"""A number, `("symbol", its number)`, or the name of an operation and its arguments. It is valid JSON."""
+Values = Sequence[int]
+"""Of the symbols, by number."""
+
+
+class Varies(Exception):
+    """Something needs the value of a size that varies."""
+
+
+@dataclass(frozen=True)
+class Size:
+    """Built by `sized`. Two are equal if they are the same expression."""
+
+    expr: sympy.Expr
+
+    @cached_property
+    def bounds(self) -> tuple[int, int]:
+        return _interval(tree(self))
+
+    @cached_property
+    def terms(self) -> tuple[tuple[Any, int], ...]:
+        """Each summand, with its coefficient apart."""
+        return tuple((sized(term), int(factor)) for term, factor in self.expr.as_coefficients_dict().items())
+
+    def __str__(self) -> str:
+        return str(self.expr)
+
+    __repr__ = __str__
+
+    def __index__(self, *_: Any) -> NoReturn:
+        raise Varies
+
+    __float__ = __truediv__ = __rtruediv__ = __pow__ = __index__
+
+    def __add__(self, other: Extent) -> Any:
+        return _combined(sympy.Add, self, other)
+
+    def __mul__(self, other: Extent) -> Any:
+        return _combined(sympy.Mul, self, other)
+
+    __radd__, __rmul__ = __add__, __mul__
+
+    def __neg__(self) -> Any:
+        return self * -1
+
+    def __sub__(self, other: Extent) -> Any:
+        return self + other * -1
+
+    def __rsub__(self, other: int) -> Any:
+        return -self + other
+
+    def __floordiv__(self, other: Extent) -> Any:
+        return _combined(functions.FloorDiv, self, other)
+
+    def __rfloordiv__(self, other: int) -> Any:
+        return _combined(functions.FloorDiv, other, self)
+
+    def __mod__(self, other: Extent) -> Any:
+        return self - self // other * other
+
+    def __rmod__(self, other: int) -> Any:
+        return other - other // self * self
+
+    def __lt__(self, other: Extent) -> bool:
+        low, high = bounds(self - other)
+        if low < 0 <= high:
+            raise Varies
+        return high < 0
+
+    def __le__(self, other: Extent) -> bool:
+        return self < other + 1
+
+    def __gt__(self, other: Extent) -> bool:
+        return not self <= other
+
+    def __ge__(self, other: Extent) -> bool:
+        return not self < other
+
+    def __bool__(self) -> bool:
+        return self > 0 or self < 0
+
+
+Extent = int | Size
+
+
+def sized(expr: sympy.Expr) -> Any:
+    expr = sympy.expand(expr)
+    if expr.is_Integer:
+        return int(expr)
+    _ = (size := Size(expr)).bounds  # refuses an operation that kernels lack, and a divisor that may be zero
+    return size
+
+
+def symbol(number: int) -> sympy.Symbol:
+    return sympy.Symbol(f"n{number}", integer=True, positive=True)
+
+
+@lru_cache(maxsize=1 << 12, typed=True)
+def _combined(operation: Any, *operands: Extent) -> Any:
+    if not all(isinstance(operand, Extent) for operand in operands):
+        raise Varies
+    return sized(operation(*(own.expr if isinstance(own, Size) else sympy.Integer(own) for own in operands)))
+
+
+def greater(a: Extent, b: Extent) -> Any:
+    low, high = bounds(a - b)
+    return a if low >= 0 else b if high <= 0 else _combined(functions.Max, a, b)
+
+
+def lesser(a: Extent, b: Extent) -> Any:
+    low, high = bounds(a - b)
+    return b if low >= 0 else a if high <= 0 else _combined(functions.Min, a, b)
+
+
+def varies(*extents: object) -> bool:
+    return any(isinstance(extent, Size) for extent in extents)
+
+
+def bounds(extent: Extent) -> tuple[int, int]:
+    return extent.bounds if isinstance(extent, Size) else (extent, extent)
+
+
+def capacity(extent: Extent) -> int:
+    return extent.bounds[1] if isinstance(extent, Size) else extent
+
+
+def typical(extent: Extent) -> int:
+    """For choices that affect only speed."""
+    if isinstance(extent, int):
+        return extent
+    return max(int(extent.expr.xreplace(dict.fromkeys(extent.expr.free_symbols, sympy.Integer(_TYPICAL)))), 1)
+
+
+@lru_cache(maxsize=1 << 12)
+def tree(extent: Extent) -> Tree:
+    def branch(expr: sympy.Expr) -> Tree:
+        if expr.is_Integer or expr.is_Symbol:
+            return int(expr) if expr.is_Integer else ("symbol", int(expr.name[1:]))
+        if expr.is_Pow and expr.exp.is_Integer and expr.exp > 0:
+            return "mul", *[branch(expr.base)] * int(expr.exp)
+        for name, operation in _OPERATIONS.items():
+            if isinstance(expr, operation):
+                return name, *map(branch, expr.args)
+        raise Varies
+
+    return extent if isinstance(extent, int) else branch(extent.expr)
+
+
+def _interval(root: Tree) -> tuple[int, int]:
+    if isinstance(root, int):
+        return root, root
+    name, *args = root
+    if name == "symbol":
+        return SYMBOL_RANGE[0], SYMBOL_RANGE[-1]
+
+    def combined(left: tuple[int, int], right: tuple[int, int]) -> tuple[int, int]:
+        if name == "floordiv" and right[0] < 1:
+            raise Varies
+        corners = list(starmap({"max": max, "min": min}.get(name) or getattr(operator, name), product(left, right)))
+        return min(corners), max(corners)
+
+    return reduce(combined, map(_interval, args))
+
+
+def spelled(root: Tree, formats: Mapping[str, str], number: str = "{:d}") -> str:
+    """As source code. `formats` has one for a symbol, and one with two arguments for each operation."""
+    if isinstance(root, int):
+        return number.format(root)
+    name, *args = root
+    if name == "symbol":
+        return formats[name].format(int(args[0]))
+    return reduce(formats[name].format, (spelled(arg, formats, number) for arg in args))
+
+
+def evaluator(roots: Iterable[Tree]) -> Callable[[Values], tuple[int, ...]]:
+    """Plain Python, because it runs on every call and sympy would take milliseconds."""
+    return _compiled("".join(f"{spelled(root, _PYTHON)}, " for root in roots))
+
+
+@lru_cache(maxsize=1 << 10)
+def _compiled(items: str) -> Any:
+    return eval(f"lambda n: ({items})", {"__builtins__": {}, "max": max, "min": min})
+
+
+def value_of(extent: Extent, values: Values) -> int:
+    return extent if isinstance(extent, int) else evaluator([tree(extent)])(values)[0]
