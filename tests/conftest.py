@@ -54,7 +54,7 @@ def fresh_start(request):
 
 @cache
 def check_source(cuda):
-    nvrtc._compile(cuda, ("--gpu-architecture=sm_90", "--std=c++17", "--fdevice-syntax-only"))
+    nvrtc._compile(cuda, ("--gpu-architecture=sm_90a", "--std=c++17", "--fdevice-syntax-only"))
 
 
 @pytest.fixture(autouse=True)

@@ -53,7 +53,7 @@ struct Block {
   struct {
     u32 x;
   } index;
-  alignas(128) u8 memory[227 * 1024];
+  alignas(1024) u8 memory[227 * 1024];
   Meeting<32> warps[32];
   Meeting<1024> everyone, named;
 };
@@ -65,6 +65,7 @@ struct Fibre {
   Block* block;
   std::vector<char> stack = std::vector<char>(1 << 16);
   jmp_buf place;
+  std::deque<std::vector<std::function<void()>>> copy_groups{1};  // the last is not yet committed
   bool started = false, done = false;
   const int *round = nullptr, *awaited = nullptr;  // asleep while these two are equal
 };
@@ -233,6 +234,32 @@ inline void bulk_load(u32 address, const void* from, u32 bytes, Barrier& landed,
   u8* to = shared_memory + address;
   require_multiple(u64(to) | u64(from) | bytes, 16);
   host::copies.push_back([=, &landed] { memcpy(to, from, bytes), landed.bytes -= bytes, landed.settle(); });
+}
+
+// A copy lands as late as it may.
+inline void copy_or_zero(u32 address, const void* from, bool copies) {
+  u8* to = shared_memory + address;
+  require_multiple(u64(to) | u64(from), 16);
+  memset(to, 0xff, 16);
+  host::fibre->copy_groups.back().push_back([=] { copies ? memcpy(to, from, 16) : memset(to, 0, 16); });
+}
+inline void commit_copies() { host::fibre->copy_groups.emplace_back(); }
+template <int PENDING> void await_copies() {
+  for (auto& groups = host::fibre->copy_groups; groups.size() > PENDING + 1; groups.pop_front())
+    for (const auto& copy : groups.front()) copy();
+}
+
+template <int N> void begin_warpgroup(float (&)[N]) {}
+inline void commit_warpgroup() {}
+template <int N> void await_warpgroup(float (&)[N]) {}
+template <class T, int N> void warpgroup_mma(float (&d)[N], uint4 a, u32 b) {
+  const auto& lanes = host::exchange({a.x, a.y, a.z, a.w});
+  for (int i = 0; i < N; i++)
+    for (int k = 0; k < 16; k++) {
+      const u32 plain = b + (i / 4 * 8 + host::lane() % 4 * 2 + i % 2) * 128 + 2 * k;
+      const T own{u16(lanes[host::lane() / 4 * 4 + k % 8 / 2][i / 2 % 2 + k / 8 * 2] >> k % 2 * 16)};
+      d[i] += widen(own) * widen(*shared_pointer<T>(plain ^ (plain >> 3 & 0x70)));
+    }
 }
 
 template <class T> void mma(float (&d)[4], uint4 a, uint2 b) {

@@ -37,6 +37,23 @@ def test_a_deep_product_is_split(device, rows, depth, dtype):
 
 
 @pytest.mark.emulated
+@pytest.mark.parametrize(
+    ("rows", "depth", "columns", "dtype", "splits"),
+    [(17, 328, 500, torch.float16, False), (64, 8192, 44, torch.bfloat16, True), (75, 64, 130, torch.bfloat16, False)],
+)
+def test_products_of_many_rows(device, rows, depth, columns, dtype, splits):
+    def gated(x, gate, up, bias):
+        return ((x[:, 8:] @ gate.T).sigmoid() * (x[:, 8:] @ up.T) + bias), (x[:, :-8] * 2) @ gate[:9].T
+
+    shapes = (rows, depth + 8), (columns, depth), (columns, depth), (columns,)
+    inputs = [(torch.randn(shape) / depth**0.25).to(dtype) for shape in shapes]
+    plan = plan_of(gated, *inputs, sms=7, fallback="error")
+    assert "MultiplyWide<" in plan.cuda and ("_splits" in str(plan.schedule.ops)) == splits
+    assert "MultiplyWide<" not in plan_of(gated, *inputs, target="rtx6000pro", fallback="error").cuda
+    assert_matches_eager(gated, *inputs, device=device)
+
+
+@pytest.mark.emulated
 def test_a_large_norm_is_a_stage_of_its_own(device):
     model = nn.Sequential(nn.Linear(64, 1000), nn.LayerNorm(1000), nn.Linear(1000, 24)).bfloat16()
     few, many = (torch.randn(rows, 64).bfloat16() for rows in (2, 9))

@@ -11,16 +11,17 @@ import torch
 from ..ir import program as layout
 from ..ir import target as machine
 from ..ir.program import FORMATS, LAUNCH_FIELDS, MAILBOX_FIELDS, Cause, Mark, Opcode, Program
-from ..ir.routines import Attend, ComputeRoutine, Loops, Multiply, operands_of
+from ..ir.routines import Attend, ComputeRoutine, Loops, Multiply, MultiplyWide, operands_of
 from ..ir.scalar import Buffer, const
 from .loops import emit_loops
 from .scalars import C_TYPES, literal, pointer, size
 
 _CONSTANTS = {
-    machine: "THREADS COMPUTE_WARPS COMPUTE_THREADS PIECES PIECE_BYTES PITCH_BYTES SLOT_BYTES MAX_SLOTS CONTROL_BYTES",
+    machine: "THREADS COMPUTE_WARPS COMPUTE_THREADS PIECES PIECE_BYTES NARROW_PIECE_BYTES PITCH_BYTES SLOT_BYTES "
+    "MAX_SLOTS CONTROL_BYTES",
     layout: "MAX_WAITS SIGNAL_BYTES SCRATCH_BIT SIZE_BIT NO_SIGNAL",
 }
-_HEADERS = {Loops: "loops.cuh", Multiply: "multiply.cuh", Attend: "attend.cuh"}
+_HEADERS = {Loops: "loops.cuh", Multiply: "multiply.cuh", MultiplyWide: "multiply_wide.cuh", Attend: "attend.cuh"}
 
 
 def emit_cuda(program: Program, traced: bool = False) -> str:
@@ -76,7 +77,8 @@ def _layout(program: Program, traced: bool) -> Iterator[str]:
     yield "// Generated from the tables in `vdc_compiler.ir`."
     yield '#include "ptx.cuh"'
     yield f"constexpr bool TRACED = {traced:d}, RUN_AHEAD = {program.ring.run_ahead:d};"
-    yield f"constexpr bool SIZES_VARY = {bool(program.sizes):d};"
+    wide = any(isinstance(routine, MultiplyWide) for bundle in program.bundles for _, routine in bundle)
+    yield f"constexpr bool SIZES_VARY = {bool(program.sizes):d}, WIDE_TILES = {wide:d};"
     for module, names in _CONSTANTS.items():
         for name in names.split():
             value = getattr(module, name)
@@ -101,6 +103,8 @@ def _routine(number: int, routine: ComputeRoutine) -> list[str]:
         body = [variables, *emit_loops(routine)]
     elif isinstance(routine, Multiply):
         parameters, body = _multiply(routine, f"Shape{number}")
+    elif isinstance(routine, MultiplyWide):
+        parameters, body = _multiply_wide(routine, f"Shape{number}")
     else:
         parameters, body = _attend(routine, f"Shape{number}")
     body = [*_operands(operands_of(routine)), *body]
@@ -134,6 +138,20 @@ def _multiply(routine: Multiply, shape: str) -> tuple[list[str], list[str]]:
     types = [f"using Type = {C_TYPES[x.dtype]}", f"using Weight = {C_TYPES[routine.weight_type]}"]
     call = f"Multiply<{shape}>{{engine, {arguments}}}.run();"
     return _struct(shape, [*types, *_integers(sizes)]), [call]
+
+
+def _multiply_wide(routine: MultiplyWide, shape: str) -> tuple[list[str], list[str]]:
+    x, dtype = routine.x, routine.x.buffer.dtype
+    sizes = {name: getattr(routine, name) for name in ("rows", "stages", "stage_bytes", "sums_pitch")}
+    members = [
+        f"using Type = {C_TYPES[dtype]}",
+        f"static constexpr i64 X_STRIDE_BYTES = {x.strides[0] * dtype.itemsize}",
+        *_integers(asdict(routine.panel) | sizes | {"all_rows": x.shape[0]}),
+    ]
+    arguments = (
+        f"{pointer(x.buffer)} + {x.offset}, ptx::shared_address({pointer(routine.staging)}), {pointer(routine.sums)}"
+    )
+    return _struct(shape, members), [f"MultiplyWide<{shape}>{{engine, {arguments}}}.run();"]
 
 
 def _attend(routine: Attend, shape: str) -> tuple[list[str], list[str]]:

@@ -23,7 +23,7 @@ from ..ir.program import (
     Opcode,
     Program,
 )
-from ..ir.routines import Attend, ComputeRoutine, LoadRoutine, LoadWeights, Loop, Loops, operands_of
+from ..ir.routines import Attend, ComputeRoutine, LoadRoutine, LoadWeights, Loop, Loops, MultiplyWide, operands_of
 from ..ir.scalar import Buffer, Read
 from ..ir.schedule import ENGINES, MicroOp, Schedule
 from ..ir.size import Extent, Size, tree
@@ -176,6 +176,8 @@ def _abstracted(routine: ComputeRoutine, numbered: dict[Buffer, Buffer], polled:
 
     if isinstance(routine, Loops):
         routine = Loops(tuple(map(loop, routine.loops)))
+    elif isinstance(routine, MultiplyWide):
+        routine = replace(routine, x=replace(routine.x, buffer=operand(routine.x.buffer)))
     elif isinstance(routine, Attend):
         result, partials, tickets = map(operand, (routine.result, routine.partials, routine.tickets))
         mask = routine.mask and replace(routine.mask, buffer=operand(routine.mask.buffer))

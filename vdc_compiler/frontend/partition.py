@@ -19,7 +19,7 @@ from torch.utils._pytree import tree_leaves
 from ..ir.errors import Origin
 from ..ir.graph import Graph
 from ..ir.scalar import Layout
-from ..ir.target import MAX_PRODUCT_ROWS
+from ..ir.target import MAX_WIDE_ROWS
 from .lowering import CannotLower, RowsVary
 from .sizes import Sizes
 from .translate import Translator, is_constant, is_view, origin
@@ -110,7 +110,7 @@ class Partition:
         rows = [refusal for refusal in self.on_aten.values() if isinstance(refusal, RowsVary)]
         values = self.sizes.behind_sizes(extent for refusal in rows for extent in refusal.extents)
         if hands_off:
-            return set() if any(own.is_prompt for own in rows) or max(values, default=0) > MAX_PRODUCT_ROWS else values
+            return set() if any(own.is_prompt for own in rows) or max(values, default=0) > MAX_WIDE_ROWS else values
         refused = [other.meta.get("val") for node in self.on_aten for other in (node, *node.all_input_nodes)]
         return values or self.sizes.behind_examples(refused)
 

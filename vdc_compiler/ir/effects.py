@@ -11,7 +11,7 @@ import torch
 
 from .expr import substitute, walk
 from .index import Checked, Index, Var, fixed
-from .routines import PART, STEP, Attend, LoadKeys, LoadWeights, Loops, Multiply, Routine, tiling
+from .routines import PART, STEP, Attend, LoadKeys, LoadWeights, Loops, Multiply, MultiplyWide, Routine, tiling
 from .scalar import HALF_TYPES, Buffer, Local, buffers, reads
 from .schedule import MicroOp, Schedule, Wait
 from .size import Size, capacity
@@ -66,6 +66,8 @@ def _accesses(routine: Routine, parts: range, step: int) -> Iterator[Access]:
             yield from map(_whole, [weight.buffer, *([picks.matrices] if picks else [])])
         case LoadKeys(key=key, value=value, span=span):
             yield from map(_whole, (key.buffer, value.buffer, span))
+        case MultiplyWide(x=x):
+            yield _whole(x.buffer)
         case Attend() as attend:
             yield Access(Region(attend.result, _attended(attend, parts)), writes=True)
             if attend.mask:
@@ -121,6 +123,8 @@ def arena_use(routine: Routine) -> tuple[set[Local], set[Local]]:
             return {s for s in sources if isinstance(s, Local)}, {t for t in targets if isinstance(t, Local)}
         case Multiply(x=x, sums=sums, partials=partials, accumulate=accumulate, scales=scales):
             return {x, *[sums] * accumulate, *scales}, {sums, partials}
+        case MultiplyWide(staging=staging, sums=sums):
+            return set(), {staging, sums}
         case Attend(query=query, span=span, fresh=fresh, work=work):
             return {query, span, *(fresh or ())}, {work}
     return set(), set()

@@ -61,6 +61,7 @@ class Product:
     origin: Origin
     picks: Picks | None = None
     scales: Scales | None = None
+    wide: bool = False  # whether `x` is streamed from memory too
 
     @property
     def exprs(self) -> tuple[Expr, ...]:
@@ -68,12 +69,13 @@ class Product:
 
     @property
     def streamed(self) -> tuple[Expr, ...]:
-        return self.weight.element, *(self.picks.exprs if self.picks else ())
+        return self.weight.element, *(self.picks.exprs if self.picks else ()), *[self.x.element] * self.wide
 
     @property
     def kind(self) -> Hashable:
         """Products of one kind can be one stage."""
-        return self.x, self.picks, self.weight.dtype, self.scales and (len(self.scales.values), self.scales.group)
+        scales = self.scales and (len(self.scales.values), self.scales.group)
+        return self.x, self.picks, self.weight.dtype, scales, self.wide
 
 
 @dataclass(frozen=True)

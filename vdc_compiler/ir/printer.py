@@ -7,11 +7,10 @@ from .effects import accesses, hand_overs
 from .expr import Expr, walk
 from .graph import Attention, Graph, Map, Node, Product
 from .index import ceil_div
-from .routines import Attend, LoadKeys, LoadWeights, Loop, Multiply, Panel, tiling
+from .routines import Attend, LoadKeys, LoadWeights, Loop, Multiply, MultiplyWide, Panel, tiling
 from .scalar import Apply, Buffer, Cast, Reduce, type_name
 from .schedule import Engine, MicroOp, Schedule, Wait
 from .stages import Fused, MapStage, ProductStage
-from .target import PIECES
 
 
 def _typed(buffer: Buffer) -> str:
@@ -83,6 +82,8 @@ def summary(op: MicroOp) -> str:
             return f"the rows of {key.buffer} and {value.buffer} that {span} says are live"
         case Multiply(panel, rows, x, sums, _, accumulate):
             return f"multiply {sums}[{rows}, {panel.share}] {'+=' if accumulate else '='} {x} @ tiles"
+        case MultiplyWide(panel, rows, x, sums=sums):
+            return f"multiply {sums}[{rows}, {panel.share}] = {x.buffer} @ tiles"
         case Attend(blocks=blocks, query=query, result=result, rows=rows):
             return f"attend {result} = {rows} rows of {query} over tiles, in up to {blocks.splits} splits"
     sources = dict.fromkeys(str(access.region.buffer) for access in accesses(op) if not access.writes)
@@ -117,7 +118,7 @@ def stream(schedule: Schedule, engine: Engine, sm: int) -> Iterator[str]:
         detail, part = "", op.part_on(sm)
         if cut := tiling(op.routine):
             if isinstance(cut, Panel):
-                count = ceil_div(len(cut.columns_of(part)), PIECES) * ceil_div(cut.depth_bytes, cut.piece_bytes)
+                count = sum(map(len, cut.runs(part)))
             else:
                 count = 2 * ceil_div(len(cut.keys_of(part, 0, cut.keys)[0]), cut.block_keys)
             detail = (

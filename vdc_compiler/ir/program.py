@@ -119,7 +119,7 @@ _HEADER = {
     "signals": MAX_WAITS,
     "counts": MAX_WAITS,
 }
-_PANEL = {"columns": 1, "share": 1, "depth_bytes": 1, "piece_bytes": 1}
+_PANEL = {"columns": 1, "share": 1, "depth_bytes": 1, "piece_bytes": 1, "tile_columns": 1}
 _BLOCKS = {"heads": 1, "row_blocks": 1, "splits": 1, "keys": 1, "row_bytes": 1, "piece_keys": 1, "split_blocks": 1}
 _PLACES = {"starts": 2, "outer_strides": 2, "inner_strides": 2}  # of each source, in units of 16 bytes
 # Keys have them between requests and between heads; a weight between the matrices to pick from, and between rows.

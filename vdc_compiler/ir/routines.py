@@ -66,14 +66,15 @@ class Loops:
 class Panel:
     """How a weight is cut into tiles. Each of its rows makes one column of the product.
 
-    A part takes `share` columns, in groups of eight. The `depth_bytes` of two groups arrive together, `piece_bytes` at
-    a time.
+    A part takes `share` columns, `tile_columns` to a tile. The `depth_bytes` of a run of tiles arrive together,
+    `piece_bytes` at a time. A run is two tiles of eight columns, or all of the wider ones.
     """
 
     columns: int
     share: int
     depth_bytes: int
     piece_bytes: int
+    tile_columns: int = PIECES
 
     def columns_of(self, part: int) -> range:
         first = part % ceil_div(self.columns, self.share) * self.share
@@ -82,12 +83,13 @@ class Panel:
     def row_block_of(self, part: int) -> int:
         return part // ceil_div(self.columns, self.share)
 
-    def pairs(self, part: int) -> Iterator[list[tuple[slice, slice]]]:
-        """The tiles in order, as they are popped: each one's columns within the part, and its bytes of the depth."""
-        groups = [slice(at, at + PIECES) for at in range(0, len(self.columns_of(part)), PIECES)]
-        for first in range(0, len(groups), HELD_TILES):
+    def runs(self, part: int) -> Iterator[list[tuple[slice, slice]]]:
+        """The tiles in order: each one's columns within the part, and its bytes of the depth."""
+        tiles = [slice(at, at + self.tile_columns) for at in range(0, len(self.columns_of(part)), self.tile_columns)]
+        run = HELD_TILES if self.tile_columns == PIECES else len(tiles)
+        for first in range(0, len(tiles), run):
             for at in range(0, self.depth_bytes, self.piece_bytes):
-                yield [(group, slice(at, at + self.piece_bytes)) for group in groups[first : first + HELD_TILES]]
+                yield [(columns, slice(at, at + self.piece_bytes)) for columns in tiles[first : first + run]]
 
 
 @dataclass(frozen=True)
@@ -149,6 +151,20 @@ class Multiply:
 
 
 @dataclass(frozen=True)
+class MultiplyWide:
+    """`sums[row, column] = x[row, :] @ weight[column, :]` over split number `step` of the depth, with `x` in memory."""
+
+    panel: Panel
+    rows: int
+    x: Strided  # of all parts and splits
+    staging: Local
+    stages: int
+    stage_bytes: int
+    sums: Local  # [rows, sums_pitch]; it may be `staging`
+    sums_pitch: int
+
+
+@dataclass(frozen=True)
 class Attend:
     """Attention of one block of query rows over the keys popped from the ring.
 
@@ -175,13 +191,13 @@ class Attend:
 
 
 LoadRoutine = LoadWeights | LoadKeys
-ComputeRoutine = Loops | Multiply | Attend
+ComputeRoutine = Loops | Multiply | MultiplyWide | Attend
 Routine = LoadRoutine | ComputeRoutine
 
 
 def tiling(routine: Routine) -> Panel | Blocks | None:
     """The tiles that a routine pushes into the ring or pops from it."""
-    if isinstance(routine, LoadWeights | Multiply):
+    if isinstance(routine, LoadWeights | Multiply | MultiplyWide):
         return routine.panel
     return None if isinstance(routine, Loops) else routine.blocks
 
@@ -193,4 +209,4 @@ def operands_of(routine: ComputeRoutine) -> list[Buffer]:
         return list(dict.fromkeys(memory for memory in used if isinstance(memory, Buffer)))
     if isinstance(routine, Attend):
         return [routine.result, routine.partials, routine.tickets, *([routine.mask.buffer] if routine.mask else [])]
-    return []
+    return [routine.x.buffer] if isinstance(routine, MultiplyWide) else []

@@ -41,6 +41,7 @@ class ProductStage:
     branches: tuple[Branch, ...]
     origin: Origin
     picks: Picks | None
+    wide: bool
 
     @property
     def exprs(self) -> tuple[Expr, ...]:

@@ -13,6 +13,8 @@ PIECES = 8
 PIECE_BYTES = 2048
 PITCH_BYTES = PIECE_BYTES + 16  # pieces are spaced so that ldmatrix meets no bank conflict
 SLOT_BYTES = PIECES * PITCH_BYTES
+NARROW_PIECE_BYTES = PIECE_BYTES // 4
+"""Or a tile is four times as many narrow pieces. Each further eight lie beside the eight before."""
 HELD_TILES = 2
 """The compute engine pops tiles in pairs: sixteen columns of a weight, or a block's keys and values."""
 MAX_SLOTS = 16
@@ -22,6 +24,9 @@ CONTROL_BYTES = 3840
 
 MAX_PRODUCT_ROWS = 32
 """The rows that one pass over a weight serves."""
+MAX_WIDE_ROWS = 64
+"""The same for a wide product, which uses wgmma."""
+SWIZZLE_BYTES = 1024  # what wgmma's operand in shared memory is aligned to
 MAX_QUERY_ROWS = 16
 """The query rows that one pass over the keys serves."""
 

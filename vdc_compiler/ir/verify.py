@@ -17,7 +17,7 @@ from .routines import PART, Blocks, Loops, Panel, tiling
 from .scalar import Buffer, Local, reads
 from .schedule import MicroOp, Schedule
 from .size import capacity
-from .target import HELD_TILES, MAX_SLOTS, PIECE_BYTES
+from .target import HELD_TILES, MAX_SLOTS, PIECE_BYTES, PIECES
 
 Raisers = dict[int, list[int]]
 """For each signal, the ops that raise it."""
@@ -62,7 +62,8 @@ def _check_ring(schedule: Schedule) -> None:
             raise _refuse("slot lifetime", index, op, f"pops other tiles than micro-op {pushed[0]} pushes")
         assert isinstance(tiles, Panel | Blocks)
         piece_bytes = tiles.piece_bytes if isinstance(tiles, Panel) else tiles.piece_keys * tiles.row_bytes
-        if schedule.ring.slots < HELD_TILES or piece_bytes > PIECE_BYTES:
+        pieces = tiles.tile_columns if isinstance(tiles, Panel) else PIECES
+        if schedule.ring.slots < HELD_TILES or pieces * piece_bytes > PIECES * PIECE_BYTES:
             problem = f"holds {HELD_TILES} tiles in pieces of {piece_bytes} bytes: no room"
             raise _refuse("slot lifetime", index, op, problem)
 

@@ -18,7 +18,7 @@ from .synchronise import synchronise
 
 
 def plan(graph: Graph, target: Target, levers: Levers) -> tuple[Fused, Schedule]:
-    fused = fuse(legalise(graph), levers.fusion)
+    fused = fuse(legalise(graph, target), levers.fusion)
     fused = compact(fused) if graph.symbols else fused
     external = {*fused.inputs, *fused.outputs}
     ops = place(decompose(fused, target), target)

@@ -8,7 +8,7 @@ import numpy as np
 
 from ..ir.effects import consumers, hand_overs
 from ..ir.index import ceil_div
-from ..ir.routines import Attend, Blocks, LoadKeys, LoadWeights, Loops, Multiply
+from ..ir.routines import Attend, Blocks, LoadKeys, LoadWeights, Loops, Multiply, MultiplyWide
 from ..ir.scalar import buffers
 from ..ir.schedule import ENGINES, MicroOp, Schedule, Wait
 from ..ir.target import HELD_TILES, PIECE_BYTES, PIECES, Target
@@ -21,6 +21,7 @@ _DISPATCH_US = 0.15
 _L2_READ_US = 0.45
 _ELEMENTS_PER_US = 24_000  # of generated code, on one SM
 _PAIR_US = 0.3  # of tiles
+_WIDE_PIECE_US = 0.8  # of all of a part's columns
 _KEY_BLOCK_US = 0.7
 _MERGE_US = 3.0  # of attention's splits
 _PREFETCH_WORTH = 0.25  # of a slot of the ring: L2 hands over a prefetched tile little faster than the memory would
@@ -51,6 +52,8 @@ def duration_us(op: MicroOp, target: Target, full: bool = True) -> float:
         case Multiply(panel=panel):
             pairs = ceil_div(panel.share, HELD_TILES * PIECES) * ceil_div(panel.depth_bytes, panel.piece_bytes)
             return _DISPATCH_US + _PAIR_US * pairs
+        case MultiplyWide(panel=panel):
+            return _L2_READ_US + _WIDE_PIECE_US * ceil_div(panel.depth_bytes, panel.piece_bytes)
         case Attend(blocks=blocks):
             keys, splits = blocks.keys_of(0, 0, _live_keys(blocks, full))
             return _DISPATCH_US + _KEY_BLOCK_US * ceil_div(len(keys), blocks.block_keys) + _MERGE_US * (splits > 1)
@@ -90,7 +93,7 @@ def _timeline(
         if op.engine == "load":  # it runs ahead of its consumer by as much as the ring and L2 hold
             start = np.maximum(start, free["compute"][sms] - lead_us)
         free[op.engine][sms] = start + duration
-        if isinstance(op.routine, Multiply | Attend):
+        if isinstance(op.routine, Multiply | MultiplyWide | Attend):
             free["compute"][sms] = np.maximum(free["compute"][sms], free["load"][sms])
         hops[sms] = np.maximum(hops[sms], max((ends[source][1] + 1 for source in sources), default=0))
         ends.append((float(free[op.engine][sms].max()), int(hops[sms].max())))

@@ -96,7 +96,7 @@ def _product_stage(group: Sequence[Epilogue], inliner: Inliner) -> ProductStage:
         return Branch(weights, tuple(map(_store, epilogue.stored, values)), tuple(scales))
 
     x = inliner.operand(first.x, blocks=int(first.picks.matrices.size) if first.picks else 1)
-    return ProductStage(x, tuple(map(branch, group)), first.origin, first.picks)
+    return ProductStage(x, tuple(map(branch, group)), first.origin, first.picks, first.wide)
 
 
 def _attention_stage(node: Attention, inliner: Inliner) -> Attention:

@@ -1,4 +1,7 @@
-"""Finds the memory behind the graph's functional updates, so that caches are read and written where they lie."""
+"""Finds the memory behind the graph's functional updates, so that caches are read and written where they lie.
+
+It also puts in memory whatever a template streams.
+"""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -6,24 +9,37 @@ from dataclasses import replace
 import torch
 
 from ..ir.builder import Builder
-from ..ir.graph import Attention, FreshRows, Graph, Scatter, Write, is_live
+from ..ir.graph import Attention, FreshRows, Graph, Product, Scatter, Write, is_live
 from ..ir.index import axes, fixed
-from ..ir.scalar import Buffer, Position, Scalar, apply, below
+from ..ir.scalar import HALF_TYPES, Buffer, Position, Scalar, apply, below
 from ..ir.size import Extent, capacity, varies
-from ..ir.target import MAX_QUERY_ROWS
+from ..ir.target import MAX_QUERY_ROWS, Target
 from ..ir.view import View
+
+_NARROW_ROWS = 16
+_WIDE_SMEM_BYTES = 160 * 1024  # for the stages of the input, and a ring beside them
 
 Scatters = Mapping[Buffer | None, Scatter]
 
 
-def legalise(graph: Graph) -> Graph:
+def legalise(graph: Graph, target: Target) -> Graph:
     scatters: Scatters = {node.result: node for node in graph.nodes if isinstance(node, Scatter)}
     builder = Builder("u")
     for node in graph.nodes:
         builder.origin = node.origin
-        builder.nodes.append(_streamable(builder, node, scatters) if isinstance(node, Attention) else node)
+        if isinstance(node, Attention):
+            node = _streamable(builder, node, scatters)
+        elif isinstance(node, Product) and _is_wide(node, target):
+            in_memory = node.x.strided and node.x.strided.streams
+            node = replace(node, x=node.x if in_memory else builder.define(node.x), wide=True)
+        builder.nodes.append(node)
     writes = tuple(_touched_rows(write, scatters) for write in graph.writes)
     return replace(graph, nodes=tuple(builder.nodes), writes=writes)
+
+
+def _is_wide(node: Product, target: Target) -> bool:
+    plain = node.weight.dtype in HALF_TYPES and not node.picks
+    return plain and node.x.shape[0] > _NARROW_ROWS and target.arch == 90 and target.smem_bytes >= _WIDE_SMEM_BYTES
 
 
 def _touched_rows(write: Write, scatters: Scatters) -> Write:

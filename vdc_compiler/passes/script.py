@@ -16,7 +16,7 @@ from ..ir.program import MAX_OPERANDS
 from ..ir.routines import PART, STEP, Guard, Loop, Loops, Routine, operands_of
 from ..ir.scalar import Buffer, Cast, Local, Read, Reduce, Scalar, buffers, folded, reads
 from ..ir.size import Extent, capacity, typical, varies
-from ..ir.target import COMPUTE_WARPS, Target
+from ..ir.target import COMPUTE_WARPS, CONTROL_BYTES, Target
 
 _WARP_REDUCTION = 256  # the fewest elements that are worth a warp of their own
 _SHORT_REDUCTION = 8
@@ -48,13 +48,15 @@ class Script:
     def steps(self) -> list[tuple[Routine, int]]:
         """Each routine, with its value of `step`."""
         (first, step), *rest = self._steps
-        assert isinstance(first, Loops)
+        if not isinstance(first, Loops):
+            assert not self._early
+            return self._steps
         needs_them = arena_use(first)[0] & {loop.target for loop in self._early}
         levels = [self._early, first.loops] if needs_them else [[*self._early, *first.loops]]
         return [*((loops, step) for level in levels for loops in _side_by_side(level)), *rest]
 
-    def local(self, dtype: torch.dtype, size: int) -> Local:
-        local = Local(self._used_bytes, dtype, size)
+    def local(self, dtype: torch.dtype, size: int, alignment_bytes: int = 16) -> Local:
+        local = Local(round_up(CONTROL_BYTES + self._used_bytes, alignment_bytes) - CONTROL_BYTES, dtype, size)
         self._used_bytes = round_up(local.stop_bytes, 16)
         return local
 

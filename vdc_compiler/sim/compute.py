@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Generator, Sequence
 from functools import partial
-from math import inf
+from itertools import chain
+from math import inf, nan
 from types import SimpleNamespace
 
 import numpy as np
@@ -10,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ..ir.program import NO_SIGNAL, Opcode
-from ..ir.routines import PART, STEP, Attend, Loops, Multiply
+from ..ir.routines import PART, STEP, Attend, Loops, Multiply, MultiplyWide
 from ..ir.scalar import Buffer, Local
 from ..ir.size import Values, value_of
 from ..ir.target import PIECES
@@ -39,6 +40,8 @@ class ComputeEngine(StreamEngine):
                     yield from _when_written(partial(loops.run, loop))
             elif isinstance(routine, Multiply):
                 yield from self._multiply(routine, part)
+            elif isinstance(routine, MultiplyWide):
+                yield from self._multiply_wide(routine, part, instruction.step, elements)
             else:
                 yield from self._attend(routine, part, elements)
             yield _GO_ON
@@ -50,7 +53,7 @@ class ComputeEngine(StreamEngine):
         held = [self.sm.tile(self.tiles + number) for number in range(len(pair))]
         yield from (slot.landed.passing(lap) for slot, lap in held)
         for into, (slot, _) in zip(pair, held, strict=True):
-            into[:] = slot.pieces[: into.shape[0], : into.shape[1]]
+            into[:] = [slot.piece(number, into.shape[1]) for number in range(len(into))]
             slot.pieces.fill(POISON)
             slot.freed.phase += 1
         self.tiles += len(pair)
@@ -58,7 +61,7 @@ class ComputeEngine(StreamEngine):
     def _multiply(self, routine: Multiply, part: int) -> Steps:
         panel, columns = routine.panel, len(routine.panel.columns_of(part))
         popped = np.empty((columns, panel.depth_bytes), np.uint8)
-        for pair in panel.pairs(part):
+        for pair in panel.runs(part):
             yield from self._pop([popped[tile] for tile in pair])
         weight = torch.from_numpy(popped).view(routine.weight_type).float()
         if routine.scales:
@@ -68,6 +71,19 @@ class ComputeEngine(StreamEngine):
         x = self.sm.local(routine.x).view(routine.rows, -1)[:, : weight.shape[1]]
         sums = self.sm.local(routine.sums).view(routine.rows, -1)[:, :columns]
         sums.copy_(x.float() @ weight.float().T + (sums if routine.accumulate else 0))
+
+    def _multiply_wide(self, routine: MultiplyWide, part: int, split: int, elements: Elements) -> Steps:
+        """The input is read both first and last, so that a race on either side shows."""
+        panel, columns = routine.panel, len(routine.panel.columns_of(part))
+        memory, depth = elements(routine.x.buffer), panel.depth_bytes // routine.x.buffer.dtype.itemsize
+        x = memory.as_strided(routine.x.shape, routine.x.strides, memory.storage_offset() + routine.x.offset)
+        x = x[panel.row_block_of(part) * routine.rows :][: routine.rows, split * depth :][:, :depth]
+        popped, early = np.empty((columns, panel.depth_bytes), np.uint8), x[:, : depth // 2].clone()
+        for tile in chain.from_iterable(panel.runs(part)):
+            yield from self._pop([popped[tile]])
+        self.sm.local(routine.staging).fill_(nan)
+        sums = self.sm.local(routine.sums)[: len(x) * routine.sums_pitch].view(len(x), -1)[:, :columns]
+        sums.copy_(torch.cat([early, x[:, depth // 2 :]], 1).float() @ torch.from_numpy(popped).view(x.dtype).float().T)
 
     def _pop_rows(self, routine: Attend, keys: range) -> Generator[Until, None, tuple[Tensor, Tensor]]:
         """The keys and the values, with this launch's fresh rows in place."""

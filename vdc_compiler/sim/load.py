@@ -45,8 +45,8 @@ class LoadEngine(StreamEngine):
         matrix = self._integers(load, 1)[panel.row_block_of(part)].item() if load.outer_strides[0] else 0
         weight, stride = self._source(load, 0, matrix), 16 * load.inner_strides[0]
         rows = [_exactly(weight, column * stride, panel.depth_bytes) for column in panel.columns_of(part)]
-        for pair in panel.pairs(part):
-            yield from ([row[depth] for row in rows[group]] for group, depth in pair)
+        for run in panel.runs(part):
+            yield from ([row[depth] for row in rows[columns]] for columns, depth in run)
 
     def _key_tiles(self, load: SimpleNamespace, part: int) -> Iterator[Tile]:
         blocks = _tiling(Blocks, load)
@@ -73,5 +73,5 @@ def _exactly(source: np.ndarray, start: int, size_bytes: int) -> np.ndarray:
 
 def _land(slot: Slot, tile: Tile) -> None:
     for number, piece in enumerate(tile):
-        slot.pieces[number, : len(piece)] = piece
+        slot.piece(number, len(piece))[:] = piece
     slot.landed.phase += 1

@@ -11,7 +11,7 @@ from torch import Tensor
 from ..ir.program import SCRATCH_BIT, SIGNAL_BYTES, SIZE_BIT, Cause, Program
 from ..ir.scalar import Local
 from ..ir.size import Values, evaluator
-from ..ir.target import PIECES, PITCH_BYTES
+from ..ir.target import NARROW_PIECE_BYTES, PIECES, PITCH_BYTES
 
 POISON = 0xFF
 
@@ -90,6 +90,10 @@ class Slot:
     pieces: np.ndarray = field(default_factory=lambda: np.full((PIECES, PITCH_BYTES), POISON, np.uint8))
     landed: Barrier = field(default_factory=Barrier)
     freed: Barrier = field(default_factory=Barrier)
+
+    def piece(self, number: int, size_bytes: int) -> np.ndarray:
+        beside, line = divmod(number, PIECES)
+        return self.pieces[line, beside * NARROW_PIECE_BYTES :][:size_bytes]
 
 
 class Sm:

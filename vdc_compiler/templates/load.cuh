@@ -19,17 +19,20 @@ template <class Visit> DEVICE void for_tiles(Engine& engine, Visit visit) {
   }
 }
 
-// `visit(piece, from, bytes)`
+// `visit(place in the slot, from, bytes)`
 template <class Visit> DEVICE void for_pieces(const Tile& tile, Visit visit) {
   const u8* from = tile.start;
-  if (tile.bytes == PIECES * tile.piece_bytes) {
-#pragma unroll
-    for (int piece = 0; piece < PIECES; piece++, from += tile.stride_bytes) visit(piece, from, tile.piece_bytes);
-  } else {
+  int left = tile.bytes, place = 0;
 #pragma unroll 1
-    for (int piece = 0, left = tile.bytes; left > 0; piece++, from += tile.stride_bytes, left -= tile.piece_bytes)
-      visit(piece, from, min(left, tile.piece_bytes));
+  for (; left >= PIECES * tile.piece_bytes; left -= PIECES * tile.piece_bytes, place += NARROW_PIECE_BYTES) {
+#pragma unroll
+    for (int piece = 0; piece < PIECES; piece++, from += tile.stride_bytes)
+      visit(place + piece * PITCH_BYTES, from, tile.piece_bytes);
+    if (!WIDE_TILES) return;
   }
+#pragma unroll 1
+  for (; left > 0; place += PITCH_BYTES, from += tile.stride_bytes, left -= tile.piece_bytes)
+    visit(place, from, min(left, tile.piece_bytes));
 }
 
 // Runs ahead of the compute engine, across micro-ops, as far as the ring allows.
@@ -52,9 +55,8 @@ DEVICE void run_load_engine(const Launch& launch) {
     ptx::Barrier& landed = control().landed[next.slot];
     const u32 slot = engine.slot(next.slot);
     landed.arrive_expecting(tile.bytes);
-    for_pieces(tile, [&](int piece, const u8* from, u32 bytes) {
-      ptx::bulk_load(slot + piece * PITCH_BYTES, from, bytes, landed, policy);
-    });
+    for_pieces(
+        tile, [&](int place, const u8* from, u32 bytes) { ptx::bulk_load(slot + place, from, bytes, landed, policy); });
     control().tiles_issued = ++issued;
     return next.advance(slots), in_flight++, true;
   });

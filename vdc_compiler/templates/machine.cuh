@@ -28,6 +28,9 @@ struct alignas(16) Tile {
   u32 op;
 };
 
+// Where a tile's piece lies in its slot.
+DEVICE u32 piece_place(u32 piece) { return piece % PIECES * PITCH_BYTES + piece / PIECES * NARROW_PIECE_BYTES; }
+
 struct Control {
   ptx::Barrier landed[MAX_SLOTS], freed[MAX_SLOTS];          // the ring of tiles
   ptx::Barrier decoded[QUEUE_SLOTS], finished[QUEUE_SLOTS];  // the compute engine's queue of instructions
@@ -43,7 +46,7 @@ struct Control {
 };
 static_assert(sizeof(Control) <= CONTROL_BYTES);
 
-extern __shared__ __align__(128) u8 shared_memory[];
+extern __shared__ __align__(1024) u8 shared_memory[];
 
 DEVICE Control& control() { return *reinterpret_cast<Control*>(shared_memory); }
 template <class T> DEVICE T* arena(int start_bytes) {

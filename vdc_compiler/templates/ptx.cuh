@@ -177,6 +177,14 @@ DEVICE void bulk_prefetch(const void* from, u32 bytes) {
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes) : "memory");
 }
 
+// Copies of 16 bytes, which one thread starts and waits for in groups.
+
+DEVICE void copy_or_zero(u32 to, const void* from, bool copies) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(copies ? 16 : 0) : "memory");
+}
+DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+template <int PENDING> DEVICE void await_copies() { asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory"); }
+
 // Tensor cores. A lane holds the columns 2 * (lane % 4) and the next, of the rows lane / 4 and eight further.
 
 template <class T> DEVICE void mma(float (&d)[4], uint4 a, uint2 b) {
@@ -189,6 +197,49 @@ template <class T> DEVICE void mma(float (&d)[4], uint4 a, uint2 b) {
   if constexpr (same_type<T, bf16>) VDC_MMA("bf16");
   else VDC_MMA("f16");
 #undef VDC_MMA
+}
+
+// Hopper's mma of four warps, each with sixteen rows of `a`. The other operand is 2 * N rows in shared memory, in lines
+// of 128 swizzled bytes. It runs in the background: nothing may touch the sums from `begin` until `await`.
+
+template <int N> DEVICE void pin(float (&d)[N]) {
+#pragma unroll
+  for (float& sum : d) asm volatile("" : "+f"(sum)::"memory");
+}
+template <int N> DEVICE void begin_warpgroup(float (&d)[N]) {
+  pin(d);
+  asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+}
+DEVICE void commit_warpgroup() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+template <int N> DEVICE void await_warpgroup(float (&d)[N]) {
+  asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
+  pin(d);
+}
+
+template <class T, int N> DEVICE void warpgroup_mma(float (&d)[N], uint4 a, u32 b) {
+  constexpr u64 SWIZZLED_LINES = 1ull << 62 | u64(8 * 128 / 16) << 32 | 1 << 16;  // eight rows follow each other
+  const u64 descriptor = SWIZZLED_LINES | b / 16 % (1 << 14);
+#define VDC_4(AT) "+f"(d[AT]), "+f"(d[AT + 1]), "+f"(d[AT + 2]), "+f"(d[AT + 3])
+#define VDC_16(AT) VDC_4(AT), VDC_4(AT + 4), VDC_4(AT + 8), VDC_4(AT + 12)
+#define VDC_LOW "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15"
+#define VDC_HIGH "%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
+#define VDC_INPUTS "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(descriptor)
+#define VDC_WGMMA(TYPE)                                                                                \
+  if constexpr (N == 16)                                                                               \
+    asm volatile("wgmma.mma_async.sync.aligned.m64n32k16.f32." TYPE "." TYPE " {" VDC_LOW              \
+                 "}, {%16,%17,%18,%19}, %20, 1, 1, 1, 0;"                                              \
+                 : VDC_16(0)                                                                           \
+                 : VDC_INPUTS);                                                                        \
+  else                                                                                                 \
+    asm volatile("wgmma.mma_async.sync.aligned.m64n64k16.f32." TYPE "." TYPE " {" VDC_LOW "," VDC_HIGH \
+                 "}, {%32,%33,%34,%35}, %36, 1, 1, 1, 0;"                                              \
+                 : VDC_16(0), VDC_16(16)                                                               \
+                 : VDC_INPUTS)
+  if constexpr (same_type<T, bf16>) {
+    VDC_WGMMA("bf16");
+  } else {
+    VDC_WGMMA("f16");
+  }
 }
 
 // Each lane names one 16-byte row; eight rows make a matrix.

@@ -10,11 +10,13 @@ template <class Visit> DEVICE void for_weight_tiles(const Decoded<LoadInstructio
   const u64 matrix = load.outer_strides[0] ? load.operand<int>(1)[load.part() / column_blocks] : 0;
   const u64 stride_bytes = u64(load.inner_strides[0]) * 16;
   const u8* weight = load.operand<u8>(0) + (load.starts[0] + matrix * load.outer_strides[0]) * 16;
-  for (int pair = first; pair < end; pair += 2 * PIECES)
+  const int tile_columns = WIDE_TILES ? load.tile_columns : PIECES,
+            run_columns = tile_columns == PIECES ? 2 * PIECES : share;
+  for (int run = first; run < end; run += run_columns)
     for (int at = 0; at < depth_bytes; at += piece_bytes)
 #pragma unroll 1
-      for (int column = pair; column < min(pair + 2 * PIECES, end); column += PIECES) {
-        const int length = min(piece_bytes, depth_bytes - at), pieces = min(PIECES, end - column);
+      for (int column = run; column < min(run + run_columns, end); column += tile_columns) {
+        const int length = min(piece_bytes, depth_bytes - at), pieces = min(tile_columns, end - column);
         if (!visit(Tile{weight + column * stride_bytes + at, stride_bytes, length, pieces * length})) return;
       }
 }

@@ -9,7 +9,7 @@ from ...ir.graph import Attention, Product, is_live
 from ...ir.index import Checked, Index
 from ...ir.scalar import HALF_TYPES, Number, Position, Scalar, apply
 from ...ir.size import typical, varies
-from ...ir.target import MAX_PRODUCT_ROWS, MAX_QUERY_ROWS
+from ...ir.target import MAX_QUERY_ROWS, MAX_WIDE_ROWS
 from ...ir.view import View
 from .. import capture  # noqa: F401  (defines the attention op)
 from .packed import packed_product
@@ -49,8 +49,8 @@ def _product(cx: Context, x: View, weight: View) -> View:
     on_tensor_cores = x.dtype in (*HALF_TYPES, torch.float32)
     if on_tensor_cores and (picked := _with_picked_weight(cx, x, weight)):
         return picked
-    if rows > MAX_PRODUCT_ROWS and depth > 1 and (x.rank == 2 or work > SMALL_WORK):
-        cx.prefer_library(f"it has {rows} rows, and above {MAX_PRODUCT_ROWS} cuBLAS is faster")
+    if rows > MAX_WIDE_ROWS and depth > 1 and (x.rank == 2 or work > SMALL_WORK):
+        cx.prefer_library(f"it has {rows} rows, and above {MAX_WIDE_ROWS} cuBLAS is faster")
     if x.rank == 2 and (packed := packed_product(cx, x, weight)):
         return packed
     if x.rank == 2 and depth and on_tensor_cores and weight.strided and weight.strided.streams:

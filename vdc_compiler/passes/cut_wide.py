@@ -1,0 +1,75 @@
+"""Products of many rows, whose input streams through the arena while a part's sums stay in registers."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from dataclasses import replace
+
+import torch
+
+from ..ir.index import ceil_div
+from ..ir.routines import LoadWeights, MultiplyWide, Panel
+from ..ir.stages import Branch, ProductStage
+from ..ir.target import COMPUTE_WARPS, MAX_WIDE_ROWS, NARROW_PIECE_BYTES, PIECE_BYTES, PIECES, SWIZZLE_BYTES, Target
+from .product_cut import ProductCut, Sums
+from .script import Script
+
+_MAX_SHARE = 16 * COMPUTE_WARPS
+_STAGES, _STAGE_DEPTH_BYTES = 4, 256
+
+_SPLITS = (1, 2, 4, 8)
+_L2_BYTES_PER_CYCLE = 22  # into one SM, while all of them read
+_SPLIT_US = 4.0  # the hop, and adding up
+
+
+class WideCut(ProductCut):
+    @staticmethod
+    def best(stage: ProductStage, target: Target) -> WideCut:
+        even = (splits for splits in _SPLITS if splits == 1 or stage.x.shape[1] % (64 * splits) == 0)
+        return min((WideCut(stage, splits, target) for splits in even), key=lambda cut: cut.time_us)
+
+    @property
+    def time_us(self) -> float:
+        """Each split of the depth spares an SM that share of the input."""
+        branches, target = self.stage.branches, self.target
+
+        def byte_us(branch: Branch, share: int) -> float:
+            through_l2 = (share + self._mma_rows) / (_L2_BYTES_PER_CYCLE * target.clock_mhz)
+            return len(branch.weights) * max(share / target.sm_bytes_per_us, through_l2)
+
+        shares = self.shares(branches)
+        depth_bytes = ceil_div(self.parts(branches, shares), target.sms) * self.depth * self.stage.x.dtype.itemsize
+        return depth_bytes * max(map(byte_us, branches, shares)) + _SPLIT_US * (self.splits > 1)
+
+    @property
+    def rows(self) -> int:
+        rows = self.stage.x.shape[0]
+        return ceil_div(rows, ceil_div(rows, MAX_WIDE_ROWS))
+
+    @property
+    def _mma_rows(self) -> int:
+        return MAX_WIDE_ROWS if self.rows > MAX_WIDE_ROWS // 2 else MAX_WIDE_ROWS // 2
+
+    @property
+    def chunks(self) -> int:
+        return 1
+
+    def most_columns(self, branches: Collection[Branch]) -> int:
+        return _MAX_SHARE * min(max(len(branch.weights) for branch in branches), 2)
+
+    def share(self, branch: Branch, columns: int) -> int:
+        return min(super().share(branch, columns), _MAX_SHARE)
+
+    def multiply(self, script: Script, branch: Branch, share: int, split: int) -> Sums:
+        x, pitch, stage_bytes = self.stage.x.strided, share + 4, self._mma_rows * _STAGE_DEPTH_BYTES
+        assert x, "`legalise` has put it in memory"
+        stages = script.local(torch.float32, max(_STAGES * stage_bytes // 4, self.rows * pitch), SWIZZLE_BYTES)
+        sums = {name: script.local(torch.float32, self.rows * pitch) for name, _ in branch.weights[:-1]}
+        sums[branch.weights[-1][0]] = stages
+        tile_columns = PIECES * PIECE_BYTES // NARROW_PIECE_BYTES
+        panel = Panel(branch.columns, share, self.depth * x.buffer.dtype.itemsize, NARROW_PIECE_BYTES, tile_columns)
+        for name, weight in branch.weights:
+            own = replace(weight, shape=(branch.columns, self.depth), offset=weight.offset + split * self.depth)
+            script.run(LoadWeights(panel, own, None))
+            script.run(MultiplyWide(panel, self.rows, x, stages, _STAGES, stage_bytes, sums[name], pitch), split)
+        return sums, pitch
