@@ -55,8 +55,7 @@ ON_ATEN = {
     "narrow nn.functional.one_hot nonzero repeat_interleave tensor_split",
     "complex numbers": "chalf complex polar",
     "the storage around a tensor": "as_strided as_strided.partial_views",
-    "no lowering": "bitwise_left_shift bitwise_right_shift frexp gcd histc lcm ldexp logcumsumexp mode nextafter "
-    "nn.functional.bilinear norm.nuc",
+    "no lowering": "frexp gcd histc lcm ldexp logcumsumexp mode nextafter nn.functional.bilinear norm.nuc",
 }
 """Entries with a sample that is not lowered, by the reason. Their results are checked all the same."""
 

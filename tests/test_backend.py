@@ -124,14 +124,22 @@ def test_random_numbers_keep_their_order():
     torch.testing.assert_close(*results)
 
 
-def test_prefill_hands_its_products_to_cublas(device, log):
+@pytest.mark.parametrize(
+    ("rows", "size", "handed"),
+    [(64, 8192, False), (128, 8192, True), (128, 1024, False), (512, 4096, True), (10**6, 64, True)],
+)
+def test_a_product_goes_to_cublas_only_where_that_is_faster(rows, size, handed):
+    x, weight = (torch.empty(n, size, dtype=torch.bfloat16, device="meta") for n in (rows, size))
+    fallbacks = explain(lambda: x @ weight.T).to_dict()["fallbacks"]
+    assert [own["reason"] for own in fallbacks] == [f"cuBLAS is faster at its {rows} rows"] * handed
+
+
+def test_prefill_hands_its_attention_to_aten(device, log):
     model, ids = decoder(LLAMA, device), torch.randint(200, (1, 40), device=device)
     step = compiled(model, device, fallback="aten")
     cache = static_cache(model, 1, 64)
-    reasons = {(f["op"], f["reason"]) for f in explain(model, ids, past_key_values=cache).to_dict()["fallbacks"]}
-    assert ("aten.addmm", "it has 40 rows, and above 32 cuBLAS is faster") in reasons
     ours = torch.cat([step(own, past_key_values=cache).logits for own in (ids, ids[:, :1])], dim=1)
-    assert len(log()) == 1 and "cuBLAS" in log()[0]
+    assert len(log()) == 1 and "40 query tokens" in log()[0]
     both = torch.cat([ids, ids[:, :1]], dim=1)
     assert judge(ours, model(both).logits, model.double()(both).logits).passed
 

@@ -61,8 +61,15 @@ def test_bench(folder, capsys):
     assert "of floor" in heading and "no run-ahead" in heading and row.endswith("pass")
 
 
+@pytest.mark.gpu
+def test_bench_of_a_generation(folder, capsys):
+    assert main(["bench", folder, "--generate", "--json"]) == 0
+    (row,) = json.loads(capsys.readouterr().out)["rows"]
+    assert row["new_kernels"] == 0 and row["accurate"]
+
+
 def test_bench_prints_raw_figures_and_fails_with_the_gate(monkeypatch, capsys):
-    def measure(cases, **_):
+    def measure(cases, job):
         return [Row(case, 1.0, 1.2345678, 1.5, None, 9.0, False, 80, 3, 5, 20, None, {"cap": 1.3}) for case in cases]
 
     monkeypatch.setattr(bench, "measure", measure)

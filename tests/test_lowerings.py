@@ -139,6 +139,16 @@ def test_numbers_round_as_in_eager(dtype):
     torch.testing.assert_close(compiled(divisions)(x), divisions(x), rtol=0, atol=0)
 
 
+@pytest.mark.emulated
+def test_shifts(device):
+    def shifts(x, counts):
+        pairs = [(x.to(dtype), counts.to(dtype)) for dtype in (torch.uint8, torch.int8, torch.int32, torch.int64)]
+        return [(x << n, x >> n, x >> 4 & 15) for x, n in pairs]
+
+    counts = torch.tensor([0, 1, 7, 8, 31, 32, 63, 64, -1])
+    assert_matches_eager(shifts, torch.tensor([[-(2**40) - 77], [201]]), counts, device=device)
+
+
 def test_a_running_product_overflows_only_where_a_prefix_does():
     assert not compiled(torch.cumprod)(torch.tensor([0.0] + [20.0] * 63), 0).any()
 

@@ -1,6 +1,6 @@
 """What the planner does for larger batches, its levers, and its cache."""
 
-from dataclasses import fields, replace
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -84,7 +84,7 @@ def test_scratch_that_is_reused_too_soon_is_refused():
             verified(replace(schedule, homes=homes))
 
 
-@pytest.mark.parametrize("lever", [lever.name for lever in fields(Levers)])
+@pytest.mark.parametrize("lever", Levers._fields)
 def test_each_lever_changes_the_plan_and_not_the_result(device, lever):
     model, x = nn.Sequential(nn.Linear(64, 640), nn.RMSNorm(640), nn.GELU(), nn.Linear(640, 64)), torch.randn(2, 64)
     with ablated(lever):

@@ -45,7 +45,7 @@ def run(program_, seed):
     """The fault, or else whether the result is right. The inputs are small integers, so it must be exact."""
     x, first, second = tensors()
     expected, result = program(x.clone(), first, second), torch.full((2, 64), float("nan"))
-    fault = simulate(program_, [x, first, second, result], seed)
+    fault = simulate(program_, [x, first, second, result], seed=seed)
     return fault.cause if fault else torch.equal(result, expected) and not x.any()
 
 

@@ -1,12 +1,12 @@
 """`vdc bench`: decode steps against tuned Inductor, and against the floor that reading their bytes sets."""
 
 import multiprocessing
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from statistics import median
 from time import perf_counter
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
@@ -20,20 +20,23 @@ from .gate import Decoding, precise_type
 from .models import build, find_config, static_cache
 from .results import Row
 
+T = TypeVar("T")
+
 _PROCESS_BYTES = 3 << 29  # a CUDA context, and a prompt's activations
 
 
 @dataclass
-class _TimedBackend:
+class TimedBackend:
     """The backend, with a clock around all that it does after Dynamo and AOTAutograd."""
 
+    options: Options
     seconds: list[float] = field(default_factory=list)  # of each call
 
     def __call__(self, module: AtenGraph, inputs: Sequence[Any]) -> Any:
         return capture(module, inputs, self._timed)
 
     def _timed(self, graph: AtenGraph) -> Boxed:
-        executable = Executable(graph, Options(fallback="error"))
+        executable = Executable(graph, self.options)
 
         def call(args: list[Any]) -> Sequence[Any]:
             start = perf_counter()
@@ -44,12 +47,11 @@ class _TimedBackend:
         return call
 
 
-def _measure(case: Case, inductor: bool, ablate: bool, all_compiled: Any, turn: Any) -> Row:
-    """Cases compile side by side, and then have the GPU to themselves, one at a time."""
-    levers = [lever.name for lever in fields(Levers)] * ablate
+def measure_step(case: Case, all_compiled: Any, turn: Any, inductor: bool, ablate: bool) -> Row:
+    levers = Levers._fields * ablate
     with torch.no_grad():
         try:
-            decoder, backend = Decoder(case), _TimedBackend()
+            decoder, backend = Decoder(case), TimedBackend(Options(fallback="error"))
             ours = torch.compile(decoder.model, backend=lambda module, inputs: backend(module, inputs), dynamic=False)
             step, first_call_s = decoder.step(ours)
             for lever in levers:
@@ -107,14 +109,15 @@ def waves(cases: Sequence[Case], room_bytes: int) -> Iterator[list[Case]]:
         yield wave
 
 
-def measure(cases: Sequence[Case], inductor: bool, ablate: bool) -> list[Row]:
+def measure(cases: Sequence[Case], job: Callable[[Case, Any, Any], T]) -> list[T]:
+    """Cases compile side by side up to a barrier, and then take a lock to have the GPU to themselves."""
     for case in cases:
         find_config(case.model)
     require_gpu()
-    context, rows = multiprocessing.get_context("spawn"), dict[Case, Row]()
+    context, rows = multiprocessing.get_context("spawn"), dict[Case, T]()
     for wave in waves(cases, torch.cuda.get_device_properties().total_memory):
         with context.Manager() as manager, ProcessPoolExecutor(len(wave), context) as pool:
             shared = manager.Barrier(len(wave)), manager.Lock()
-            jobs = {case: pool.submit(_measure, case, inductor, ablate, *shared) for case in wave}
-            rows |= {case: job.result() for case, job in jobs.items()}
+            jobs = {case: pool.submit(job, case, *shared) for case in wave}
+            rows |= {case: own.result() for case, own in jobs.items()}
     return [rows[case] for case in cases]

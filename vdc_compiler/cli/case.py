@@ -32,17 +32,21 @@ def require_gpu() -> None:
         raise UsageError("this command needs a GPU. `vdc dump` plans without one.")
 
 
-def _finish() -> None:
+def finish() -> None:
     """A launch that stopped early must not be timed as a quick one."""
     torch.cuda.synchronize()
     raise_pending_fault()
 
 
+def random_model(case: Case) -> Any:
+    model = randomised(build(find_config(case.model), torch.bfloat16, "cuda"))
+    return in_int8(model) if case.weights == "int8" else model
+
+
 class Decoder:
     def __init__(self, case: Case) -> None:
         self._case = case
-        self.model = randomised(build(find_config(case.model), torch.bfloat16, "cuda"))
-        self.model = in_int8(self.model) if case.weights == "int8" else self.model
+        self.model = random_model(case)
         self._cache = static_cache(self.model, case.batch, case.capacity)
         prompt = torch.randint(self.model.config.vocab_size, (case.batch, case.prompt), device="cuda")
         prefill(self.model, prompt, past_key_values=self._cache)
@@ -60,7 +64,7 @@ class Decoder:
         for _ in range(3):
             start = perf_counter()
             step()
-            _finish()
+            finish()
             seconds.append(perf_counter() - start)
         return step, seconds[0]
 
@@ -77,7 +81,7 @@ class Decoder:
             for _ in range(_STEPS):
                 graph.replay()
             end.record()
-            _finish()
+            finish()
             return start.elapsed_time(end) / _STEPS
 
         return median(once() for _ in range(_ROUNDS))

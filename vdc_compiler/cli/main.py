@@ -4,9 +4,10 @@ import argparse
 import os
 import sys
 from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import product
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from ..ir.errors import CompileError, LaunchError
 from ..ir.index import round_up
@@ -15,6 +16,7 @@ from . import bench, results
 from .case import Case
 from .dump import dump
 from .gate import Decoding
+from .generation import measure_generation
 from .models import SHAPES, UsageError
 from .trace import trace
 
@@ -71,7 +73,9 @@ def _parser() -> argparse.ArgumentParser:
         help="live tokens, each perhaps with the cache's capacity, such as 4096,128/32768 (default: 128/1024)",
     )
     timing.add_argument("--weights", choices=("bf16", "int8"), default="bf16", help="of linear layers (default: bf16)")
-    timing.add_argument("--ablate", action="store_true", help="also turn off run-ahead, the cap, prefetch and fusion")
+    kinds = timing.add_mutually_exclusive_group()
+    kinds.add_argument("--generate", action="store_true", help="time a prompt and 300 tokens against eager instead")
+    kinds.add_argument("--ablate", action="store_true", help="also turn off run-ahead, the cap, prefetch and fusion")
     timing.add_argument("--no-inductor", action="store_true", help="skip the baseline, which compiles for minutes")
     timing.add_argument("--json", action="store_true", help="print the raw figures, and not a table")
 
@@ -92,7 +96,8 @@ def main(argv: Sequence[str] | None = None) -> int:
             return 0
         sizes = product(args.models, args.batch, args.prompt)
         cases = [Case(name, batch, live, capacity, args.weights) for name, batch, (live, capacity) in sizes]
-        rows = bench.measure(cases, inductor=not args.no_inductor, ablate=args.ablate)
+        step = partial(bench.measure_step, inductor=not args.no_inductor, ablate=args.ablate)
+        rows: list[Any] = bench.measure(cases, measure_generation if args.generate else step)
         print(results.as_json(rows) if args.json else results.as_tables(rows), flush=True)
         return 0 if all(row.accurate for row in rows) else 1
     except (UsageError, CompileError, LaunchError) as error:

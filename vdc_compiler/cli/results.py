@@ -3,6 +3,7 @@
 import json
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass
+from typing import Any
 
 import torch
 
@@ -28,15 +29,33 @@ class Row:
     without_ms: Mapping[str, float]  # device time with each lever off
 
 
-def as_json(rows: Sequence[Row]) -> str:
+@dataclass(frozen=True)
+class GenerationRow:
+    """Wall times."""
+
+    case: Case
+    prompt_ms: float
+    eager_prompt_ms: float
+    token_ms: float
+    eager_token_ms: float
+    host_us: float
+    new_kernels: int  # that the timed prompt and its tokens needed
+    error: float
+    accurate: bool
+
+
+def as_json(rows: Sequence[Row | GenerationRow]) -> str:
     conditions = {"gpu": torch.cuda.get_device_name(), "torch": torch.__version__}
     flat = [figures.pop("case") | figures for figures in map(asdict, rows)]
     return json.dumps({"version": _JSON_VERSION, **conditions, "rows": flat}, indent=1)
 
 
-def as_tables(rows: Sequence[Row]) -> str:
+def as_tables(rows: Sequence[Row | GenerationRow]) -> str:
+    conditions = f"{torch.cuda.get_device_name()}, torch {torch.__version__}"
+    if isinstance(rows[0], GenerationRow):
+        return f"{conditions}\n\nWall milliseconds, with the default cache.\n\n{_table(rows, _generation)}"
     sections = [
-        f"{torch.cuda.get_device_name()}, torch {torch.__version__}",
+        conditions,
         "The host. `ours` is the backend's part of the first call, and `host` of each later one.",
         _table(rows, _host),
         "Milliseconds a step: device time, except for `wall`.\n"
@@ -58,14 +77,20 @@ def _step(row: Row) -> dict[str, str]:
     if row.inductor_ms:
         cells |= {"Inductor": f"{row.inductor_ms:.3f}", "speed-up": f"{row.inductor_ms / row.device_ms:.2f}x"}
     cells |= {f"no {lever.replace('_', '-')}": f"{ms:.3f}" for lever, ms in row.without_ms.items()}
-    return cells | {
-        "wall": f"{row.wall_ms:.3f}",
-        "error": f"{row.error:.2f}x",
-        "gate": "pass" if row.accurate else "FAIL",
-    }
+    return cells | {"wall": f"{row.wall_ms:.3f}"} | _gate(row)
 
 
-def _table(rows: Sequence[Row], cells: Callable[[Row], dict[str, str]]) -> str:
+def _generation(row: GenerationRow) -> dict[str, str]:
+    cells = {"prefill": f"{row.prompt_ms:.2f}", "eager's prefill": f"{row.eager_prompt_ms:.2f}"}
+    cells |= {"token": f"{row.token_ms:.3f}", "eager's token": f"{row.eager_token_ms:.3f}"}
+    return cells | {"host": f"{row.host_us:.0f} us", "new kernels": str(row.new_kernels)} | _gate(row)
+
+
+def _gate(row: Row | GenerationRow) -> dict[str, str]:
+    return {"error": f"{row.error:.2f}x", "gate": "pass" if row.accurate else "FAIL"}
+
+
+def _table(rows: Sequence[Any], cells: Callable[[Any], dict[str, str]]) -> str:
     named = [{name: str(value) for name, value in asdict(row.case).items()} | cells(row) for row in rows]
     lines = [list(named[0]), *(list(own.values()) for own in named)]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]

@@ -79,6 +79,8 @@ def _layout(program: Program, traced: bool) -> Iterator[str]:
     yield f"constexpr bool TRACED = {traced:d}, RUN_AHEAD = {program.ring.run_ahead:d};"
     wide = any(isinstance(routine, MultiplyWide) for bundle in program.bundles for _, routine in bundle)
     yield f"constexpr bool SIZES_VARY = {bool(program.sizes):d}, WIDE_TILES = {wide:d};"
+    yield f"constexpr int LOADERS = {program.ring.loaders};"
+    yield f"constexpr bool LOADS = {bool(program.ring.slots):d};"
     for module, names in _CONSTANTS.items():
         for name in names.split():
             value = getattr(module, name)

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import fx
+from torch.utils._pytree import tree_leaves
 
 from ..ir.errors import LaunchError
 from ..ir.scalar import Layout
@@ -21,6 +22,8 @@ Compiler = Callable[[fx.GraphModule], Callable[..., Sequence[Any]]]
 
 def stitch(partition: Partition, launcher: Callable[[Segment], Launch], compiler: Compiler | None) -> Stitched:
     """What is not launched goes to `compiler`, or else to ATen."""
+    if segment := _whole(partition):
+        return launcher(segment)
     stitched = _Stitched(partition)
     for level in sorted(set(partition.levels.values())):
         if segment := partition.by_level.get(level):
@@ -34,6 +37,15 @@ def stitch(partition: Partition, launcher: Callable[[Segment], Launch], compiler
                 stitched.value(node)
     stitched.graph.output(fx.node.map_arg(partition.module.graph.output_node().args[0], stitched.value))
     return fx.GraphModule(partition.module, stitched.graph).forward
+
+
+def _whole(partition: Partition) -> Segment | None:
+    """The one launch that takes the graph's arguments and gives its results, if there is no more to it."""
+    graph = partition.module.graph
+    ends = tuple(graph.find_nodes(op="placeholder")), tuple(tree_leaves(graph.output_node().args[0]))
+    if len(partition.segments) != 1 or partition.on_aten:
+        return None
+    return next((own for own in partition.segments if (own.input_nodes, own.output_nodes) == ends), None)
 
 
 class _Stitched:

@@ -43,7 +43,7 @@ FLOAT_FUNCTIONS = (*ROUNDINGS, *UNARY_FUNCTIONS, "atan2", "copysign", "fmod", "h
 COMPARISONS = ("eq", "ne", "lt", "le")
 OPS = (
     *FLOAT_FUNCTIONS, *COMPARISONS, "add", "sub", "mul", "div", "pow", "neg", "abs", "maximum", "minimum",
-    "bitwise_and", "bitwise_or", "bitwise_xor", "bitwise_not", "where",
+    "bitwise_and", "bitwise_or", "bitwise_xor", "bitwise_not", "bitwise_left_shift", "bitwise_right_shift", "where",
 )  # fmt: skip
 """Each means what the torch function of its name means, except that `div` of integers truncates, as in C."""
 

@@ -57,6 +57,7 @@ class Ring:
     prefetch: int  # tiles pulled into L2 ahead of the load engine, at most
     pace_cycles: int  # between two prefetches
     run_ahead: bool  # whether an op's tiles may be requested before the op has begun
+    loaders: int = 1  # warps of the load engine, which take turns; a second takes the prefetch engine's place
 
     @property
     def arena_bytes(self) -> int:

@@ -45,6 +45,8 @@ def _check_budgets(schedule: Schedule) -> None:
         raise ScheduleError(f"budget: {ring.slots} slots end at byte {ring.stop_bytes} of {target.smem_bytes}")
     if ring.slots and not 1 <= ring.in_flight <= ring.slots:
         raise ScheduleError(f"budget: {ring.in_flight} tiles in flight, in a ring of {ring.slots}")
+    if ring.slots % ring.loaders or ring.in_flight % ring.loaders or (ring.loaders > 1 and ring.prefetch):
+        raise ScheduleError(f"budget: {ring.loaders} warps cannot share {ring}")
     for index, op in enumerate(schedule.ops):
         if not 0 <= op.sms.start < op.sms.stop <= target.sms or len(op.sms) != len(op.parts):
             raise _refuse("budget", index, op, f"puts {len(op.parts)} parts on SMs {op.sms} of {target.sms}")

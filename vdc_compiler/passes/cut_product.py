@@ -1,7 +1,7 @@
 """Cuts a stage of products into parts: by columns, and where the input would outweigh the weights also by depth."""
 
 from collections.abc import Callable, Collection, Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from math import prod
 
 from ..ir.expr import Expr, rewrite, substitute
@@ -22,38 +22,48 @@ _SUM_WORK = 512  # elements of the splits' sum that are worth an SM
 def cut_product(stage: ProductStage, awaited: Collection[Buffer], target: Target) -> Iterator[list[Script]]:
     """The branches run side by side. If the depth is split, a second list of scripts adds up the splits."""
     cut = WideCut.best(stage, target) if stage.wide else NarrowCut.best(stage, target)
-    branches = [_storing_sums(branch, cut) for branch in stage.branches] if cut.splits > 1 else stage.branches
-    shares, awaited = cut.shares(branches), () if stage.wide else awaited  # the arena has no room to fetch early
+    shares, awaited = cut.shares(stage.branches), () if stage.wide else awaited  # the arena has no room to fetch early
+    splits = [_Splits(cut, *own) for own in zip(stage.branches, shares, strict=True)] if cut.splits > 1 else []
+    branches = [own.storing for own in splits] or stage.branches
     yield [
         _cut_branch(cut, branch, share, split, awaited)
         for split in range(cut.splits)
         for branch, share in zip(branches, shares, strict=True)
     ]
-    if cut.splits > 1:
-        sums = [_summing_splits(store, branch, cut) for branch in stage.branches for store in branch.stores]
-        yield [cut_map(loop, (), target, _SUM_WORK) for loop in sums]
+    if splits:
+        yield [cut_map(own.summing(store), (), target, _SUM_WORK) for own in splits for store in own.branch.stores]
 
 
-def _split_sums(sums: Buffer, splits: int) -> Buffer:
-    return Buffer(f"{sums}_splits", sums.dtype, splits * sums.size)
+@dataclass(frozen=True)
+class _Splits:
+    """The sums of each split of a branch's depth, in memory."""
 
+    cut: ProductCut
+    branch: Branch
+    share: int
 
-def _storing_sums(branch: Branch, cut: ProductCut) -> Branch:
-    shape = cut.stage.x.shape[0], branch.columns
-    at = flatten(axes(shape), shape)
-    stores = [
-        Loop(_split_sums(sums, cut.splits), axes(shape), cut.step[0] * sums.size + at, Read(sums, at))
-        for sums, _ in branch.weights
-    ]
-    return replace(branch, stores=tuple(stores))
+    @property
+    def _stride(self) -> int:
+        """With room for what a last part leaves out, so that the splits' regions are seen not to overlap."""
+        row_blocks, column_blocks = self.cut.grid(self.branch, self.share)
+        return (row_blocks * self.cut.rows - 1) * self.branch.columns + column_blocks * self.share
 
+    def _buffer(self, sums: Buffer) -> Buffer:
+        return Buffer(f"{sums}_splits", sums.dtype, self.cut.splits * self._stride)
 
-def _summing_splits(store: Loop, branch: Branch, cut: ProductCut) -> Loop:
-    def total(sums: Buffer, offset: Index) -> Scalar:
-        splits = _split_sums(sums, cut.splits)
-        return folded("add", [Read(splits, offset + split * sums.size) for split in range(cut.splits)])
+    @property
+    def storing(self) -> Branch:
+        shape = self.cut.stage.x.shape[0], self.branch.columns
+        at, start = flatten(axes(shape), shape), self.cut.step[0] * self._stride
+        stores = [Loop(self._buffer(sums), axes(shape), start + at, Read(sums, at)) for sums, _ in self.branch.weights]
+        return replace(self.branch, stores=tuple(stores))
 
-    return replace(store, value=_with_sums(store.value, branch, total))
+    def summing(self, store: Loop) -> Loop:
+        def total(sums: Buffer, offset: Index) -> Scalar:
+            starts = range(0, self.cut.splits * self._stride, self._stride)
+            return folded("add", [Read(self._buffer(sums), offset + start) for start in starts])
+
+        return replace(store, value=_with_sums(store.value, self.branch, total))
 
 
 def _with_sums(value: Scalar, branch: Branch, found: Callable[[Buffer, Index], Scalar]) -> Scalar:

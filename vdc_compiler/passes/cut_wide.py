@@ -19,7 +19,8 @@ _STAGES, _STAGE_DEPTH_BYTES = 4, 256
 
 _SPLITS = (1, 2, 4, 8)
 _L2_BYTES_PER_CYCLE = 22  # into one SM, while all of them read
-_SPLIT_US = 4.0  # the hop, and adding up
+_ROUND_US = 1.5  # until the first of the input is there
+_SPLIT_US = 3.0  # the hop
 
 
 class WideCut(ProductCut):
@@ -30,16 +31,18 @@ class WideCut(ProductCut):
 
     @property
     def time_us(self) -> float:
-        """Each split of the depth spares an SM that share of the input."""
+        """Each split of the depth spares an SM that share of the input, and has it store sums that others read."""
         branches, target = self.stage.branches, self.target
+        depth_bytes, l2_bytes_per_us = self.depth * self.stage.x.dtype.itemsize, _L2_BYTES_PER_CYCLE * target.clock_mhz
 
-        def byte_us(branch: Branch, share: int) -> float:
-            through_l2 = (share + self._mma_rows) / (_L2_BYTES_PER_CYCLE * target.clock_mhz)
-            return len(branch.weights) * max(share / target.sm_bytes_per_us, through_l2)
+        def part_us(branch: Branch, share: int) -> float:
+            streaming_us = depth_bytes * max(share / target.sm_bytes_per_us, (share + self._mma_rows) / l2_bytes_per_us)
+            sums_us = 2 * 4 * self.rows * share / l2_bytes_per_us * (self.splits > 1)
+            return len(branch.weights) * (streaming_us + sums_us)
 
         shares = self.shares(branches)
-        depth_bytes = ceil_div(self.parts(branches, shares), target.sms) * self.depth * self.stage.x.dtype.itemsize
-        return depth_bytes * max(map(byte_us, branches, shares)) + _SPLIT_US * (self.splits > 1)
+        rounds = ceil_div(self.parts(branches, shares), target.sms)
+        return rounds * (_ROUND_US + max(map(part_us, branches, shares))) + _SPLIT_US * (self.splits > 1)
 
     @property
     def rows(self) -> int:

@@ -16,4 +16,5 @@ def read_once(memory: torch.Tensor) -> None:
     target = driver.target_of(index)
     cubin = compile_cuda(standalone("floor.cuh"), target.arch).cubin
     function = driver.Function(cubin, "read_once", index, target.sms * _BLOCKS_PER_SM, _THREADS)
-    function.launch(struct.pack("2Q", memory.data_ptr(), memory.nbytes // 16))
+    stream = torch.cuda.current_stream(index).cuda_stream
+    function.launch(stream, struct.pack("2Q", memory.data_ptr(), memory.nbytes // 16))

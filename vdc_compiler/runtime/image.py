@@ -8,6 +8,7 @@ from dataclasses import asdict, dataclass
 from functools import cache
 from hashlib import sha256
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -49,6 +50,10 @@ class Image:
         header: Mapping = json.loads(line)
         words = np.frombuffer(rest, np.uint32, sum(header["lengths"]) * INSTRUCTION_WORDS)
         streams = np.split(words.reshape(-1, INSTRUCTION_WORDS).copy(), header["lengths"][:1])
-        sizes = {name: header[name] for name in _SIZES}
+        sizes = {name: _frozen(header[name]) for name in _SIZES}
         program = Program(dict(zip(ENGINES, streams, strict=True)), (), ring=Ring(**header["ring"]), **sizes)
         return Image(program, rest[words.nbytes :], header["predicted_us"], tuple(header["origins"]))
+
+
+def _frozen(value: Any) -> Any:
+    return tuple(map(_frozen, value)) if isinstance(value, list) else value

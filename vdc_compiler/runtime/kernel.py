@@ -15,6 +15,7 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 import torch
+from torch import _C
 
 from ..ir.errors import LaunchError
 from ..ir.program import LAUNCH_FIELDS, MAILBOX_FIELDS, Cause, Fault, Program
@@ -67,8 +68,10 @@ class Parameter:
 
     def arguments(self, pointers: bytes, values: Values) -> tuple[bytes, int]:
         """With the bytes of scratch memory that the launch needs."""
+        if not values:
+            return pointers, self._sizes(())[0]
         scratch_bytes, *sizes = self._sizes(values)
-        return self._pack_symbols(*values) + pointers + self._pack_sizes(*sizes) if values else pointers, scratch_bytes
+        return self._pack_symbols(*values) + pointers + self._pack_sizes(*sizes), scratch_bytes
 
     def bound(self, scratch: int, marks: int, arguments: bytes) -> bytes:
         return self._pack(scratch, marks, self._fixed, arguments)
@@ -83,7 +86,7 @@ class Kernel:
         if torch.cuda.is_current_stream_capturing():
             raise LaunchError("A kernel cannot be loaded during CUDA graph capture. Make the same call once before it.")
         program, self.origins = image.program, image.origins
-        self._program, self._device = program, device
+        self._index, self._reset_bytes, self._mailbox = device.index, program.reset_bytes, _mailbox()[1].data
         self._function = driver.Function(
             image.cubin, "vdcores", device.index, program.sms, THREADS, program.ring.stop_bytes
         )
@@ -94,10 +97,15 @@ class Kernel:
         self._parameter = Parameter(program, self._streams, mailbox=mailbox, kernel=number, deadline_cycles=cycles)
 
     def launch(self, pointers: bytes, values: Values, marks: int = 0) -> None:
-        raise_pending_fault()
-        if torch.cuda.is_current_stream_capturing():
+        """Scratch memory is freed at once, as a tensor's would be: the allocator hands it on in stream order."""
+        if self._mailbox[0]:
+            raise_pending_fault()
+        stream = _C._cuda_getCurrentRawStream(self._index)
+        if stream and _C._cuda_isCurrentStreamCapturing():  # the default stream cannot be captured
             _captured.add(self)
         arguments, scratch_bytes = self._parameter.arguments(pointers, values)
-        scratch = torch.empty(scratch_bytes, dtype=torch.uint8, device=self._device)
-        address = scratch.data_ptr()
-        self._function.launch(self._parameter.bound(address, marks, arguments), address, self._program.reset_bytes)
+        scratch = _C._cuda_cudaCachingAllocator_raw_alloc(scratch_bytes, stream)
+        try:
+            self._function.launch(stream, self._parameter.bound(scratch, marks, arguments), scratch, self._reset_bytes)
+        finally:
+            _C._cuda_cudaCachingAllocator_raw_delete(scratch)

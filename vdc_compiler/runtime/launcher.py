@@ -1,7 +1,7 @@
 """Binds a call's tensors to a segment's plan. Dynamo guards no address or alignment, so each call checks them."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cache, cached_property, lru_cache
 from itertools import count
@@ -88,7 +88,8 @@ class Layouts:
 
 class Launcher:
     def __init__(self, segment: Segment, device: torch.device, options: Options) -> None:
-        self._segment, self._device, self._kind, self._options = segment, device, device.type, options
+        self._segment, self._device, self._options = segment, device, options
+        self._on_gpu, self._allocate = device.type == "cuda", _allocator(device)
         self._inputs, self._outputs = Layouts(segment.inputs), Layouts(segment.outputs)
         self._variants: dict[object, Variant] = {}
         self._checked: dict[object, Variant] = {}
@@ -121,17 +122,23 @@ class Launcher:
 
     def run(self, inputs: Sequence[Tensor], values: Values) -> list[Tensor]:
         """Outputs belong to the caller, so each call gets new ones."""
-        layouts, device = (
-            self._outputs.whole(self._outputs.varying(values)) if values else self._segment.outputs,
-            self._device,
-        )
-        outputs = [torch.empty_strided(own.shape, own.strides, dtype=own.dtype, device=device) for own in layouts]
-        if self._kind == "meta":
-            return outputs
-        pointers = self._pack_inputs(*map(Tensor.data_ptr, inputs))
-        variant = self._checked_variant(pointers, values)
-        if self._kind == "cuda":
+        device = self._device
+        if self._on_gpu and torch._C._cuda_getDevice() != device.index:
+            with torch.cuda.device(device):
+                return self.run(inputs, values)
+        layouts = self._outputs.whole(self._outputs.varying(values)) if values else self._segment.outputs
+        outputs = [self._allocate(own.shape, own.strides, own.dtype) for own in layouts]
+        if self._on_gpu:
+            pointers = self._pack_inputs(*map(Tensor.data_ptr, inputs))
+            variant = self._checked_variant(pointers, values)
             variant.launch(pointers + self._pack_outputs(*map(Tensor.data_ptr, outputs)), values)
-        else:
+        elif device.type == "cpu":
+            variant = self._checked_variant(self._pack_inputs(*map(Tensor.data_ptr, inputs)), values)
             variant.simulate((*inputs, *outputs), values)
         return outputs
+
+
+def _allocator(device: torch.device) -> Callable[..., Tensor]:
+    if device.type == "cuda":  # on the current GPU, and in half the time
+        return torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
+    return lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype, device=device)

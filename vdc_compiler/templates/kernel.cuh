@@ -12,7 +12,7 @@ template <int N> DEVICE void init(int own_warp, ptx::Barrier (&barriers)[N], u32
 
 extern "C" __global__ __launch_bounds__(THREADS, 1) void vdcores(const __grid_constant__ Launch launch) {
   init(1, control().landed, 1), init(2, control().freed, COMPUTE_WARPS);
-  init(3, control().listed, 1), init(4, control().taken, launch.prefetch ? 2 : 1);
+  init(3, control().listed, 1), init(4, control().taken, LOADERS + bool(launch.prefetch));
   init(5, control().decoded, 1), init(6, control().finished, COMPUTE_WARPS);
   if (threadIdx.x == 0) {
     control().launch = &launch, control().start_cycles = clock64();
@@ -22,8 +22,9 @@ extern "C" __global__ __launch_bounds__(THREADS, 1) void vdcores(const __grid_co
   __syncthreads();
 
   if (warp() < COMPUTE_WARPS) run_compute_engine(launch);
-  else if (warp() == LOAD_WARP) run_load_engine(launch);
+  else if (warp() == SEQUENCER_WARP) run_sequencer(launch);
+  else if constexpr (!LOADS) return;  // which spares NVRTC three engines
+  else if (u32(LOAD_WARP - warp()) < LOADERS) run_load_engine(launch, LOADERS > 1 && warp() != LOAD_WARP);
   else if (warp() == PREFETCH_WARP) run_prefetch_engine(launch);
-  else if (warp() == TILER_WARP) run_tiler(launch);
-  else run_sequencer(launch);
+  else run_tiler(launch);
 }

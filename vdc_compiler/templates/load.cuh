@@ -1,7 +1,8 @@
 // The load engine and the prefetch engine. Each is one thread, and both go through the tiler's list.
 //
 // After a hop they have to catch up with the memory, so a tile may cost them only a small part of the time it takes
-// to arrive.
+// to arrive. One thread cannot issue narrow pieces that quickly. So where there are some, the prefetch engine's warp
+// is a second load engine, and the two take turns: each has every other tile, and every other slot.
 #pragma once
 #include "machine.cuh"
 
@@ -36,19 +37,23 @@ template <class Visit> DEVICE void for_pieces(const Tile& tile, Visit visit) {
 }
 
 // Runs ahead of the compute engine, across micro-ops, as far as the ring allows.
-DEVICE void run_load_engine(const Launch& launch) {
+DEVICE void run_load_engine(const Launch& launch, u32 turn) {
   if (!ptx::elected()) return;
   Engine engine{launch};
-  const u32 slots = launch.slots, cap = launch.in_flight;
+  const u32 slots = launch.slots, cap = launch.in_flight / LOADERS;
   const u64 policy = ptx::evict_first_policy();  // a tile is read once: activations and code keep their place in L2
-  Cursor next, oldest;
+  Cursor next{turn}, oldest{turn};
   u32 issued = 0, in_flight = 0;
+  const auto advance = [&](Cursor& cursor) {
+    for (int i = 0; i < LOADERS; i++) cursor.advance(slots);
+  };
   const auto await_oldest = [&] {
     if (!engine.await(control().landed[oldest.slot], oldest.parity, SLOT_TIMEOUT)) return false;
-    return oldest.advance(slots), in_flight--, true;
+    return advance(oldest), in_flight--, true;
   };
 
   for_tiles(engine, [&](const Tile& tile) {
+    if (issued++ % LOADERS != turn) return true;
     if (!engine.await(control().freed[next.slot], next.parity ^ 1, SLOT_TIMEOUT)) return false;
     ptx::fence_shared_for_bulk();  // the compute engine's reads of the slot, before its refill
     if (in_flight == cap && !await_oldest()) return false;
@@ -57,8 +62,8 @@ DEVICE void run_load_engine(const Launch& launch) {
     landed.arrive_expecting(tile.bytes);
     for_pieces(
         tile, [&](int place, const u8* from, u32 bytes) { ptx::bulk_load(slot + place, from, bytes, landed, policy); });
-    control().tiles_issued = ++issued;
-    return next.advance(slots), in_flight++, true;
+    control().tiles_issued = issued;
+    return advance(next), in_flight++, true;
   });
 
   // Even after a fault, no copy may land in shared memory that the next block already owns.

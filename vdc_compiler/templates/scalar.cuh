@@ -28,6 +28,12 @@ template <class T> DEVICE T complement(T value) {
   else return T(~value);
 }
 
+// A count that is negative or too great shifts every bit out.
+template <class T> DEVICE T shifted_left(T value, T count) {
+  return u64(count) < 8 * sizeof(T) ? u64(value) << count : 0;
+}
+template <class T> DEVICE T shifted_right(T value, T count) { return i64(value) >> (u64(count) < 63 ? count : 63); }
+
 DEVICE i64 floor_div(i64 a, i64 b) { return a / b - (a % b && (a < 0) != (b < 0)); }
 
 __host__ __device__ constexpr int ceil_div(int count, int unit) { return (count + unit - 1) / unit; }

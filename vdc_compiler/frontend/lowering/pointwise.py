@@ -88,6 +88,9 @@ for _op in ("atan2", "hypot"):
     _formula(partial(apply, _op), getattr(aten, _op).default, arity=2)
 for _op in ("mul", "div", "copysign", "bitwise_and", "bitwise_or", "bitwise_xor"):
     _formula(partial(apply, _op), getattr(aten, _op).Tensor, getattr(aten, _op).Scalar, arity=2)
+for _op, _operator in (("bitwise_left_shift", aten.__lshift__), ("bitwise_right_shift", aten.__rshift__)):
+    _overloads = (getattr(getattr(aten, _op), own) for own in ("Tensor", "Tensor_Scalar", "Scalar_Tensor"))
+    _formula(partial(apply, _op), *_overloads, _operator.Tensor, _operator.Scalar, arity=2)
 
 _formula(lambda a, b, alpha=1: a + _scaled(b, alpha), aten.add.Tensor, aten.add.Scalar, arity=2)
 _formula(lambda a, b, alpha=1: a - _scaled(b, alpha), aten.sub.Tensor, aten.sub.Scalar, arity=2)

@@ -9,9 +9,10 @@ from ...ir.graph import Attention, Product, is_live
 from ...ir.index import Checked, Index
 from ...ir.scalar import HALF_TYPES, Number, Position, Scalar, apply
 from ...ir.size import typical, varies
-from ...ir.target import MAX_QUERY_ROWS, MAX_WIDE_ROWS
+from ...ir.target import MAX_QUERY_ROWS
 from ...ir.view import View
 from .. import capture  # noqa: F401  (defines the attention op)
+from .library import library_is_faster
 from .packed import packed_product
 from .picked import picked_product
 from .pointwise import lower_triangle
@@ -49,8 +50,8 @@ def _product(cx: Context, x: View, weight: View) -> View:
     on_tensor_cores = x.dtype in (*HALF_TYPES, torch.float32)
     if on_tensor_cores and (picked := _with_picked_weight(cx, x, weight)):
         return picked
-    if rows > MAX_WIDE_ROWS and depth > 1 and (x.rank == 2 or work > SMALL_WORK):
-        cx.prefer_library(f"it has {rows} rows, and above {MAX_WIDE_ROWS} cuBLAS is faster")
+    if x.rank == 2 and depth > 1 and on_tensor_cores and library_is_faster(rows, weight.shape[0], depth, x.dtype):
+        cx.prefer_library(f"cuBLAS is faster at its {rows} rows")
     if x.rank == 2 and (packed := packed_product(cx, x, weight)):
         return packed
     if x.rank == 2 and depth and on_tensor_cores and weight.strided and weight.strided.streams:

@@ -143,8 +143,8 @@ def repeat(cx: Context, x: View, repeats: Sequence[int]) -> View:
     return View.of(cx.out.shape, element)
 
 
-@lowers(aten._to_copy.default)
-def to_copy(cx: Context, x: View, **_: Any) -> View:
+@lowers(aten._to_copy.default, torch.ops.prims.convert_element_type.default)
+def to_copy(cx: Context, x: View, *_: Any, **__: Any) -> View:
     return x if x.dtype == cx.out.dtype else cx.define(x.to(cx.out.dtype))
 
 

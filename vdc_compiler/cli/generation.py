@@ -1,0 +1,70 @@
+"""`vdc bench --generate`: the backend with nothing set, against eager, on a prompt and a cache that grows."""
+
+from collections.abc import Callable
+from statistics import median
+from time import perf_counter
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..runtime.nvrtc import compile_cuda
+from ..runtime.options import Options
+from .bench import TimedBackend
+from .case import Case, finish, random_model
+from .gate import judge, precise_type
+from .results import GenerationRow
+
+_TOKENS, _WARM_TOKENS, _ROUNDS = 300, 3, 15
+
+
+def _timed(call: Callable[[], Any]) -> tuple[Any, float]:
+    finish()
+    start = perf_counter()
+    result = call()
+    finish()
+    return result, 1000 * (perf_counter() - start)
+
+
+def _own(ids: Tensor) -> Tensor:
+    return ids.clone(memory_format=torch.contiguous_format)
+
+
+def _prompt_ms(forward: Callable[..., Any], prompt: Tensor) -> float:
+    return median(_timed(lambda: forward(prompt, logits_to_keep=1))[1] for _ in range(_ROUNDS))
+
+
+def _generated(forward: Callable[..., Any], ids: Tensor, prompt: int, tokens: int) -> tuple[Tensor, float]:
+    """The logits under forced tokens, and the milliseconds of a token."""
+    first = forward(_own(ids[:, :prompt]), logits_to_keep=1)
+    news = [_own(ids[:, at : at + 1]) for at in range(prompt, prompt + tokens)]
+    steps, ms = _timed(lambda: [forward(new, past_key_values=first.past_key_values).logits for new in news])
+    return torch.cat([first.logits, *steps], dim=1), ms / tokens
+
+
+@torch.no_grad()
+def measure_generation(case: Case, all_compiled: Any, turn: Any) -> GenerationRow:
+    """Dynamo takes a size for a constant until it has seen another. So two other prompts go before the timed one."""
+    try:
+        model, backend = random_model(case), TimedBackend(Options())
+        ours = torch.compile(model, backend=lambda module, inputs: backend(module, inputs))
+        ids = torch.randint(model.config.vocab_size, (case.batch, case.prompt + _TOKENS), device="cuda")
+        for prompt in (case.prompt + 9, case.prompt + 5):
+            _generated(ours, ids, prompt, _WARM_TOKENS)
+        kernels = compile_cuda.cache_info().misses
+    finally:
+        all_compiled.wait()
+    with turn:
+        prompt_ms, eager_prompt_ms = (_prompt_ms(own, _own(ids[:, : case.prompt])) for own in (ours, model))
+        (logits, token_ms), (eager, eager_ms) = (_generated(own, ids, case.prompt, _TOKENS) for own in (ours, model))
+        reference = model.to(precise_type(model))(ids, logits_to_keep=_TOKENS + 1).logits
+        verdict = judge(logits, eager, reference)
+        model.to("meta")  # the next case needs the room
+        torch.cuda.empty_cache()
+    return GenerationRow(
+        case, prompt_ms, eager_prompt_ms, token_ms, eager_ms,
+        host_us=1e6 * median(backend.seconds[-_TOKENS:]),
+        new_kernels=compile_cuda.cache_info().misses - kernels,
+        error=verdict.rmse / verdict.eager_rmse,
+        accurate=verdict.passed,
+    )  # fmt: skip
