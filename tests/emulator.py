@@ -13,6 +13,7 @@ import torch
 
 from vdc_compiler import LaunchError
 from vdc_compiler.ir.program import MAILBOX_FIELDS
+from vdc_compiler.ir.size import evaluator
 from vdc_compiler.runtime import kernel, trace
 
 ENTRY = 'extern "C" void launch(int sms, Launch* words) { host::run(sms, THREADS, [=] { vdcores(*words); }); }'
@@ -41,9 +42,8 @@ def run(variant, tensors, values):
         program, streams, mailbox=mailbox.ctypes.data, kernel=0, deadline_cycles=DEADLINE_CYCLES
     )
     pointers = np.array([tensor.data_ptr() for tensor in tensors], np.uint64).tobytes()
-    arguments, scratch_bytes = parameter.arguments(pointers, values)
-    scratch = torch.full((scratch_bytes,), 0xFE, dtype=torch.uint8)
+    scratch = torch.full(evaluator([program.scratch_bytes])(values), 0xFE, dtype=torch.uint8)
     scratch[: program.reset_bytes] = 0xFF
-    library(plan.cuda).launch(program.sms, parameter.bound(scratch.data_ptr(), marks, arguments))
+    library(plan.cuda).launch(program.sms, parameter.bound(scratch.data_ptr(), marks, pointers, values))
     if mailbox[0]:
         raise LaunchError(plan.describe(kernel.fault_in(mailbox)[1]))

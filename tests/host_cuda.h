@@ -228,6 +228,7 @@ template <int BYTES> void store_relaxed(void* to, uint4 v) { require_multiple(u6
 
 inline void fence_shared_for_bulk() {}
 inline void fence_global_for_bulk() {}
+inline const u8* add(const u8* address, u64 bytes) { return address + bytes; }
 inline u64 evict_first_policy() { return 0; }
 inline void bulk_prefetch(const void* from, u32 bytes) { require_multiple(u64(from) | bytes, 16); }
 inline void bulk_load(u32 address, const void* from, u32 bytes, Barrier& landed, u64) {

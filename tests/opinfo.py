@@ -13,6 +13,7 @@ import warnings
 from concurrent.futures import ProcessPoolExecutor
 from copy import deepcopy
 from functools import cache, partial
+from itertools import chain, groupby
 
 import emulator
 import torch
@@ -59,7 +60,7 @@ ON_ATEN = {
 }
 """Entries with a sample that is not lowered, by the reason. Their results are checked all the same."""
 
-SAMPLES_A_LAUNCH = 12
+SAMPLES_A_LAUNCH = 24
 REFERENCES = {
     "sort": lambda x, dim=-1, descending=False, stable=True: x.sort(dim=dim, descending=descending, stable=True),
     "argsort": lambda x, dim=-1, descending=False, stable=True: x.argsort(dim=dim, descending=descending, stable=True),
@@ -158,7 +159,7 @@ def samples_of(entry, dtype, device):
 
 
 @torch.no_grad()
-def run_entry(name, settings):
+def run_entry(name, dtype, settings):
     """The number of samples, the wrong results, and the reasons for fallbacks."""
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
@@ -166,24 +167,26 @@ def run_entry(name, settings):
     torch._functorch.config.check_custom_op_aliasing = False  # it would watch every op of the simulator
     if settings.emulate:
         Variant.simulate = emulator.run
-    entry, chance, device = entries()[name], random.Random(f"{settings.seed} {name}"), settings.device
-    dtypes = [dtype for dtype in DTYPES if dtype in entry.supported_dtypes(device)]
-    count, wrong, refusals = 0, [], set()
-    for dtype in some(dtypes, settings.dtypes, chance):
-        samples = some(list(enumerate(samples_of(entry, dtype, device))), settings.samples, chance)
-        count += len(samples)
-        for start in range(0, len(samples), SAMPLES_A_LAUNCH):
-            numbers, calls = zip(*samples[start : start + SAMPLES_A_LAUNCH], strict=True)
-            number = numbers
-            try:
-                expected = call_all(REFERENCES.get(name, entry.op), deepcopy(calls))
-                results, refusal = run_batch(entry, calls, device, settings.dynamic)
-                refusals |= {refusal} - {None}
-                for number, *own in zip(numbers, calls, results, expected, strict=True):  # noqa: B007
-                    check(entry, dtype, *own)
-            except Exception as error:
-                wrong.append(f"{type_name(dtype)}, sample {number}: {' '.join(repr(error).split())[:300]}")
-    return count, wrong, refusals
+    entry, chance, device = entries()[name], random.Random(f"{settings.seed} {name} {dtype}"), settings.device
+    samples = some(list(enumerate(samples_of(entry, dtype, device))), settings.samples, chance)
+    wrong, refusals = [], set()
+    for start in range(0, len(samples), SAMPLES_A_LAUNCH):
+        numbers, calls = zip(*samples[start : start + SAMPLES_A_LAUNCH], strict=True)
+        number = numbers
+        try:
+            expected = call_all(REFERENCES.get(name, entry.op), deepcopy(calls))
+            results, refusal = run_batch(entry, calls, device, settings.dynamic)
+            refusals |= {refusal} - {None}
+            for number, *own in zip(numbers, calls, results, expected, strict=True):  # noqa: B007
+                check(entry, dtype, *own)
+        except Exception as error:
+            wrong.append(f"{type_name(dtype)}, sample {number}: {' '.join(repr(error).split())[:300]}")
+    return len(samples), wrong, refusals
+
+
+def dtypes_of(name, settings):
+    dtypes = [dtype for dtype in DTYPES if dtype in entries()[name].supported_dtypes(settings.device)]
+    return some(dtypes, settings.dtypes, random.Random(f"{settings.seed} {name}"))
 
 
 def some(choices, most, chance):
@@ -196,7 +199,7 @@ def main():
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--emulate", action="store_true", help="run the generated CUDA on the CPU, not the simulator")
     parser.add_argument("--dynamic", action="store_true", help="make the sizes symbols")
-    parser.add_argument("--jobs", type=int, default=min(os.cpu_count(), 12))
+    parser.add_argument("--jobs", type=int, default=min(os.cpu_count(), 16))
     parser.add_argument("--seed", type=int, default=0)
     for kind in ("entries", "dtypes", "samples"):
         parser.add_argument(f"--{kind}", type=int, help=f"draw this many {kind} by the seed")
@@ -205,11 +208,16 @@ def main():
 
     samples, lowered, failed = 0, 0, 0
     with ProcessPoolExecutor(settings.jobs, multiprocessing.get_context("spawn")) as pool:
-        outcomes = (pool.map if settings.jobs > 1 else map)(partial(run_entry, settings=settings), names)
-        for name, (count, wrong, refusals) in zip(names, outcomes, strict=True):
+        cases = [(name, dtype) for name in names for dtype in dtypes_of(name, settings)]
+        outcomes = (pool.map if settings.jobs > 1 else map)(
+            partial(run_entry, settings=settings), *zip(*cases, strict=True)
+        )
+        for name, own in groupby(zip(cases, outcomes, strict=True), lambda pair: pair[0][0]):
+            counts, wrongs, reasons = zip(*(outcome for _, outcome in own), strict=True)
+            count, wrong, refusals = sum(counts), list(chain(*wrongs)), set(chain(*reasons))
             samples, lowered = samples + count, lowered + (not wrong and not refusals)
             failed += bool(wrong or (refusals and name not in words(ON_ATEN)))
-            for line in (*(f"WRONG in {what}" for what in wrong), *(f"on ATen: {why}" for why in sorted(refusals))):
+            for line in (*(f"WRONG in {what}" for what in wrong), *(f"on ATen: {why}" for why in sorted(refusals)[:1])):
                 print(f"{name}: {line}", flush=True)
     print(f"{samples} samples of {len(names)} entries on {settings.device}; {lowered} entries wholly lowered, ", end="")
     print(f"which is {lowered / len(names):.1%}; {failed} failed")

@@ -9,7 +9,7 @@ from support import compiled
 from torch import nn
 
 from vdc_compiler import LaunchError, passes
-from vdc_compiler.runtime import launcher
+from vdc_compiler.runtime import driver, launcher
 
 
 def mlp(device):
@@ -119,6 +119,20 @@ def test_replay_from_a_cuda_graph():
         x.normal_()
         graph.replay()
         assert torch.equal(replayed, run(x))
+
+
+@pytest.mark.gpu
+def test_a_call_that_recurs_is_replayed_and_still_sees_every_change(monkeypatch):
+    replays, launch = [], driver.Replay.launch
+    monkeypatch.setattr(driver.Replay, "launch", lambda *args: replays.append(1) or launch(*args))
+    model, x = mlp("cuda"), torch.randn(2, 256, device="cuda")
+    run = compiled(model, "cuda")
+    for step in range(90):
+        x.normal_()
+        if step % 30 == 29:
+            model[0].weight.data = torch.randn_like(model[0].weight) / 16
+        torch.testing.assert_close(run(x), model(x))
+    assert len(replays) > 30
 
 
 @pytest.mark.gpu

@@ -56,7 +56,9 @@ def measure_generation(case: Case, all_compiled: Any, turn: Any) -> GenerationRo
         all_compiled.wait()
     with turn:
         prompt_ms, eager_prompt_ms = (_prompt_ms(own, _own(ids[:, : case.prompt])) for own in (ours, model))
-        (logits, token_ms), (eager, eager_ms) = (_generated(own, ids, case.prompt, _TOKENS) for own in (ours, model))
+        logits, token_ms = _generated(ours, ids, case.prompt, _TOKENS)
+        torch.backends.cuda.enable_cudnn_sdp(False)  # it would make a plan for each length, at five times eager's step
+        eager, eager_ms = _generated(model, ids, case.prompt, _TOKENS)
         reference = model.to(precise_type(model))(ids, logits_to_keep=_TOKENS + 1).logits
         verdict = judge(logits, eager, reference)
         model.to("meta")  # the next case needs the room

@@ -15,12 +15,12 @@ from .product_cut import ProductCut, Sums
 from .script import Script
 
 _MAX_SHARE = 16 * COMPUTE_WARPS
-_STAGES, _STAGE_DEPTH_BYTES = 4, 256
+_STAGES, _STAGE_BYTES = 4, 16384
 
 _SPLITS = (1, 2, 4, 8)
 _L2_BYTES_PER_CYCLE = 22  # into one SM, while all of them read
 _ROUND_US = 1.5  # until the first of the input is there
-_SPLIT_US = 3.0  # the hop
+_SPLIT_US = 6.0  # the hop, and the sum
 
 
 class WideCut(ProductCut):
@@ -64,9 +64,9 @@ class WideCut(ProductCut):
         return min(super().share(branch, columns), _MAX_SHARE)
 
     def multiply(self, script: Script, branch: Branch, share: int, split: int) -> Sums:
-        x, pitch, stage_bytes = self.stage.x.strided, share + 4, self._mma_rows * _STAGE_DEPTH_BYTES
+        x, pitch = self.stage.x.strided, share + 4  # no bank conflicts
         assert x, "`legalise` has put it in memory"
-        stages = script.local(torch.float32, max(_STAGES * stage_bytes // 4, self.rows * pitch), SWIZZLE_BYTES)
+        stages = script.local(torch.float32, max(_STAGES * _STAGE_BYTES // 4, self.rows * pitch), SWIZZLE_BYTES)
         sums = {name: script.local(torch.float32, self.rows * pitch) for name, _ in branch.weights[:-1]}
         sums[branch.weights[-1][0]] = stages
         tile_columns = PIECES * PIECE_BYTES // NARROW_PIECE_BYTES
@@ -74,5 +74,5 @@ class WideCut(ProductCut):
         for name, weight in branch.weights:
             own = replace(weight, shape=(branch.columns, self.depth), offset=weight.offset + split * self.depth)
             script.run(LoadWeights(panel, own, None))
-            script.run(MultiplyWide(panel, self.rows, x, stages, _STAGES, stage_bytes, sums[name], pitch), split)
+            script.run(MultiplyWide(panel, self.rows, x, stages, _STAGES, _STAGE_BYTES, sums[name], pitch), split)
         return sums, pitch

@@ -1,8 +1,10 @@
 """The CUDA driver: what a GPU can do, and a loaded kernel to launch on it."""
 
+from collections.abc import Callable
 from ctypes import addressof, c_char_p
 from functools import cache, lru_cache, partial
 from typing import Any
+from weakref import finalize
 
 import torch
 from cuda.bindings import driver
@@ -78,6 +80,30 @@ class Function:
                 _checked(result)
             _checked(driver.cuCtxSetCurrent(_primary_context(self._index)))  # a new thread has none
             self.launch(stream, parameter, ones, ones_bytes)
+
+
+class Replay:
+    """Some launches, recorded in a CUDA graph. Starting them again costs the host far less."""
+
+    def __init__(self, launch: Callable[[int], None]) -> None:
+        """`launch` takes a stream."""
+        stream = _checked(driver.cuStreamCreate(driver.CUstream_flags.CU_STREAM_NON_BLOCKING))
+        try:
+            _checked(driver.cuStreamBeginCapture(stream, driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED))
+            try:
+                launch(int(stream))
+            finally:
+                graph = _checked(driver.cuStreamEndCapture(stream))
+        finally:
+            driver.cuStreamDestroy(stream)
+        try:
+            self._graph = _checked(driver.cuGraphInstantiate(graph, 0))
+        finally:
+            driver.cuGraphDestroy(graph)
+        finalize(self, driver.cuGraphExecDestroy, self._graph).atexit = False  # one that is running finishes first
+
+    def launch(self, stream: int) -> None:
+        _checked(driver.cuGraphLaunch(self._graph, _stream(stream)))
 
 
 _stream = lru_cache(maxsize=64)(driver.CUstream)

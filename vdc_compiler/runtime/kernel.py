@@ -2,15 +2,18 @@
 
 A kernel keeps no state between launches: pointers go by value, scratch memory is allocated for each call, and signals
 are reset in stream order. So launches may be queued, captured in a CUDA graph or run on several streams at once.
+A call that keeps coming with the same addresses is itself replayed from a graph, which no two threads may share.
 """
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Hashable, Mapping
 from dataclasses import asdict
-from functools import cache
+from functools import cache, partial
 from itertools import count
 from struct import Struct
+from threading import get_ident
 from weakref import WeakValueDictionary
 
 import numpy as np
@@ -24,6 +27,9 @@ from ..ir.size import Values, evaluator
 from ..ir.target import THREADS
 from . import driver
 from .image import Image
+
+_CALLS_BEFORE_REPLAY = 4  # with the same arguments; recording takes as long as several launches
+_KEPT_CALLS = 64
 
 _numbers = count(1)
 _reporters: WeakValueDictionary[int, Kernel] = WeakValueDictionary()
@@ -63,17 +69,11 @@ class Parameter:
         assert LAUNCH_FIELDS[:2] == ("scratch", "marks")
         self._fixed = np.array([fields[name] for name in LAUNCH_FIELDS[2:]], np.uint64).tobytes()
         self._pack = Struct(f"2Q{len(self._fixed)}s{8 * program.argument_capacity}s").pack
-        self._sizes = evaluator([program.scratch_bytes, *program.sizes])
+        self._sizes = evaluator(program.sizes)
         self._pack_symbols, self._pack_sizes = (Struct(f"{n}q").pack for n in (program.symbols, len(program.sizes)))
 
-    def arguments(self, pointers: bytes, values: Values) -> tuple[bytes, int]:
-        """With the bytes of scratch memory that the launch needs."""
-        if not values:
-            return pointers, self._sizes(())[0]
-        scratch_bytes, *sizes = self._sizes(values)
-        return self._pack_symbols(*values) + pointers + self._pack_sizes(*sizes), scratch_bytes
-
-    def bound(self, scratch: int, marks: int, arguments: bytes) -> bytes:
+    def bound(self, scratch: int, marks: int, pointers: bytes, values: Values) -> bytes:
+        arguments = self._pack_symbols(*values) + pointers + self._pack_sizes(*self._sizes(values))
         return self._pack(scratch, marks, self._fixed, arguments)
 
 
@@ -90,22 +90,37 @@ class Kernel:
         self._function = driver.Function(
             image.cubin, "vdcores", device.index, program.sms, THREADS, program.ring.stop_bytes
         )
+        self._scratch_bytes = evaluator([program.scratch_bytes])
+        self._calls, self._replays = Counter[Hashable](), dict[Hashable, driver.Replay]()
         self._streams = upload(program, device)
         number, cycles = next(_numbers), int(deadline_us * driver.target_of(device.index).clock_mhz)
         _reporters[number] = self
         mailbox = _mailbox()[0].data_ptr()
         self._parameter = Parameter(program, self._streams, mailbox=mailbox, kernel=number, deadline_cycles=cycles)
 
-    def launch(self, pointers: bytes, values: Values, marks: int = 0) -> None:
+    def launch(self, inputs: bytes, outputs: bytes, values: Values, marks: int = 0) -> None:
         """Scratch memory is freed at once, as a tensor's would be: the allocator hands it on in stream order."""
         if self._mailbox[0]:
             raise_pending_fault()
         stream = _C._cuda_getCurrentRawStream(self._index)
-        if stream and _C._cuda_isCurrentStreamCapturing():  # the default stream cannot be captured
-            _captured.add(self)
-        arguments, scratch_bytes = self._parameter.arguments(pointers, values)
-        scratch = _C._cuda_cudaCachingAllocator_raw_alloc(scratch_bytes, stream)
+        scratch = _C._cuda_cudaCachingAllocator_raw_alloc(self._scratch_bytes(values)[0], stream)
         try:
-            self._function.launch(stream, self._parameter.bound(scratch, marks, arguments), scratch, self._reset_bytes)
+            if stream and _C._cuda_isCurrentStreamCapturing():  # the default stream cannot be captured
+                _captured.add(self)
+            elif replay := self._replays.get(call := (inputs, outputs, values, marks, scratch, get_ident())):
+                return replay.launch(stream)
+            elif self._has_recurred(call):
+                self._replays[call] = driver.Replay(partial(self._start, inputs + outputs, values, marks, scratch))
+            self._start(inputs + outputs, values, marks, scratch, stream)
         finally:
             _C._cuda_cudaCachingAllocator_raw_delete(scratch)
+
+    def _has_recurred(self, call: Hashable) -> bool:
+        if len(self._calls) >= _KEPT_CALLS:
+            self._calls, self._replays = Counter(), {}
+        self._calls[call] += 1
+        return self._calls[call] > _CALLS_BEFORE_REPLAY
+
+    def _start(self, pointers: bytes, values: Values, marks: int, scratch: int, stream: int) -> None:
+        parameter = self._parameter.bound(scratch, marks, pointers, values)
+        self._function.launch(stream, parameter, scratch, self._reset_bytes)

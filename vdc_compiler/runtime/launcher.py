@@ -57,11 +57,11 @@ class Variant:
     def _traced_kernel(self) -> Kernel:
         return self._load(replace(self.plan, traced=True))
 
-    def launch(self, pointers: bytes, values: Values) -> None:
+    def launch(self, inputs: bytes, outputs: bytes, values: Values) -> None:
         if marks := trace.new_recording(self.plan, self._device):
-            self._traced_kernel.launch(pointers, values, marks)
+            self._traced_kernel.launch(inputs, outputs, values, marks)
         else:
-            self.kernel.launch(pointers, values)
+            self.kernel.launch(inputs, outputs, values)
 
     def simulate(self, tensors: Sequence[Tensor], values: Values) -> None:
         _warn_of_simulator()
@@ -131,7 +131,7 @@ class Launcher:
         if self._on_gpu:
             pointers = self._pack_inputs(*map(Tensor.data_ptr, inputs))
             variant = self._checked_variant(pointers, values)
-            variant.launch(pointers + self._pack_outputs(*map(Tensor.data_ptr, outputs)), values)
+            variant.launch(pointers, self._pack_outputs(*map(Tensor.data_ptr, outputs)), values)
         elif device.type == "cpu":
             variant = self._checked_variant(self._pack_inputs(*map(Tensor.data_ptr, inputs)), values)
             variant.simulate((*inputs, *outputs), values)

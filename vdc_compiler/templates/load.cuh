@@ -20,16 +20,20 @@ template <class Visit> DEVICE void for_tiles(Engine& engine, Visit visit) {
   }
 }
 
+// Left to itself, the compiler turns a long run of sums into products, which take a quarter more instructions.
+DEVICE const u8* after(const u8* address, u64 bytes) { return WIDE_TILES ? ptx::add(address, bytes) : address + bytes; }
+
 // `visit(place in the slot, from, bytes)`
 template <class Visit> DEVICE void for_pieces(const Tile& tile, Visit visit) {
   const u8* from = tile.start;
   int left = tile.bytes, place = 0;
-#pragma unroll 1
-  for (; left >= PIECES * tile.piece_bytes; left -= PIECES * tile.piece_bytes, place += NARROW_PIECE_BYTES) {
 #pragma unroll
-    for (int piece = 0; piece < PIECES; piece++, from += tile.stride_bytes)
+  for (; place < PIECE_BYTES && left >= PIECES * tile.piece_bytes; place += NARROW_PIECE_BYTES) {
+#pragma unroll
+    for (int piece = 0; piece < PIECES; piece++, from = after(from, tile.stride_bytes))
       visit(place + piece * PITCH_BYTES, from, tile.piece_bytes);
     if (!WIDE_TILES) return;
+    left -= PIECES * tile.piece_bytes;
   }
 #pragma unroll 1
   for (; left > 0; place += PITCH_BYTES, from += tile.stride_bytes, left -= tile.piece_bytes)

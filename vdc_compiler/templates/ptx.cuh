@@ -161,6 +161,11 @@ template <int BYTES> DEVICE void store_relaxed(void* to, uint4 v) {
 DEVICE void fence_shared_for_bulk() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 DEVICE void fence_global_for_bulk() { asm volatile("fence.proxy.async.global;" ::: "memory"); }
 
+DEVICE const u8* add(const u8* address, u64 bytes) {
+  asm("add.s64 %0, %0, %1;" : "+l"(address) : "l"(bytes));
+  return address;
+}
+
 DEVICE u64 evict_first_policy() {
   u64 policy;
   asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
