@@ -11,6 +11,7 @@ from vdc_compiler.cli.models import Shape, build, randomised, static_cache
 
 LLAMA = Shape("llama", 576, 200, 2, 9, 3, 64, 211, True, {"attention_bias": True, "mlp_bias": True})
 QWEN3 = Shape("qwen3", 96, 1544, 2, 4, 2, 128, 333, False)
+TINY = Shape("qwen3", 32, 48, 1, 2, 1, 16, 333, False)
 
 
 def compiled(function, device="cpu", **options):

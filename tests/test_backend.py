@@ -4,7 +4,7 @@ import logging
 
 import pytest
 import torch
-from support import LLAMA, QWEN3, assert_matches_eager, compiled, decoder
+from support import TINY, assert_matches_eager, compiled, decoder
 from torch import nn
 from torch._inductor import metrics
 
@@ -135,7 +135,7 @@ def test_a_product_goes_to_cublas_only_where_that_is_faster(rows, size, handed):
 
 
 def test_prefill_hands_its_attention_to_aten(device, log):
-    model, ids = decoder(LLAMA, device), torch.randint(200, (1, 40), device=device)
+    model, ids = decoder(TINY, device), torch.randint(200, (1, 40), device=device)
     step = compiled(model, device, fallback="aten")
     cache = static_cache(model, 1, 64)
     ours = torch.cat([step(own, past_key_values=cache).logits for own in (ids, ids[:, :1])], dim=1)
@@ -145,7 +145,7 @@ def test_prefill_hands_its_attention_to_aten(device, log):
 
 
 def test_the_default_dynamic_cache(device):
-    model, ids = decoder(QWEN3, device), torch.randint(200, (1, 6), device=device)
+    model, ids = decoder(TINY, device), torch.randint(200, (1, 6), device=device)
     step, logits, cache = compiled(model, device), [], None
     for own in ids.split([4, 1, 1], dim=1):
         result = step(own.contiguous(), past_key_values=cache)

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from support import LLAMA, QWEN3, compiled, decoder, explain_step
+from support import LLAMA, QWEN3, TINY, compiled, decoder, explain_step
 from transformers import CompileConfig
 
 from vdc_compiler.cli.gate import Decoding, judge
@@ -61,7 +61,7 @@ def test_published_shapes(name, dtype, decoding):
 
 @pytest.mark.emulated
 def test_generate(device, launches):
-    model = decoder(QWEN3, device)
+    model = decoder(TINY, device)
     config = CompileConfig(backend="vdcores")
     config._compile_all_devices = True
     prompt = torch.randint(3, 300, (2, 9), device=device)

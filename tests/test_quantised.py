@@ -6,7 +6,7 @@ from support import LLAMA, assert_matches_eager, compiled, decoder
 from torch.nn import functional as F
 
 from vdc_compiler import explain
-from vdc_compiler.cli.gate import Decoding
+from vdc_compiler.cli.gate import Decoding, judge
 from vdc_compiler.cli.models import in_int8
 
 FP8 = torch.float8_e4m3fn
@@ -63,3 +63,14 @@ def test_a_decoder_in_int8(device, launches):
     model, decoding = in_int8(decoder(LLAMA, device)), Decoding(batch=2, prompt=9, steps=3, capacity=64)
     assert all(verdict.passed for verdict in decoding.judge(model, compiled(model, device)).values())
     assert len(launches) == decoding.steps
+
+
+@pytest.mark.parametrize("config", ["Int8WeightOnlyConfig", "Float8WeightOnlyConfig"])
+def test_torchao(device, config):
+    quantization = pytest.importorskip("torchao.quantization", reason="a GPU machine's own packages may lack it")
+    layer, x = torch.nn.Linear(512, 256).to(device, torch.bfloat16), torch.randn(2, 512).to(device, torch.bfloat16)
+    quantization.quantize_(layer, getattr(quantization, config)())
+    facts = explain(layer, x).to_dict()
+    assert (facts["bytes_loaded"], facts["fallbacks"]) == (512 * 256, [])
+    weight = layer.weight.qdata.double() * layer.weight.scale.double()
+    assert judge(compiled(layer, device)(x), layer(x), x.double() @ weight.T + layer.bias.double()).passed

@@ -59,10 +59,9 @@ def _whole_attention(
     query, key, value = query.to(dtype), key.to(dtype), value.to(dtype)  # autocast does not know our op
     if attn_mask is not None and attn_mask.is_floating_point() and torch.is_autocast_enabled(query.device.type):
         attn_mask = attn_mask.to(dtype)
-    return attention(query, key, value, attn_mask, is_causal, scale, enable_gqa, order)
+    return ATTENTION(query, key, value, attn_mask, is_causal, scale, enable_gqa, order)
 
 
-@torch.library.custom_op("vdcores::scaled_dot_product_attention", mutates_args=())
 def attention(
     query: Tensor,
     key: Tensor,
@@ -80,7 +79,11 @@ def attention(
     return torch.empty_permuted(result.shape, tuple(order), dtype=result.dtype, device=result.device).copy_(result)
 
 
-@attention.register_fake
+_attention_op = torch.library.custom_op("vdcores::scaled_dot_product_attention", attention, mutates_args=())
+ATTENTION = torch.ops.vdcores.scaled_dot_product_attention.default
+
+
+@_attention_op.register_fake
 def _(query: Tensor, key: Tensor, value: Tensor, *options: Any) -> Tensor:
     *_, enable_gqa, order = options
     others = [(*tensor.shape[:-3], 1) if enable_gqa else tensor.shape[:-2] for tensor in (key, value)]

@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_leaves
 from ..ir.errors import LaunchError
 from ..ir.scalar import Layout
 from ..ir.size import Size, Values, evaluator, tree
+from .capture import ATTENTION, attention
 from .partition import Partition, Segment
 from .translate import is_constant
 
@@ -65,6 +66,8 @@ class _Stitched:
         if node not in self._values:
             known = node.op == "call_function" and is_constant(node, self._partition.sizes)
             self._values[node] = self._constant(node.meta["val"]) if known else self.graph.node_copy(node, self.value)
+            if node.target is ATTENTION and not known:  # dispatching to Python would cost more than the op does
+                self._values[node].target = attention
         return self._values[node]
 
     def _constant(self, example: Any) -> Any:

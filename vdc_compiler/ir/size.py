@@ -32,7 +32,7 @@ _PYTHON |= {"max": "max({}, {})", "min": "min({}, {})"}
 
 Tree = int | Sequence[Any]
 """A number, `("symbol", its number)`, or the name of an operation and its arguments. It is valid JSON."""
-Values = Sequence[int]
+Values = tuple[int, ...]
 """Of the symbols, by number."""
 
 

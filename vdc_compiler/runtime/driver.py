@@ -57,29 +57,25 @@ def _primary_context(index: int) -> Any:
     return _checked(driver.cuDevicePrimaryCtxRetain(_device(index)))
 
 
+def make_current(index: int) -> None:
+    """A thread that has made no CUDA call has no context, even though torch gives it a current GPU."""
+    _checked(driver.cuCtxSetCurrent(_primary_context(index)))
+
+
 class Function:
-    """A kernel on one GPU, with its launch geometry. It takes one parameter, by value."""
+    """A kernel on one GPU, which must be the current one at a launch. It takes one parameter, by value."""
 
     def __init__(self, cubin: bytes, name: str, index: int, blocks: int, threads: int, smem_bytes: int = 0) -> None:
-        self._index = index
         self._launch = partial(
             driver.cuLaunchCooperativeKernel, _load(cubin, name, index), blocks, 1, 1, threads, 1, 1, smem_bytes
         )
 
     def launch(self, stream: int, parameter: bytes, ones: int = 0, ones_bytes: int = 0) -> None:
-        """After filling some memory with ones. Every block is resident, or the launch is refused.
-
-        Its GPU must be torch's current one.
-        """
+        """After filling some memory with ones. Every block is resident, or the launch is refused."""
         handle, parameters = _stream(stream), c_char_p(parameter)  # an array of one pointer
-        result = driver.cuMemsetD32Async(ones, 0xFFFFFFFF, ones_bytes // 4, handle) if ones_bytes else (0,)
-        if not result[0]:
-            result = self._launch(handle, addressof(parameters))
-        if result[0]:
-            if int(_checked(driver.cuCtxGetCurrent())):
-                _checked(result)
-            _checked(driver.cuCtxSetCurrent(_primary_context(self._index)))  # a new thread has none
-            self.launch(stream, parameter, ones, ones_bytes)
+        if ones_bytes:
+            _checked(driver.cuMemsetD32Async(ones, 0xFFFFFFFF, ones_bytes // 4, handle))
+        _checked(self._launch(handle, addressof(parameters)))
 
 
 class Replay:

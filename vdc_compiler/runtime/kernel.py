@@ -2,7 +2,7 @@
 
 A kernel keeps no state between launches: pointers go by value, scratch memory is allocated for each call, and signals
 are reset in stream order. So launches may be queued, captured in a CUDA graph or run on several streams at once.
-A call that keeps coming with the same addresses is itself replayed from a graph, which no two threads may share.
+A call that keeps coming with the same addresses is itself replayed from a graph.
 """
 
 from __future__ import annotations
@@ -13,7 +13,7 @@ from dataclasses import asdict
 from functools import cache, partial
 from itertools import count
 from struct import Struct
-from threading import get_ident
+from threading import local
 from weakref import WeakValueDictionary
 
 import numpy as np
@@ -81,6 +81,20 @@ def upload(program: Program, device: torch.device) -> dict[str, torch.Tensor]:
     return {name: torch.from_numpy(words.view(np.int32)).to(device) for name, words in program.streams.items()}
 
 
+class _Recent(local):
+    """One thread's calls of a kernel. Threads may not share a CUDA graph."""
+
+    def __init__(self, index: int) -> None:
+        driver.make_current(index)
+        self._counts, self.replays = Counter[Hashable](), dict[Hashable, driver.Replay]()
+
+    def has_recurred(self, call: Hashable) -> bool:
+        if len(self._counts) >= _KEPT_CALLS:
+            self._counts, self.replays = Counter(), {}
+        self._counts[call] += 1
+        return self._counts[call] > _CALLS_BEFORE_REPLAY
+
+
 class Kernel:
     def __init__(self, image: Image, device: torch.device, deadline_us: float) -> None:
         if torch.cuda.is_current_stream_capturing():
@@ -91,7 +105,7 @@ class Kernel:
             image.cubin, "vdcores", device.index, program.sms, THREADS, program.ring.stop_bytes
         )
         self._scratch_bytes = evaluator([program.scratch_bytes])
-        self._calls, self._replays = Counter[Hashable](), dict[Hashable, driver.Replay]()
+        self._recent = _Recent(device.index)
         self._streams = upload(program, device)
         number, cycles = next(_numbers), int(deadline_us * driver.target_of(device.index).clock_mhz)
         _reporters[number] = self
@@ -102,24 +116,19 @@ class Kernel:
         """Scratch memory is freed at once, as a tensor's would be: the allocator hands it on in stream order."""
         if self._mailbox[0]:
             raise_pending_fault()
-        stream = _C._cuda_getCurrentRawStream(self._index)
+        stream, recent = _C._cuda_getCurrentRawStream(self._index), self._recent
         scratch = _C._cuda_cudaCachingAllocator_raw_alloc(self._scratch_bytes(values)[0], stream)
         try:
+            replay = recent.replays.get(call := (inputs, outputs, values, marks, scratch))
             if stream and _C._cuda_isCurrentStreamCapturing():  # the default stream cannot be captured
                 _captured.add(self)
-            elif replay := self._replays.get(call := (inputs, outputs, values, marks, scratch, get_ident())):
+            elif replay:
                 return replay.launch(stream)
-            elif self._has_recurred(call):
-                self._replays[call] = driver.Replay(partial(self._start, inputs + outputs, values, marks, scratch))
+            elif recent.has_recurred(call):
+                recent.replays[call] = driver.Replay(partial(self._start, inputs + outputs, values, marks, scratch))
             self._start(inputs + outputs, values, marks, scratch, stream)
         finally:
             _C._cuda_cudaCachingAllocator_raw_delete(scratch)
-
-    def _has_recurred(self, call: Hashable) -> bool:
-        if len(self._calls) >= _KEPT_CALLS:
-            self._calls, self._replays = Counter(), {}
-        self._calls[call] += 1
-        return self._calls[call] > _CALLS_BEFORE_REPLAY
 
     def _start(self, pointers: bytes, values: Values, marks: int, scratch: int, stream: int) -> None:
         parameter = self._parameter.bound(scratch, marks, pointers, values)

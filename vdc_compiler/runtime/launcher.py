@@ -69,31 +69,29 @@ class Variant:
             raise LaunchError(self.plan.describe(fault))
 
 
-class Layouts:
-    """Those of some tensors, for any values of the symbols. Few of them vary, and each of those in many layers."""
+def _at_sizes(layouts: Sequence[Layout]) -> Callable[[Values], Sequence[Layout]]:
+    """Those that vary are few, and each is that of a tensor in many layers."""
+    varying = {own: number for number, own in enumerate(dict.fromkeys(own for own in layouts if own.varies))}
+    sizes = [(evaluator(map(tree, own.shape)), evaluator(map(tree, own.strides)), own.dtype) for own in varying]
+    numbered = [(own, varying.get(own)) for own in layouts]
 
-    def __init__(self, layouts: Sequence[Layout]) -> None:
-        varying = list(dict.fromkeys(own for own in layouts if own.varies))
-        self._varying = [
-            (evaluator(map(tree, own.shape)), evaluator(map(tree, own.strides)), own.dtype) for own in varying
-        ]
-        self._layouts = [(own, varying.index(own) if own.varies else None) for own in layouts]
+    @lru_cache(1)
+    def at(values: Values) -> Sequence[Layout]:
+        found = [Layout(shape(values), strides(values), dtype) for shape, strides, dtype in sizes]
+        return [own if number is None else found[number] for own, number in numbered]
 
-    def varying(self, values: Values) -> tuple[Layout, ...]:
-        return tuple([Layout(shape(values), strides(values), dtype) for shape, strides, dtype in self._varying])
-
-    def whole(self, varying: Sequence[Layout]) -> list[Layout]:
-        return [own if at is None else varying[at] for own, at in self._layouts]
+    return at if varying else lambda _: layouts
 
 
 class Launcher:
     def __init__(self, segment: Segment, device: torch.device, options: Options) -> None:
         self._segment, self._device, self._options = segment, device, options
         self._on_gpu, self._allocate = device.type == "cuda", _allocator(device)
-        self._inputs, self._outputs = Layouts(segment.inputs), Layouts(segment.outputs)
+        self._inputs, self._outputs = _at_sizes(segment.inputs), _at_sizes(segment.outputs)
         self._variants: dict[object, Variant] = {}
         self._checked: dict[object, Variant] = {}
-        self._overlaps = lru_cache(1)(lambda varying: OverlapCheck(self._inputs.whole(varying), segment.mutated))
+        self._overlaps_vary = bool(segment.mutated) and any(own.varies for own in segment.inputs)
+        self._overlaps = lru_cache(1)(lambda values: OverlapCheck(self._inputs(values), segment.mutated))
         self._pack_inputs, self._pack_outputs = (
             Struct(f"{len(own)}P").pack for own in (segment.inputs, segment.outputs)
         )
@@ -109,12 +107,12 @@ class Launcher:
 
     def _checked_variant(self, pointers: bytes, values: Values) -> Variant:
         """Weights stay where they are, and torch's allocator repeats itself: most calls have been checked before."""
-        varying = values and self._inputs.varying(values)
-        if (variant := self._checked.get(key := (pointers, varying, ablation.levers.get()))) is None:
+        values = values if self._overlaps_vary else ()
+        if (variant := self._checked.get(key := (pointers, values, ablation.levers.get()))) is None:
             addresses = np.frombuffer(pointers, np.int64)
             variant = self.variant(tuple((addresses & 15).nonzero()[0].tolist()))
             if self._segment.mutated:
-                self._overlaps(varying).check(addresses)
+                self._overlaps(values).check(addresses)
             if len(self._checked) >= _MAX_CHECKED:
                 self._checked.clear()
             self._checked[key] = variant
@@ -126,8 +124,7 @@ class Launcher:
         if self._on_gpu and torch._C._cuda_getDevice() != device.index:
             with torch.cuda.device(device):
                 return self.run(inputs, values)
-        layouts = self._outputs.whole(self._outputs.varying(values)) if values else self._segment.outputs
-        outputs = [self._allocate(own.shape, own.strides, own.dtype) for own in layouts]
+        outputs = [self._allocate(own.shape, own.strides, own.dtype) for own in self._outputs(values)]
         if self._on_gpu:
             pointers = self._pack_inputs(*map(Tensor.data_ptr, inputs))
             variant = self._checked_variant(pointers, values)

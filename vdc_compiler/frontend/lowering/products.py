@@ -11,7 +11,7 @@ from ...ir.scalar import HALF_TYPES, Number, Position, Scalar, apply
 from ...ir.size import typical, varies
 from ...ir.target import MAX_QUERY_ROWS
 from ...ir.view import View
-from .. import capture  # noqa: F401  (defines the attention op)
+from ..capture import ATTENTION
 from .library import library_is_faster
 from .packed import packed_product
 from .picked import picked_product
@@ -133,7 +133,7 @@ def grouped_matmul(
     return cx.as_result(_product(cx, x.reshape([rows, 1, depth]), View.of((rows, columns, depth), chosen)))
 
 
-@lowers(torch.ops.vdcores.scaled_dot_product_attention.default)
+@lowers(ATTENTION)
 def attention(
     cx: Context, query: View, key: View, value: View, mask: View | None, causal: bool, scale: float | None, *_: Any
 ) -> View:
