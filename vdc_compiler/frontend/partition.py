@@ -140,6 +140,11 @@ class Partition:
             node = node.all_input_nodes[0]
         return node
 
+    def escapes(self, node: fx.Node, own: Collection[fx.Node]) -> bool:
+        """Whether anything but these ops needs the node's data."""
+        users = (user for user in node.users if user in self.levels or user.op == "output" or is_view(user))
+        return any(self.escapes(user, own) if self.is_index_map(user) else user not in own for user in users)
+
     def _assign_levels(self) -> dict[fx.Node, int]:
         levels: dict[fx.Node, int] = {}
         readers: dict[fx.Node, list[fx.Node]] = defaultdict(list)
@@ -170,11 +175,7 @@ class Partition:
                 read.add(arg)
         inputs = [node for node in self.module.graph.nodes if node in read]
 
-        def escapes(node: fx.Node) -> bool:
-            users = (user for user in node.users if user in self.levels or user.op == "output" or is_view(user))
-            return any(escapes(user) if self.is_index_map(user) else user not in own for user in users)
-
-        outputs = tuple(node for node in own if not _mutates(node) and escapes(node))
+        outputs = tuple(node for node in own if not _mutates(node) and self.escapes(node, own))
         written = {node.args[0] for node in own if _mutates(node)}
         return Segment(
             tuple(self.sizes.of(node.meta["val"]) for node in inputs),

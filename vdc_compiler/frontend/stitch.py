@@ -125,12 +125,9 @@ def _extracted(partition: Partition, nodes: Sequence[fx.Node]) -> tuple[fx.Graph
             values[node] = graph.node_copy(node, value)
         return values[node]
 
-    def escapes(node: fx.Node) -> bool:
-        return any(escapes(user) if partition.is_index_map(user) else user not in own for user in node.users)
-
     for node in nodes:
         value(node)
-    outputs = list(filter(escapes, nodes))
+    outputs = [node for node in nodes if partition.escapes(node, own)]
     graph.output(tuple(map(value, outputs)))
     return fx.GraphModule(partition.module, graph), inputs, outputs
 

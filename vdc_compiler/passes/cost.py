@@ -22,6 +22,7 @@ _L2_READ_US = 0.45
 _ELEMENTS_PER_US = 24_000  # of generated code, on one SM
 _PAIR_US = 0.3  # of tiles
 _WIDE_PIECE_US = 0.8  # of all of a part's columns
+_WIDE_SPEED = 0.9  # of the memory's, with narrow pieces
 _KEY_BLOCK_US = 0.7
 _MERGE_US = 3.0  # of attention's splits
 _PREFETCH_WORTH = 0.25  # of a slot of the ring: L2 hands over a prefetched tile little faster than the memory would
@@ -57,6 +58,8 @@ def duration_us(op: MicroOp, target: Target, full: bool = True) -> float:
         case Attend(blocks=blocks):
             keys, splits = blocks.keys_of(0, 0, _live_keys(blocks, full))
             return _DISPATCH_US + _KEY_BLOCK_US * ceil_div(len(keys), blocks.block_keys) + _MERGE_US * (splits > 1)
+        case LoadWeights(panel=panel) if panel.tile_columns > PIECES:
+            return loaded_bytes(op) / len(op.sms) / (_WIDE_SPEED * target.sm_bytes_per_us)
     return loaded_bytes(op, full) / len(op.sms) / target.sm_bytes_per_us
 
 
