@@ -52,6 +52,17 @@ def test_views_maps_and_reductions(device, plans):
     assert_one_plan(function, calls, device, plans)
 
 
+def test_padding_cancels_where_many_axes_vary(plans):
+    """It would overflow if it did not, which the simulator refuses."""
+
+    def function(x):
+        marked, start = x.clone(), x.shape[0]
+        marked[..., start : start + 2] = 1
+        return marked, x.diagonal(0, 0, -1) * 2
+
+    assert_one_plan(function, [[(2, 4, 5, 6, 7)], [(4, 2, 2, 5, 9)]], "cpu", plans)
+
+
 def test_sizes_that_were_equal_by_chance(device, plans):
     run = compiled(lambda x, y: torch.cat([x, y]), device)
     for lengths in ((4, 4), (6, 6), (5, 8), (7, 7), (9, 2)):

@@ -6,7 +6,6 @@ from math import isfinite
 
 import torch
 
-from ..ir.errors import CompileError
 from ..ir.expr import Expr, walk
 from ..ir.index import Affine, Checked, Division, Given, Index, Quotient, Times, Var, fixed
 from ..ir.scalar import FLOAT_FUNCTIONS, HALF_TYPES, Apply, Buffer, Cast, Const, Local, Position, Read
@@ -89,8 +88,6 @@ class Block:
     def _name(self, expr: Expr) -> str:
         if not isinstance(expr, Affine):
             return self._names[expr]
-        if any(abs(factor) >= 1 << 63 for _, factor in expr.terms):
-            raise CompileError("An index overflows, with so many sizes that vary. Compile with `dynamic=False`.")
         suffix = "ll" if index_type(expr) == "i64" else ""
         terms = [
             self._names[atom] + (f" * {factor}{suffix}" if suffix or factor != 1 else "") for atom, factor in expr.terms

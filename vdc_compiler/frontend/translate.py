@@ -15,11 +15,11 @@ from torch import fx
 from torch.utils._pytree import tree_leaves
 
 from ..ir.errors import Origin
-from ..ir.graph import Graph, Scatter, Write
-from ..ir.index import axes, row_major, strided_offset
-from ..ir.scalar import Buffer, Layout, const
+from ..ir.graph import Graph, Node, Scatter, Write
+from ..ir.index import MAX_PADDED_SIZE, axes, flatten, row_major, strided_offset
+from ..ir.scalar import Buffer, Layout, const, reads
 from ..ir.size import Size, Varies, typical
-from ..ir.view import Strided, View
+from ..ir.view import Strided, View, compact_offset
 from .lowering import LOWERINGS, CannotLower, Context, check_supported
 from .lowering.complex_numbers import Complex, as_pairs, is_complex, lower_complex
 from .sizes import Sizes, Unknown, is_empty
@@ -96,7 +96,7 @@ class Translator:
         if any(isinstance(own, Layout) and own.varies and _dense_order(own) is None for own in laid_out):
             raise Varies
         cx = self._context
-        cx.origin = origin(node)
+        cx.origin, known = origin(node), len(cx.nodes)
         if has_complex:
             self._values[node] = lower_complex(cx, node.target, args, kwargs, results)
         elif node.target is aten.copy_.default:
@@ -108,6 +108,8 @@ class Translator:
             self._writes.append(Write(target.strided, axes(target.shape), source, cx.origin))
         else:
             self._values[node] = cx.lower(node.target, args, kwargs, results)
+        if self._sizes.count:
+            _check_padding(cx.nodes[known:], tree_leaves(self._values.get(node)))
 
     def _value(self, node: fx.Node) -> Any:
         if node not in self._values:  # a constant; or, while ops are only being tried out, an input
@@ -140,6 +142,19 @@ class Translator:
         cx, gaps = self._context, View((layout.span,), const(0, value.dtype))
         offset = strided_offset(axes(value.shape), layout.strides)
         return cx.add(gaps.shape, value.dtype, lambda result: Scatter(result, gaps, (offset,), value, cx.origin))
+
+
+def _check_padding(nodes: Sequence[Node], values: Sequence[Any]) -> None:
+    """Raises now what `compact` would raise, while the op can still go elsewhere."""
+    exprs = [
+        *(expr for node in nodes for expr in node.exprs),
+        *(own.element for own in values if isinstance(own, View)),
+    ]
+    accesses = [(read.source, read.offset) for read in reads(*exprs)]
+    accesses += [(own.result, flatten(own.coordinates, own.base.shape)) for own in nodes if isinstance(own, Scatter)]
+    for buffer, offset in accesses:
+        if isinstance(buffer, Buffer) and buffer.size >= MAX_PADDED_SIZE:
+            compact_offset(buffer, offset)
 
 
 def _dense_order(layout: Layout) -> list[int] | None:

@@ -16,8 +16,8 @@ from itertools import pairwise
 from math import gcd, prod
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from .expr import Expr
-from .size import Extent, Size, bounds, capacity
+from .expr import Expr, walk
+from .size import SYMBOL_RANGE, Extent, Size, Varies, bounds, capacity
 
 if TYPE_CHECKING:
     from .scalar import Scalar
@@ -25,6 +25,10 @@ if TYPE_CHECKING:
 Term = tuple["Index", int]
 Shape = Sequence[Extent]
 E = TypeVar("E", int, Extent)
+
+MAX_PADDED_SIZE = 1 << 60
+"""In a larger layout, padding that does not cancel could overflow."""
+_PADDED = SYMBOL_RANGE.stop // 2  # a factor that may have a padded axis in it
 
 
 class Index(Expr):
@@ -245,10 +249,14 @@ def _outline(atom: Index) -> tuple[str, tuple[int, int]]:
 
 def _split(index: Index, unit: int) -> tuple[Index, Index]:
     """`(whole, rest)` with `index == whole * unit + rest`, and the least `rest` in `range(unit)`."""
-    rest = affine([term for term in index.terms if term[1] % unit], index.constant)
+
+    def parts(factor: int) -> tuple[int, int]:
+        """A diagonal's index counts in two axes at once, and padding must not be left in a remainder."""
+        return divmod(factor, unit) if factor % unit == 0 or factor > unit >= _PADDED else (0, factor)
+
+    rest = affine([(atom, parts(factor)[1]) for atom, factor in index.terms], index.constant)
     carry = rest.bounds[0] // unit
-    whole = affine([(atom, factor // unit) for atom, factor in index.terms if factor % unit == 0], carry)
-    return whole, rest - carry * unit
+    return affine([(atom, parts(factor)[0]) for atom, factor in index.terms], carry), rest - carry * unit
 
 
 @lru_cache(maxsize=1 << 14)
@@ -306,6 +314,10 @@ def unflatten(offset: Index, shape: Shape) -> tuple[Index, ...]:
     for stride in row_major(padded(shape)):
         coordinates.append(offset // stride)
         offset %= stride
+    if volume(padded(shape)) >= MAX_PADDED_SIZE:
+        left = (term for own in walk(*coordinates) if isinstance(own, Division) for term in own.dividend.terms)
+        if any(abs(factor) >= _PADDED for _, factor in left):
+            raise Varies
     return tuple(coordinates)
 
 

@@ -12,7 +12,7 @@ import torch
 
 from .expr import Expr, walk
 from .index import Checked, Index, Shape, Var, fixed, padded, row_major, volume
-from .size import Extent, Size, varies
+from .size import Extent, Size, capacity, varies
 
 Number = bool | int | float | Size
 
@@ -296,6 +296,11 @@ def below(index: Index, limit: Extent) -> Scalar:
 def clamped(index: Index, extent: Extent) -> Index:
     """The nearest position in `range(extent)`."""
     return Checked(apply("maximum", apply("minimum", Position(index), extent - 1), 0), extent)
+
+
+def within(index: Index, extent: Extent) -> Index:
+    """For an index that is in `range(extent)`. Where sizes vary, the index algebra may have to be told so."""
+    return index if 0 <= index.bounds[0] <= index.bounds[1] < capacity(extent) else clamped(index, extent)
 
 
 def folded(op: str, values: Sequence[Scalar]) -> Scalar:

@@ -1,7 +1,9 @@
 """From the tensor graph to a verified schedule. Each pass takes IR and returns new IR."""
 
+from ..ir.errors import CompileError
 from ..ir.graph import Graph
 from ..ir.schedule import Schedule
+from ..ir.size import Varies
 from ..ir.stages import Fused
 from ..ir.target import Target
 from ..ir.verify import verified
@@ -18,8 +20,13 @@ from .synchronise import synchronise
 
 
 def plan(graph: Graph, target: Target, levers: Levers) -> tuple[Fused, Schedule]:
-    fused = fuse(legalise(graph, target), levers.fusion)
-    fused = compact(fused) if graph.symbols else fused
+    try:
+        fused = fuse(legalise(graph, target), levers.fusion)
+        fused = compact(fused) if graph.symbols else fused
+    except Varies:
+        raise CompileError(
+            "An index could overflow, with so many sizes that vary. Compile with `dynamic=False`."
+        ) from None
     external = {*fused.inputs, *fused.outputs}
     ops = place(decompose(fused, target), target)
     polled = choose_polled(ops, external)

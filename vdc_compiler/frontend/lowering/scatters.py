@@ -8,7 +8,7 @@ import torch
 from ...ir.expr import substitute
 from ...ir.graph import Scatter
 from ...ir.index import Index, Var, axes, fixed
-from ...ir.scalar import Number, Position, Scalar, apply, folded, neutral
+from ...ir.scalar import Number, Position, Scalar, apply, folded, neutral, within
 from ...ir.view import View
 from .division import floored
 from .indexing import Picks, advanced_picks, element_picks, is_mask, slice_picks
@@ -33,6 +33,7 @@ def _scatter(cx: Context, x: View, picks: Picks, source: Operand, reduce: str | 
     if 0 in shape:
         return x
     values = in_type(source, x.dtype).broadcast(shape)
+    coordinates = tuple(map(within, coordinates, base.shape))
     if reduce:
         return cx.as_result(_accumulated(cx, widened(base), picks, widened(values), reduce, own))
     result = cx.add(base.shape, x.dtype, lambda to: Scatter(to, base, coordinates, values, cx.origin))

@@ -10,8 +10,8 @@ import torch
 from ...ir.expr import walk
 from ...ir.graph import Scatter
 from ...ir.index import Division, Index, axes
-from ...ir.scalar import Number, Position, clamped, const
-from ...ir.size import Extent, capacity, greater, varies
+from ...ir.scalar import Number, Position, const, within
+from ...ir.size import Extent, greater, varies
 from ...ir.view import View
 from .table import CannotLower, Context, aten, filled, lowers
 
@@ -55,14 +55,7 @@ def transpose(cx: Context, x: View, dim0: int = 0, dim1: int = -1) -> View:
 
 
 def _picked(x: View, dim: int, start: Extent, extent: Extent, step: int = 1) -> View:
-    length = x.shape[dim]
-
-    def source(i: Index) -> Index:
-        """Clamping changes no position. It tells the index algebra what it cannot see from sizes that vary."""
-        own = i * step + start
-        return own if 0 <= own.bounds[0] <= own.bounds[1] < capacity(length) else clamped(own, length)
-
-    return x.along(dim % x.rank, extent, source) if extent != 0 else x.along(dim % x.rank, 0, lambda i: i)
+    return x.along(dim % x.rank, extent, lambda i: within(i * step + start, x.shape[dim]) if extent != 0 else i)
 
 
 def slice_start(start: Extent | None, length: Extent) -> Extent:
