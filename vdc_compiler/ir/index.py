@@ -48,7 +48,9 @@ class Index(Expr):
         return 0
 
     def __add__(self, other: Index | Extent) -> Index:
-        return affine([(self, 1), (other if isinstance(other, Index) else fixed(other), 1)])
+        if isinstance(other, int):
+            return affine([(self, 1)], other)
+        return affine([(self, 1), (fixed(other) if isinstance(other, Size) else other, 1)])
 
     def __sub__(self, other: Index | Extent) -> Index:
         return self + other * -1
