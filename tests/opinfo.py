@@ -54,6 +54,7 @@ NOT_INFERENCE_OPS = ("jiterator", "hash_tensor", "bmm.triton", "nn.functional.rr
 ON_ATEN = {
     "a size or a Python value that depends on data": "__getitem__ allclose bincount equal index_put masked_select "
     "narrow nn.functional.one_hot nonzero repeat_interleave tensor_split",
+    "a tensor on the CPU beside one on the GPU": "masked_fill",
     "complex numbers": "chalf complex polar",
     "the storage around a tensor": "as_strided as_strided.partial_views",
     "no lowering": "frexp gcd histc lcm ldexp logcumsumexp mode nextafter nn.functional.bilinear norm.nuc",
@@ -99,6 +100,8 @@ def call_all(op, calls):
 
 
 def precise(value):
+    if isinstance(value, torch.dtype):
+        return torch.float64 if value.is_floating_point else value
     return value.double() if value.is_floating_point() else value
 
 
@@ -109,7 +112,7 @@ def check(entry, dtype, call, ours, eager):
     except AssertionError:
         if entry.name in TIES_IN_ANY_ORDER and isinstance(eager, tuple):
             return check_selection(entry, call, ours, eager)
-        (reference,) = call_all(entry.op, tree_map_only(torch.Tensor, precise, [deepcopy(call)]))
+        (reference,) = call_all(entry.op, tree_map_only((torch.Tensor, torch.dtype), precise, [deepcopy(call)]))
         for own, eagers, exact in zip(*map(tree_leaves, (ours, eager, reference)), strict=True):
             finite = exact.isfinite() & eagers.isfinite() & eagers.is_floating_point()
             torch.testing.assert_close(own[~finite], eagers[~finite], equal_nan=True)
@@ -154,6 +157,8 @@ def run_batch(entry, calls, device, dynamic):
 def samples_of(entry, dtype, device):
     torch.manual_seed(0)
     for sample in entry.sample_inputs(device, dtype):
+        if entry.name == "__rmod__" and not dtype.is_floating_point:  # the entry keeps zeros out of the wrong operand
+            sample.input.masked_fill_(sample.input == 0, 1)
         if not sample.kwargs.get("dropout_p") and "max_norm" not in sample.kwargs:  # random, and a change to the weight
             yield (sample.input, *sample.args), sample.kwargs
 

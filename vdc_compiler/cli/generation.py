@@ -1,6 +1,7 @@
 """`vdc bench --generate`: the backend with nothing set, against eager, on a prompt and a cache that grows."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 from statistics import median
 from time import perf_counter
 from typing import Any
@@ -15,7 +16,7 @@ from .case import Case, finish, random_model
 from .gate import judge, precise_type
 from .results import GenerationRow
 
-_TOKENS, _WARM_TOKENS, _ROUNDS = 300, 3, 15
+_TOKENS, _WARM_TOKENS, _ROUNDS = 300, 3, 31
 
 
 def _timed(call: Callable[[], Any]) -> tuple[Any, float]:
@@ -30,8 +31,10 @@ def _own(ids: Tensor) -> Tensor:
     return ids.clone(memory_format=torch.contiguous_format)
 
 
-def _prompt_ms(forward: Callable[..., Any], prompt: Tensor) -> float:
-    return median(_timed(lambda: forward(prompt, logits_to_keep=1))[1] for _ in range(_ROUNDS))
+def _prompt_ms(forwards: Sequence[Callable[..., Any]], prompt: Tensor) -> list[float]:
+    """They take turns, because the host's speed drifts."""
+    rounds = [[_timed(partial(own, prompt, logits_to_keep=1))[1] for own in forwards] for _ in range(_ROUNDS)]
+    return list(map(median, zip(*rounds, strict=True)))
 
 
 def _generated(forward: Callable[..., Any], ids: Tensor, prompt: int, tokens: int) -> tuple[Tensor, float]:
@@ -55,7 +58,7 @@ def measure_generation(case: Case, all_compiled: Any, turn: Any) -> GenerationRo
     finally:
         all_compiled.wait()
     with turn:
-        prompt_ms, eager_prompt_ms = (_prompt_ms(own, _own(ids[:, : case.prompt])) for own in (ours, model))
+        prompt_ms, eager_prompt_ms = _prompt_ms((ours, model), _own(ids[:, : case.prompt]))
         logits, token_ms = _generated(ours, ids, case.prompt, _TOKENS)
         torch.backends.cuda.enable_cudnn_sdp(False)  # it would make a plan for each length, at five times eager's step
         eager, eager_ms = _generated(model, ids, case.prompt, _TOKENS)

@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_leaves
 from ..ir.errors import LaunchError
 from ..ir.scalar import Layout
 from ..ir.size import Size, Values, evaluator, tree
-from .capture import ATTENTION, attention
+from .direct import call_directly
 from .partition import Partition, Segment
 from .translate import is_constant
 
@@ -37,6 +37,7 @@ def stitch(partition: Partition, launcher: Callable[[Segment], Launch], compiler
             for node in between:
                 stitched.value(node)
     stitched.graph.output(fx.node.map_arg(partition.module.graph.output_node().args[0], stitched.value))
+    call_directly(stitched.graph)
     return fx.GraphModule(partition.module, stitched.graph).forward
 
 
@@ -66,8 +67,6 @@ class _Stitched:
         if node not in self._values:
             known = node.op == "call_function" and is_constant(node, self._partition.sizes)
             self._values[node] = self._constant(node.meta["val"]) if known else self.graph.node_copy(node, self.value)
-            if node.target is ATTENTION and not known:  # dispatching to Python would cost more than the op does
-                self._values[node].target = attention
         return self._values[node]
 
     def _constant(self, example: Any) -> Any:
