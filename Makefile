@@ -14,8 +14,8 @@ VENV := .venv$(BORROW)
 run: $(VENV)/.ready
 	$(VENV)/bin/python examples/generate.py
 
-test: $(VENV)/.ready
-	$(VENV)/bin/python -m pytest -n $(JOBS) $(ARGS)
+test: $(VENV)/.ready $(if $(BORROW),,.venv/for-tests/torchao)
+	PYTHONPATH=$(CURDIR)/.venv/for-tests $(VENV)/bin/python -m pytest -n $(JOBS) $(ARGS)
 
 test-gpu: $(VENV)/.ready
 	$(VENV)/bin/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit("make test-gpu needs a GPU")'
@@ -35,6 +35,10 @@ lint: .venv/.ready
 	$(PYTHON) -m venv .venv
 	.venv/bin/python -m pip install --quiet '$(TORCH)' --editable '.[dev,models,nvrtc]'
 	touch $@
+
+# Apart from the rest, because transformers imports it wherever it finds it, and it warns beside a CPU build of torch.
+.venv/for-tests/torchao: | .venv/.ready
+	.venv/bin/python -m pip install --quiet --no-deps --target .venv/for-tests torchao==0.18.0
 
 .venv-borrowed/.ready: pyproject.toml
 	$(PYTHON) -m venv --without-pip .venv-borrowed

@@ -67,7 +67,9 @@ def test_a_decoder_in_int8(device, launches):
 
 @pytest.mark.parametrize("config", ["Int8WeightOnlyConfig", "Float8WeightOnlyConfig"])
 def test_torchao(device, config):
-    quantization = pytest.importorskip("torchao.quantization", reason="a GPU machine's own packages may lack it")
+    quantization = pytest.importorskip(
+        "torchao.quantization", reason="`make test` installs it, but a GPU machine may lack it"
+    )
     layer, x = torch.nn.Linear(512, 256).to(device, torch.bfloat16), torch.randn(2, 512).to(device, torch.bfloat16)
     quantization.quantize_(layer, getattr(quantization, config)())
     facts = explain(layer, x).to_dict()
