@@ -244,6 +244,12 @@ inline void copy_or_zero(u32 address, const void* from, bool copies) {
   memset(to, 0xff, 16);
   host::fibre->copy_groups.back().push_back([=] { copies ? memcpy(to, from, 16) : memset(to, 0, 16); });
 }
+inline void copy(u32 address, const void* from, u64) { copy_or_zero(address, from, true); }
+inline void hold_for_copies(Barrier& landed) {
+  landed.pending++;
+  for (const auto& copy : std::exchange(host::fibre->copy_groups.back(), {})) host::copies.push_back(copy);
+  host::copies.push_back([&landed] { landed.arrive(); });
+}
 inline void commit_copies() { host::fibre->copy_groups.emplace_back(); }
 template <int PENDING> void await_copies() {
   for (auto& groups = host::fibre->copy_groups; groups.size() > PENDING + 1; groups.pop_front())

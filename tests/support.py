@@ -25,6 +25,11 @@ def decoder(shape, device="cpu", dtype=torch.bfloat16):
     return model if device == "meta" else randomised(model)
 
 
+def plan_of(function, *inputs, **options):
+    (plan,) = explain(function, *inputs, options=options)._plans
+    return plan
+
+
 def explain_step(shape, batch=1, capacity=1024, **options):
     model = decoder(shape, "meta")
     token = torch.zeros(batch, 1, dtype=torch.int64, device="meta")

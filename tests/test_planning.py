@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from support import QWEN3, assert_matches_eager, compiled, decoder
+from support import QWEN3, assert_matches_eager, compiled, decoder, plan_of
 from torch import nn
 
 from vdc_compiler import explain, passes
@@ -15,14 +15,9 @@ from vdc_compiler.ir.effects import accesses
 from vdc_compiler.ir.errors import ScheduleError
 from vdc_compiler.ir.fingerprint import fingerprint
 from vdc_compiler.ir.verify import verified
-from vdc_compiler.passes.levers import Levers
+from vdc_compiler.passes.levers import STEP_LEVERS
 from vdc_compiler.runtime import nvrtc
 from vdc_compiler.runtime.ablation import ablated
-
-
-def plan_of(function, *inputs, **options):
-    (plan,) = explain(function, *inputs, options=options)._plans
-    return plan
 
 
 @pytest.mark.emulated
@@ -84,7 +79,7 @@ def test_scratch_that_is_reused_too_soon_is_refused():
             verified(replace(schedule, homes=homes))
 
 
-@pytest.mark.parametrize("lever", Levers._fields)
+@pytest.mark.parametrize("lever", STEP_LEVERS)
 def test_each_lever_changes_the_plan_and_not_the_result(device, lever):
     model, x = nn.Sequential(nn.Linear(64, 640), nn.RMSNorm(640), nn.GELU(), nn.Linear(640, 64)), torch.randn(2, 64)
     with ablated(lever):

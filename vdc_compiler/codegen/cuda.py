@@ -10,6 +10,7 @@ import torch
 
 from ..ir import program as layout
 from ..ir import target as machine
+from ..ir.graph import Share
 from ..ir.program import FORMATS, LAUNCH_FIELDS, MAILBOX_FIELDS, Cause, Mark, Opcode, Program
 from ..ir.routines import Attend, ComputeRoutine, Loops, Multiply, MultiplyWide, operands_of
 from ..ir.scalar import Buffer, const
@@ -18,7 +19,7 @@ from .scalars import C_TYPES, literal, pointer, size
 
 _CONSTANTS = {
     machine: "THREADS COMPUTE_WARPS COMPUTE_THREADS PIECES PIECE_BYTES NARROW_PIECE_BYTES PITCH_BYTES SLOT_BYTES "
-    "MAX_SLOTS CONTROL_BYTES",
+    "MAX_SLOTS MAX_PIECE_KEYS CONTROL_BYTES",
     layout: "MAX_WAITS SIGNAL_BYTES SCRATCH_BIT SIZE_BIT NO_SIGNAL",
 }
 _HEADERS = {Loops: "loops.cuh", Multiply: "multiply.cuh", MultiplyWide: "multiply_wide.cuh", Attend: "attend.cuh"}
@@ -80,7 +81,7 @@ def _layout(program: Program, traced: bool) -> Iterator[str]:
     wide = any(isinstance(routine, MultiplyWide) for bundle in program.bundles for _, routine in bundle)
     yield f"constexpr bool SIZES_VARY = {bool(program.sizes):d}, WIDE_TILES = {wide:d};"
     yield f"constexpr int LOADERS = {program.ring.loaders};"
-    yield f"constexpr bool LOADS = {bool(program.ring.slots):d};"
+    yield f"constexpr bool LOADS = {bool(program.ring.slots):d}, GATHERS = {program.gathers:d};"
     for module, names in _CONSTANTS.items():
         for name in names.split():
             value = getattr(module, name)
@@ -95,6 +96,7 @@ def _layout(program: Program, traced: bool) -> Iterator[str]:
     yield from _struct(
         "Launch", [*(f"u64 {name}" for name in LAUNCH_FIELDS), f"u64 arguments[{program.argument_capacity}]"]
     )
+    yield from _struct("Share", (f"int {field.name.lower()}" for field in Share))
     yield from _struct("Mailbox", (f"i64 {name}" for name in MAILBOX_FIELDS))
 
 
@@ -158,7 +160,8 @@ def _multiply_wide(routine: MultiplyWide, shape: str) -> tuple[list[str], list[s
 
 def _attend(routine: Attend, shape: str) -> tuple[list[str], list[str]]:
     mask, fresh = routine.mask, routine.fresh
-    sizes = asdict(routine.blocks) | {
+    sizes = {name: getattr(routine.blocks, name) for name in ("heads", "row_blocks", "row_bytes", "piece_keys")} | {
+        "most_splits": routine.most_splits,
         "group": routine.group,
         "tokens": routine.tokens,
         "rows": routine.rows,
@@ -177,7 +180,8 @@ def _attend(routine: Attend, shape: str) -> tuple[list[str], list[str]]:
     ]
     used = [routine.result, routine.partials, routine.tickets]
     arguments = [
-        *map(pointer, (routine.query, routine.span)),
+        pointer(routine.query),
+        f"*arena<Share>({routine.share.start_bytes})",
         *(map(pointer, fresh) if fresh else ["nullptr"] * 3),
         f"*arena<Attend<{shape}>::Work>({routine.work.start_bytes})",
         *map(pointer, used),

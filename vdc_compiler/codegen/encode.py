@@ -152,8 +152,13 @@ def _load_fields(routine: LoadRoutine, word: Callable[[Extent], int]) -> tuple[F
         matrices = replace(weight, strides=(picks.stride if picks else 0, weight.strides[0]))
         fields = {"opcode": Opcode.LOAD_WEIGHTS} | asdict(routine.panel) | places(matrices)
         return fields, [weight.buffer, *([picks.matrices] if picks else [])]
-    fields = {"opcode": Opcode.LOAD_KEYS} | asdict(routine.blocks) | places(routine.key, routine.value)
-    return fields, [routine.key.buffer, routine.value.buffer, routine.span]
+    blocks, key = routine.blocks, routine.key
+    fields = {"opcode": Opcode.LOAD_KEYS, "piece_bytes": blocks.piece_keys * blocks.row_bytes}
+    fields |= {name: getattr(blocks, name) for name in ("heads", "row_blocks", "row_bytes")}
+    if pages := routine.pages:
+        key_stride = word(key.strides[2] * key.buffer.dtype.itemsize // 16)
+        fields |= {"pages": word(pages.starts.shape[1]), "page_keys": pages.keys, "key_stride": key_stride}
+    return fields | places(key, routine.value), routine.operands
 
 
 def _abstracted(routine: ComputeRoutine, numbered: dict[Buffer, Buffer], polled: Collection[Buffer]) -> ComputeRoutine:

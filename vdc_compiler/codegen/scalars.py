@@ -7,7 +7,7 @@ from math import isfinite
 import torch
 
 from ..ir.expr import Expr, walk
-from ..ir.index import Affine, Checked, Division, Given, Index, Quotient, Times, Var, fixed
+from ..ir.index import Affine, Checked, Division, Given, Index, Quotient, Times, Unshared, Var, fixed
 from ..ir.scalar import FLOAT_FUNCTIONS, HALF_TYPES, Apply, Buffer, Cast, Const, Local, Position, Read
 from ..ir.size import Extent, spelled, tree
 
@@ -109,6 +109,8 @@ class Block:
                 unsigned = "u32" if index_type(dividend) == "int" else "u64"
                 sign = "/" if isinstance(expr, Quotient) else "%"
                 return self._define(index_type(expr), f"{unsigned}({args[0]}) {sign} {size(divisor)}")
+            case Unshared():
+                return self._define("int", f"engine.checked({args[0]}, 1, SHARED_ROW)")
             case Checked(extent=extent):
                 return self._define(index_type(expr), f"engine.checked({args[0]}, {size(extent)})")
             case Position():

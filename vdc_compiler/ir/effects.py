@@ -64,12 +64,12 @@ def _accesses(routine: Routine, parts: range, step: int) -> Iterator[Access]:
                     yield Access(_region(loop.target, loop.offset, own), writes=True)
         case LoadWeights(weight=weight, picks=picks):
             yield from map(_whole, [weight.buffer, *([picks.matrices] if picks else [])])
-        case LoadKeys(key=key, value=value, span=span):
-            yield from map(_whole, (key.buffer, value.buffer, span))
+        case LoadKeys() as load:
+            yield from map(_whole, load.operands)
         case MultiplyWide(x=x):
             yield _whole(x.buffer)
         case Attend() as attend:
-            yield Access(Region(attend.result, _attended(attend, parts)), writes=True)
+            yield Access(_whole(attend.result).region, writes=True)
             if attend.mask:
                 yield _whole(attend.mask.buffer)
 
@@ -85,16 +85,6 @@ def _region(buffer: Buffer, offset: Index, own: Mapping[str, Index]) -> Region:
     pitch = max((abs(factor) for _, factor in offset.terms), default=1)
     (low, high), (left, right) = offset.bounds, (offset % pitch).bounds
     return Region(buffer, range(low, min(high + 1, buffer.size)), pitch, range(left, right + 1))
-
-
-def _attended(attend: Attend, parts: range) -> range:
-    blocks, head_rows = attend.blocks, attend.group * attend.tokens
-
-    def start(unit: int) -> int:
-        head, row_block = divmod(unit, blocks.row_blocks)
-        return (head * head_rows + row_block * attend.rows) * blocks.row_bytes // attend.result.dtype.itemsize
-
-    return range(start(parts[0] // blocks.splits), start(parts[-1] // blocks.splits + 1))
 
 
 def pollable(ops: Sequence[MicroOp]) -> set[Buffer]:
@@ -125,8 +115,8 @@ def arena_use(routine: Routine) -> tuple[set[Local], set[Local]]:
             return {x, *[sums] * accumulate, *scales}, {sums, partials}
         case MultiplyWide(staging=staging, sums=sums):
             return set(), {staging, sums}
-        case Attend(query=query, span=span, fresh=fresh, work=work):
-            return {query, span, *(fresh or ())}, {work}
+        case Attend(query=query, share=share, fresh=fresh, work=work):
+            return {query, share, *(fresh or ())}, {work}
     return set(), set()
 
 
@@ -151,7 +141,8 @@ def conflicts(
 ) -> list[list[Conflict]]:
     """For each op, the earlier ops that touch the same memory where either writes, latest first.
 
-    A load is known to be over only when its tiles are used, so its consumer stands in for it.
+    A load is known to be over only when its tiles are used, so its consumer stands in for it. The rounds of one
+    attention do not conflict: only the device knows who writes a row of the result, but just one part does.
     """
     consumer = consumers(ops)
     history: dict[Buffer, list[tuple[int, Access]]] = defaultdict(list)
@@ -163,6 +154,7 @@ def conflicts(
             for access, before in own
             for earlier, other in before
             if (access.writes or other.writes) and access.region.overlaps(other.region)
+            if not (isinstance(op.routine, Attend) and op.routine == ops[earlier].routine)
         )
         result.append(sorted(found, key=lambda conflict: -conflict.earlier))
         for access, before in own:

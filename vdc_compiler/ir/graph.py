@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable
 from dataclasses import dataclass
+from enum import IntEnum
 from math import inf
 
 import torch
@@ -15,6 +16,7 @@ from .errors import Origin
 from .expr import Expr
 from .index import Index
 from .scalar import Buffer, Scalar, apply
+from .size import Extent
 from .view import Strided, View
 
 
@@ -80,11 +82,39 @@ class Product:
 
 @dataclass(frozen=True)
 class FreshRows:
-    """Keys and values `[batch, head, token, :]` that take the place of the stored rows `positions[token]`."""
+    """Keys and values `[batch, head, token, :]` that take the place of the stored rows `positions[batch, token]`."""
 
     positions: View
     key: View
     value: View
+
+
+@dataclass(frozen=True)
+class Pages:
+    """Keys and values that lie in pages. Attention's views show only the first."""
+
+    starts: View  # [batch, page], of int32: how far each lies from that one, in units of 16 bytes
+    keys: int  # in a page: a power of two
+
+
+class Share(IntEnum):
+    """What a row of `Shares.table` says."""
+
+    REQUEST = 0
+    FIRST = 1  # key
+    END = 2
+    DENSE = 3  # whether the mask has nothing to add
+    SPLIT = 4  # which of its request's it is; past their number, there is nothing to do
+    SPLITS = 5
+
+
+@dataclass(frozen=True)
+class Shares:
+    """Which keys go to which SMs."""
+
+    table: View  # of int32
+    most_splits: int  # of one request
+    balanced: bool  # if not, each request has that many rows of the table
 
 
 @dataclass(frozen=True)
@@ -99,12 +129,21 @@ class Attention:
     scale: float
     origin: Origin
     fresh: FreshRows | None = None
-    span: View | None = None  # [batch, 3]: the first live key, the end of the live keys, whether all between are live
+    pages: Pages | None = None
+    shares: Shares | None = None
+
+    @property
+    def keys(self) -> Extent:
+        return self.key.shape[2] * (self.pages.starts.shape[1] if self.pages else 1)
 
     @property
     def exprs(self) -> tuple[Expr, ...]:
         fresh = (self.fresh.positions, self.fresh.key, self.fresh.value) if self.fresh else ()
-        views = (self.query, self.key, self.value, self.mask, self.span, *fresh)
+        return self.query.element, *self.streamed, *(view.element for view in fresh)
+
+    @property
+    def streamed(self) -> tuple[Expr, ...]:
+        views = self.key, self.value, self.mask, self.pages and self.pages.starts, self.shares and self.shares.table
         return tuple(view.element for view in views if view)
 
 

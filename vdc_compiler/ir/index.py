@@ -211,10 +211,14 @@ class Checked(Index):
         return (self.value,)
 
     def rebuilt(self, *children: Any) -> Expr:
-        return Checked(children[0], self.extent)
+        return type(self)(children[0], self.extent)
 
     def show(self, *children: str) -> str:
         return f"checked({children[0]}, {self.extent})"
+
+
+class Unshared(Checked):
+    """Zero, unless a request reads a row of the cache that is being written for another."""
 
 
 def fixed(value: Extent) -> Index:

@@ -78,14 +78,15 @@ def summary(op: MicroOp) -> str:
         case LoadWeights(panel, weight, picks):
             picked = f", from the matrix that {picks.matrices} picks" if picks else ""
             return f"{panel.share} rows of {weight.buffer}, {panel.depth_bytes} bytes each{picked}"
-        case LoadKeys(_, key, value, span):
-            return f"the rows of {key.buffer} and {value.buffer} that {span} says are live"
+        case LoadKeys(_, key, value, shares, pages):
+            paged = f", from the pages that {pages.starts.buffer} lists" if pages else ""
+            return f"the rows of {key.buffer} and {value.buffer} that {shares} gives it{paged}"
         case Multiply(panel, rows, x, sums, _, accumulate):
             return f"multiply {sums}[{rows}, {panel.share}] {'+=' if accumulate else '='} {x} @ tiles"
         case MultiplyWide(panel, rows, x, sums=sums):
             return f"multiply {sums}[{rows}, {panel.share}] = {x.buffer} @ tiles"
-        case Attend(blocks=blocks, query=query, result=result, rows=rows):
-            return f"attend {result} = {rows} rows of {query} over tiles, in up to {blocks.splits} splits"
+        case Attend(most_splits=splits, query=query, result=result, rows=rows):
+            return f"attend {result} = {rows} rows of {query} over tiles, in up to {splits} splits"
     sources = dict.fromkeys(str(access.region.buffer) for access in accesses(op) if not access.writes)
     targets = (
         f"{'reduce' if isinstance(own.value, Reduce) else 'map'} {own.target}[{own.points}]" for own in op.routine.loops
@@ -120,7 +121,7 @@ def stream(schedule: Schedule, engine: Engine, sm: int) -> Iterator[str]:
             if isinstance(cut, Panel):
                 count = sum(map(len, cut.runs(part)))
             else:
-                count = 2 * ceil_div(len(cut.keys_of(part, 0, cut.keys)[0]), cut.block_keys)
+                count = 2 * ceil_div(len(cut.keys_of(part, cut.keys)), cut.block_keys)
             detail = (
                 f"; {'' if isinstance(cut, Panel) else 'up to '}{count} tiles from slot {tiles % schedule.ring.slots}"
             )

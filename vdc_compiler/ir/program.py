@@ -46,10 +46,11 @@ class Cause(IntEnum):
 
     NONE = 0
     BAD_INDEX = 1
-    SIGNAL_TIMEOUT = 2
-    DATA_TIMEOUT = 3
-    SLOT_TIMEOUT = 4
-    QUEUE_TIMEOUT = 5
+    SHARED_ROW = 2
+    SIGNAL_TIMEOUT = 3
+    DATA_TIMEOUT = 4
+    SLOT_TIMEOUT = 5
+    QUEUE_TIMEOUT = 6
 
 
 class Mark(IntEnum):
@@ -72,6 +73,8 @@ class Fault:
     def describe(self, origin: str) -> str:
         what = {
             Cause.BAD_INDEX: f"met the index {self.detail}, which is out of range",
+            Cause.SHARED_ROW: "found that a request attends to a cache row which this call writes for another request, "
+            "or twice to one of its own (give each request its own page to write to)",
             Cause.SIGNAL_TIMEOUT: f"gave up waiting for signal {self.detail}",
             Cause.DATA_TIMEOUT: "gave up waiting for another SM's data",
             Cause.SLOT_TIMEOUT: "gave up waiting for a slot of the ring",
@@ -120,12 +123,13 @@ _HEADER = {
     "counts": MAX_WAITS,
 }
 _PANEL = {"columns": 1, "share": 1, "depth_bytes": 1, "piece_bytes": 1, "tile_columns": 1}
-_BLOCKS = {"heads": 1, "row_blocks": 1, "splits": 1, "keys": 1, "row_bytes": 1, "piece_keys": 1, "split_blocks": 1}
+_BLOCKS = {"heads": 1, "row_blocks": 1, "row_bytes": 1}  # and `piece_bytes`
+_PAGES = {"pages": 1, "page_keys": 1, "key_stride": 1}  # zeros, where bulk copies serve
 _PLACES = {"starts": 2, "outer_strides": 2, "inner_strides": 2}  # of each source, in units of 16 bytes
 # Keys have them between requests and between heads; a weight between the matrices to pick from, and between rows.
 
 FORMATS: dict[Engine, Format] = {
-    "load": Format(_HEADER | _PANEL | _BLOCKS | _PLACES, operands=3),
+    "load": Format(_HEADER | _PANEL | _BLOCKS | _PAGES | _PLACES, operands=4),
     "compute": Format(_HEADER | {"step": 1, "signal": 1}, operands=MAX_OPERANDS),
 }
 
@@ -161,6 +165,10 @@ class Program:
     arguments: int
     scratch_bytes: Tree
     reset_bytes: int  # this much of scratch memory is set to all ones before each launch
+
+    @property
+    def gathers(self) -> bool:
+        return any(FORMATS["load"].decode(words).page_keys for words in self.streams["load"].tolist())
 
     @property
     def argument_capacity(self) -> int:

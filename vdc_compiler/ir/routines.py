@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from .expr import Expr
-from .graph import Picks
+from .graph import Pages, Picks
 from .index import Index, Var, ceil_div, volume
 from .scalar import Buffer, Local, Reduce, Scalar, buffers
 from .size import Extent, typical
@@ -94,26 +94,31 @@ class Panel:
 
 @dataclass(frozen=True)
 class Blocks:
-    """How keys and values are cut into tiles. Parts count through request, key head, row block and split."""
+    """How keys and values are cut into tiles. Parts count through share, key head and block of query rows."""
 
     heads: int
     row_blocks: int
-    splits: int
-    keys: int  # for estimates: the span says how many there are
     row_bytes: int
     piece_keys: int
     split_blocks: int  # the fewest blocks that are worth a split of their own
+    # For estimates, since only the device knows the shares:
+    requests: int
+    splits: int  # of each, where all are equally long
+    keys: int
 
     @property
     def block_keys(self) -> int:
         return PIECES * self.piece_keys
 
-    def keys_of(self, part: int, first: int, end: int) -> tuple[range, int]:
-        """This part's share of the live keys, and how many splits have a share. Mirrors `share_keys` in CUDA."""
-        blocks = ceil_div(max(end - first, 0), self.block_keys)
-        each = max(self.split_blocks, ceil_div(blocks, self.splits))
-        start = first + part % self.splits * each * self.block_keys
-        return range(start, min(start + each * self.block_keys, end)), max(ceil_div(blocks, each), 1)
+    @property
+    def parts_of_share(self) -> int:
+        return self.heads * self.row_blocks
+
+    def keys_of(self, part: int, live: int) -> range:
+        """About what a part gets, if every request has this many keys."""
+        request, split = divmod(part // self.parts_of_share, self.splits)
+        each = max(self.split_blocks, ceil_div(live, self.splits * self.block_keys)) * self.block_keys
+        return range(live if request < self.requests else 0)[split * each :][:each]
 
 
 @dataclass(frozen=True)
@@ -132,7 +137,17 @@ class LoadKeys:
     blocks: Blocks
     key: Strided
     value: Strided
-    span: Buffer  # the trip count comes from here, at run time
+    shares: Buffer  # the trip count comes from here, at run time
+    pages: Pages | None
+
+    @property
+    def operands(self) -> list[Buffer]:
+        return [
+            self.key.buffer,
+            self.value.buffer,
+            self.shares,
+            *(buffers(self.pages.starts.element) if self.pages else ()),
+        ]
 
 
 @dataclass(frozen=True)
@@ -177,7 +192,8 @@ class Attend:
     tokens: int
     scale: float
     query: Local  # [rows, pitch]
-    span: Local
+    share: Local
+    most_splits: int
     fresh: tuple[Local, Local, Local] | None  # positions, keys, values
     work: Local
     result: Buffer

@@ -27,6 +27,7 @@ MAX_PRODUCT_ROWS = 32
 MAX_WIDE_ROWS = 64
 """The same for a wide product, which uses wgmma."""
 SWIZZLE_BYTES = 1024  # what wgmma's operand in shared memory is aligned to
+MAX_PIECE_KEYS = 16
 MAX_QUERY_ROWS = 16
 """The query rows that one pass over the keys serves."""
 

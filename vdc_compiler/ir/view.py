@@ -155,6 +155,16 @@ class Strided:
         return View(self.shape, Read(self.buffer, self.offset_of(axes(self.shape))))
 
     @property
+    def is_dense(self) -> bool:
+        """Whether it shows each element of a run of memory once, in whatever order."""
+        if varies(*self.shape, *self.strides):
+            return False
+        laid_out = sorted(
+            ((stride, n) for stride, n in zip(self.strides, self.shape, strict=True) if n > 1), reverse=True
+        )
+        return tuple(stride for stride, _ in laid_out) == row_major([n for _, n in laid_out])
+
+    @property
     def streams(self) -> bool:
         """Whether bulk copies can fetch its rows: they are dense, and start and end on 16-byte boundaries."""
         edges = (self.offset, self.shape[-1], *self.strides[:-1])

@@ -21,7 +21,7 @@ from .synchronise import synchronise
 
 def plan(graph: Graph, target: Target, levers: Levers) -> tuple[Fused, Schedule]:
     try:
-        fused = fuse(legalise(graph, target), levers.fusion)
+        fused = fuse(legalise(graph, target, levers.balance), levers.fusion)
         fused = compact(fused) if graph.symbols else fused
     except Varies:
         raise CompileError(

@@ -11,7 +11,7 @@ from ..ir.target import CONTROL_BYTES, HELD_TILES, MAX_SLOTS, PIECE_BYTES, PIECE
 from .levers import Levers
 
 _PREFETCH_SHARE = 1 / 2  # of L2: with more, tiles are evicted before their turn
-_MAX_PREFETCH_TILES = 16  # the tiler lists twice as many
+_MAX_PREFETCH_TILES = 16  # the tiler lists half as many again
 _PREFETCH_PACE = 0.92  # of a tile's time at the SM's fair share: quicker, and hops wait in the memory's queues
 
 

@@ -40,7 +40,7 @@ def loaded_bytes(op: MicroOp, full: bool = True) -> int:
             return sum(len(panel.columns_of(part)) for part in op.parts) * panel.depth_bytes
         case LoadKeys(blocks=blocks):
             keys = _live_keys(blocks, full)
-            return sum(len(blocks.keys_of(part, 0, keys)[0]) for part in op.parts) * 2 * blocks.row_bytes
+            return sum(len(blocks.keys_of(part, keys)) for part in op.parts) * 2 * blocks.row_bytes
     return 0
 
 
@@ -56,8 +56,8 @@ def duration_us(op: MicroOp, target: Target, full: bool = True) -> float:
         case MultiplyWide(panel=panel):
             return _L2_READ_US + _WIDE_PIECE_US * ceil_div(panel.depth_bytes, panel.piece_bytes)
         case Attend(blocks=blocks):
-            keys, splits = blocks.keys_of(0, 0, _live_keys(blocks, full))
-            return _DISPATCH_US + _KEY_BLOCK_US * ceil_div(len(keys), blocks.block_keys) + _MERGE_US * (splits > 1)
+            keys = len(blocks.keys_of(op.parts[0], live := _live_keys(blocks, full)))
+            return _DISPATCH_US + _KEY_BLOCK_US * ceil_div(keys, blocks.block_keys) + _MERGE_US * (0 < keys < live)
         case LoadWeights(panel=panel) if panel.tile_columns > PIECES:
             return loaded_bytes(op) / len(op.sms) / (_WIDE_SPEED * target.sm_bytes_per_us)
     return loaded_bytes(op, full) / len(op.sms) / target.sm_bytes_per_us

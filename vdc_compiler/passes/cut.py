@@ -7,12 +7,12 @@ from math import prod
 import torch
 
 from ..ir.expr import substitute, walk
-from ..ir.graph import Attention
-from ..ir.index import Var, axes, ceil_div, flatten, round_up, unflatten
+from ..ir.graph import Attention, Share
+from ..ir.index import Checked, Var, axes, ceil_div, fixed, flatten, round_up, unflatten
 from ..ir.routines import PART, Attend, Blocks, Guard, LoadKeys, Loop
 from ..ir.scalar import Buffer, Local, Reduce
 from ..ir.size import capacity, typical, varies
-from ..ir.target import MAX_QUERY_ROWS, PIECE_BYTES, PIECES, Target
+from ..ir.target import MAX_PIECE_KEYS, MAX_QUERY_ROWS, PIECE_BYTES, PIECES, Target
 from ..ir.view import Strided, View
 from .script import Script, guarded
 
@@ -46,19 +46,29 @@ def cut_map(loop: Loop, awaited: Collection[Buffer], target: Target, part_work: 
     return script
 
 
-def cut_attention(stage: Attention, awaited: Collection[Buffer], target: Target) -> Script:
-    """A part takes one key head of one request, the query rows that share it, and a split of its live keys."""
-    batch, heads, keys, size = stage.key.shape
-    group, tokens, dtype = stage.query.shape[1] // heads, stage.query.shape[2], stage.query.dtype
-    rows = min(group * tokens, MAX_QUERY_ROWS)
-    row_blocks, row_bytes = ceil_div(group * tokens, rows), size * dtype.itemsize
-    piece_keys = min(PIECE_BYTES // row_bytes // 2 * 2, 16)
-    units = batch * heads * row_blocks
-    splits = max(min(target.sms // units, ceil_div(capacity(keys), _SPLIT_BLOCKS * PIECES * piece_keys)), 1)
-    blocks = Blocks(heads, row_blocks, splits, typical(keys), row_bytes, piece_keys, _SPLIT_BLOCKS)
+def blocks_of(stage: Attention, target: Target) -> Blocks:
+    (batch, heads, _, size), keys = stage.key.shape, stage.keys
+    row_blocks = ceil_div(stage.query.shape[1] // heads * stage.query.shape[2], MAX_QUERY_ROWS)
+    row_bytes = size * stage.query.dtype.itemsize
+    piece_keys = min(PIECE_BYTES // row_bytes // 2 * 2, MAX_PIECE_KEYS)
+    worthwhile = ceil_div(capacity(keys), _SPLIT_BLOCKS * PIECES * piece_keys)
+    splits = max(min(target.sms // (batch * heads * row_blocks), worthwhile), 1)
+    return Blocks(heads, row_blocks, row_bytes, piece_keys, _SPLIT_BLOCKS, batch, splits, typical(keys))
 
-    script = Script.within(target, units * splits, awaited)
-    request, head, row_block, _ = unflatten(Var(PART, script.parts) + 0, (batch, heads, row_blocks, splits))
+
+def cut_attention(stage: Attention, awaited: Collection[Buffer], target: Target) -> Script:
+    """A part takes a share of one request's keys in one head, and a block of the query rows that attend to them."""
+    blocks, shares, size = blocks_of(stage, target), stage.shares, stage.key.shape[3]
+    group, tokens = stage.query.shape[1] // blocks.heads, stage.query.shape[2]
+    rows = min(group * tokens, MAX_QUERY_ROWS)
+    assert shares and shares.table.buffer
+
+    grid = (shares.table.shape[0], blocks.heads, blocks.row_blocks)
+    script = Script.within(target, prod(grid), awaited)
+    share, head, row_block = unflatten(Var(PART, script.parts) + 0, grid)
+    request = share // shares.most_splits
+    if shares.balanced:
+        request = Checked(shares.table.at(share, fixed(Share.REQUEST)).to(torch.int64), blocks.requests)
     loops: list[Loop] = []
 
     def staged(value: View, pitch: int = 0, guards: Sequence[Guard] = ()) -> Local:
@@ -75,22 +85,23 @@ def cut_attention(stage: Attention, awaited: Collection[Buffer], target: Target)
         (rows, size), lambda _, column: stage.query.at(request, head * group + row // tokens, row % tokens, column)
     )
     query = staged(own_rows, size + 8, guarded((row, group * tokens)))
-    assert stage.span and stage.span.buffer
-    span = staged(View.of([3], partial(stage.span.at, request)))
-    new = stage.fresh
-    fresh = (staged(new.positions), staged(of_head(new.key)), staged(of_head(new.value))) if new else None
+    own_share = staged(View.of([len(Share)], partial(shares.table.at, share)))
+    fresh = None
+    if new := stage.fresh:
+        positions = View.of(new.positions.shape[1:], partial(new.positions.at, request))
+        fresh = staged(positions), staged(of_head(new.key)), staged(of_head(new.value))
     script.run_loops(loops)
 
-    work_bytes = 6 * rows * (blocks.block_keys + 8) + 8 * blocks.block_keys + row_bytes + 208  # `Attend::Work`
-    merged = script.parts if splits > 1 else 1
-    script.run(LoadKeys(blocks, _strided(stage.key), _strided(stage.value), stage.span.buffer))
+    work_bytes = 6 * rows * (blocks.block_keys + 8) + 8 * blocks.block_keys + blocks.row_bytes + 208  # `Attend::Work`
+    merged = script.parts if shares.most_splits > 1 else 1
+    script.run(LoadKeys(blocks, _strided(stage.key), _strided(stage.value), shares.table.buffer, stage.pages))
     script.run(
         Attend(
-            blocks, group, tokens, stage.scale, query, span, fresh,
+            blocks, group, tokens, stage.scale, query, own_share, shares.most_splits, fresh,
             work=script.local(torch.uint8, work_bytes),
             result=stage.result,
             partials=Buffer(f"{stage.result}_partials", torch.float32, merged * rows * (size + 4)),
-            tickets=Buffer(f"{stage.result}_tickets", torch.int32, units),
+            tickets=Buffer(f"{stage.result}_tickets", torch.int32, merged),
             mask=_strided(stage.mask) if stage.mask else None,
         )
     )  # fmt: skip

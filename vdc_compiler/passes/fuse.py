@@ -65,7 +65,8 @@ def _live(nodes: Sequence[Node], needed: set[Buffer]) -> list[Node]:
 def _streamed(node: Node) -> list[Buffer]:
     """What a template takes from memory, not from generated code."""
     if isinstance(node, Attention):
-        return buffers(*(view.element for view in (node.key, node.value, node.mask, node.span) if view))
+        searched = node.fresh and node.fresh.positions.buffer  # once, and not by every layer
+        return [*buffers(*node.streamed), *([searched] if searched else [])]
     return buffers(*node.streamed) if isinstance(node, Product) else []
 
 

@@ -7,4 +7,9 @@ class Levers(NamedTuple):
     run_ahead: bool = True  # without it, an op's tiles are requested only once the op has begun
     cap: bool = True  # on the tiles in flight
     prefetch: bool = True
+    balance: bool = True  # without it, every request has the same number of SMs for its attention
     fusion: bool = True  # without it, every node of the graph is a stage
+
+
+STEP_LEVERS = tuple(name for name in Levers._fields if name != "balance")
+"""Those that matter even if all requests are alike."""

@@ -168,7 +168,7 @@ def guarded(*limits: tuple[Index, Extent]) -> tuple[Guard, ...]:
     return tuple(Guard(index, limit) for index, limit in limits if (index - limit).bounds[1] >= 0)
 
 
-def _reductions(value: Scalar) -> list[Reduce]:
+def _reductions(value: Expr) -> list[Reduce]:
     return [expr for expr in walk(value) if isinstance(expr, Reduce)]
 
 
@@ -206,7 +206,7 @@ def _window(offsets: Sequence[Index]) -> tuple[Index, int]:
 
 
 def _is_of_part(index: Index) -> bool:
-    return all(var.name == PART for var in index.free) and not buffers(index)
+    return all(var.name == PART for var in index.free) and not _reductions(index)
 
 
 def _loop_vars(variables: Collection[Var]) -> list[Var]:

@@ -101,11 +101,11 @@ class ComputeEngine(StreamEngine):
         return rows[0].float(), rows[1].float()
 
     def _attend(self, routine: Attend, part: int, elements: Elements) -> Steps:
-        blocks, (first, end, dense) = routine.blocks, self.sm.local(routine.span).tolist()
-        (unit, split), (keys, live_splits) = divmod(part, blocks.splits), blocks.keys_of(part, first, end)
-        if split >= live_splits:
+        request, first, end, dense, split, splits = self.sm.local(routine.share).tolist()
+        if split >= splits:
             return
-        head, row_block = divmod(unit, blocks.row_blocks)
+        blocks, keys = routine.blocks, range(first, end)
+        head, row_block = divmod(part % blocks.parts_of_share, blocks.row_blocks)
         rows = torch.arange(routine.group * routine.tokens)[row_block * routine.rows :][: routine.rows]
         size = blocks.row_bytes // routine.query.dtype.itemsize
         own = torch.zeros(len(rows), size + 2)  # the sums, the greatest score, the total weight
@@ -114,7 +114,7 @@ class ComputeEngine(StreamEngine):
             key, value = yield from self._pop_rows(routine, keys)
             query = self.sm.local(routine.query).view(routine.rows, -1)[: len(rows), :size]
             bias = torch.zeros(len(rows), len(keys))
-            bias = bias if dense else _bias(routine, head, rows, keys, elements, self.memory.values)
+            bias = bias if dense else _bias(routine, request, head, rows, keys, elements, self.memory.values)
             scores = torch.where(bias == -inf, -inf, query.float() @ key.T * routine.scale + bias)
             top = scores.amax(dim=1, keepdim=True)
             weights = _weights(scores, top)
@@ -122,19 +122,21 @@ class ComputeEngine(StreamEngine):
             own = torch.cat([weights.to(query.dtype).float() @ value, top, weights.sum(dim=1, keepdim=True)], dim=1)
 
         partials = own[None]
-        if live_splits > 1:
-            partials = elements(routine.partials).view(-1, blocks.splits, routine.rows, size + 4)
-            partials = partials[unit, :live_splits, : len(rows), : size + 2]
+        if splits > 1:
+            leader = part - split * blocks.parts_of_share
+            partials = elements(routine.partials).view(-1, routine.rows, size + 4)[leader :: blocks.parts_of_share]
+            partials = partials[:splits, : len(rows), : size + 2]
             partials[split] = own
             yield _GO_ON
             tickets = elements(routine.tickets)
-            tickets[unit] += 1
-            if tickets[unit] != live_splits - 1:
+            tickets[leader] += 1
+            if tickets[leader] != splits - 1:
                 return
         tops = partials[:, :, size, None]
         merged = (partials * _weights(tops, tops.amax(dim=0))).sum(dim=0)
         result = torch.where(merged[:, -1:] == 0, 0, merged[:, :size] / merged[:, -1:]).to(routine.result.dtype)
-        elements(routine.result).view(-1, routine.group * routine.tokens, size)[head, rows] = publishable(result)
+        by_head = elements(routine.result).view(-1, blocks.heads, routine.group * routine.tokens, size)
+        by_head[request, head, rows] = publishable(result)
 
 
 def _when_written(run: Callable[[], None]) -> Steps:
@@ -149,15 +151,16 @@ def _weights(scores: Tensor, top: Tensor) -> Tensor:
     return torch.where(scores == -inf, 0, (scores - top).exp())
 
 
-def _bias(routine: Attend, head: int, rows: Tensor, keys: range, elements: Elements, values: Values) -> Tensor:
+def _bias(
+    routine: Attend, request: int, head: int, rows: Tensor, keys: range, elements: Elements, values: Values
+) -> Tensor:
     """What the mask adds to each score: minus infinity for a dead key."""
-    mask, (request, own_head) = routine.mask, divmod(head, routine.blocks.heads)
-    if mask is None:
-        raise AssertionError("without a mask, every span is dense")
+    if (mask := routine.mask) is None:
+        raise AssertionError("without a mask, every share is dense")
     memory = elements(mask.buffer)
     shape, strides = ([value_of(extent, values) for extent in own] for own in (mask.shape, mask.strides))
     whole = memory.as_strided(shape, strides, memory.storage_offset() + mask.offset)
     entries = whole[
-        request, own_head * routine.group + rows // routine.tokens, rows % routine.tokens, keys.start : keys.stop
+        request, head * routine.group + rows // routine.tokens, rows % routine.tokens, keys.start : keys.stop
     ]
     return torch.where(entries, 0.0, -inf) if entries.dtype == torch.bool else entries.float()

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from ..ir.expr import Expr, walk
-from ..ir.index import Affine, Checked, Given, Quotient, Remainder, Times, Var
+from ..ir.index import Affine, Checked, Given, Quotient, Remainder, Times, Unshared, Var
+from ..ir.program import Cause
 from ..ir.routines import Loop
 from ..ir.scalar import Apply, Buffer, Cast, Const, Local, Position, Read, Reduce
 from ..ir.size import Extent, Values, value_of
@@ -79,7 +80,7 @@ class Evaluation:
                 return args[0]
             case Checked(extent=extent):
                 if len(bad := args[0][(args[0] < 0) | (args[0] >= self._size(extent))]):
-                    raise BadIndex(int(bad[0]))
+                    raise BadIndex(Cause.SHARED_ROW if isinstance(expr, Unshared) else Cause.BAD_INDEX, int(bad[0]))
                 return args[0]
             case Reduce(op, var):
                 return _FOLDS[op](args[0].expand(-1, self._size(var.extent)), dim=1, keepdim=True).to(expr.dtype)

@@ -4,18 +4,18 @@ from collections.abc import Iterator
 from dataclasses import fields
 from functools import partial
 from types import SimpleNamespace
-from typing import TypeVar
 
 import numpy as np
 
+from ..ir.graph import Share
 from ..ir.program import Opcode
-from ..ir.routines import Blocks, Panel
+from ..ir.routines import Panel
+from ..ir.target import PIECES
 from .engine import StreamEngine
 from .state import Slot, Steps
 
-Tile = list[np.ndarray]
-"""Its pieces."""
-T = TypeVar("T", Panel, Blocks)
+Tile = list[list[np.ndarray]]
+"""Its pieces, each made of some runs of memory."""
 
 
 class LoadEngine(StreamEngine):
@@ -41,28 +41,29 @@ class LoadEngine(StreamEngine):
         return self.memory.operand(load.operands[which]).numpy().view(np.int32)
 
     def _weight_tiles(self, load: SimpleNamespace, part: int) -> Iterator[Tile]:
-        panel = _tiling(Panel, load)
+        panel = Panel(*(getattr(load, field.name) for field in fields(Panel)))
         matrix = self._integers(load, 1)[panel.row_block_of(part)].item() if load.outer_strides[0] else 0
         weight, stride = self._source(load, 0, matrix), 16 * load.inner_strides[0]
         rows = [_exactly(weight, column * stride, panel.depth_bytes) for column in panel.columns_of(part)]
         for run in panel.runs(part):
-            yield from ([row[depth] for row in rows[columns]] for columns, depth in run)
+            yield from ([[row[depth]] for row in rows[columns]] for columns, depth in run)
 
     def _key_tiles(self, load: SimpleNamespace, part: int) -> Iterator[Tile]:
-        blocks = _tiling(Blocks, load)
-        request, head = divmod(part // blocks.splits // blocks.row_blocks, blocks.heads)
-        first, end = self._integers(load, 2)[3 * request : 3 * request + 2].tolist()
-        keys, _ = blocks.keys_of(part, first, end)
-        piece_bytes = blocks.piece_keys * blocks.row_bytes
-        for key in keys[:: blocks.block_keys]:
-            size_bytes = min(blocks.block_keys, keys.stop - key) * blocks.row_bytes
-            for which in range(2):
-                block = _exactly(self._source(load, which, request, head), key * blocks.row_bytes, size_bytes)
-                yield [block[at : at + piece_bytes] for at in range(0, size_bytes, piece_bytes)]
+        share, head = divmod(part // load.row_blocks, load.heads)
+        request, first, end = self._integers(load, 2)[len(Share) * share :][:3].tolist()
+        piece_keys, sources = load.piece_bytes // load.row_bytes, [self._source(load, n, request, head) for n in (0, 1)]
 
+        def runs(keys: range) -> list[tuple[int, int]]:
+            if not load.page_keys:
+                return [(keys.start * load.row_bytes, len(keys) * load.row_bytes)]
+            pages = self._integers(load, 3)[request * self.memory.resolved(load.pages) :]
+            places = (int(pages[key // load.page_keys]) + key % load.page_keys * load.key_stride for key in keys)
+            return [(16 * place, load.row_bytes) for place in places]
 
-def _tiling(kind: type[T], load: SimpleNamespace) -> T:
-    return kind(*(getattr(load, field.name) for field in fields(kind)))
+        pieces = [runs(range(at, min(at + piece_keys, end))) for at in range(first, end, piece_keys)]
+        for at in range(0, len(pieces), PIECES):
+            for source in sources:
+                yield [[_exactly(source, *run) for run in piece] for piece in pieces[at : at + PIECES]]
 
 
 def _exactly(source: np.ndarray, start: int, size_bytes: int) -> np.ndarray:
@@ -72,6 +73,6 @@ def _exactly(source: np.ndarray, start: int, size_bytes: int) -> np.ndarray:
 
 
 def _land(slot: Slot, tile: Tile) -> None:
-    for number, piece in enumerate(tile):
+    for number, piece in enumerate(map(np.concatenate, tile)):
         slot.piece(number, len(piece))[:] = piece
     slot.landed.phase += 1

@@ -28,7 +28,7 @@ Steps = Iterator[Until]
 
 
 class BadIndex(Exception):
-    pass
+    """Its arguments are the cause and the index."""
 
 
 class Early(Exception):

@@ -30,7 +30,8 @@ template <class A> struct Attend {
 
   Compute& engine;
   const T* query;
-  const int *span, *positions;
+  const Share& share;
+  const int* positions;
   const T *fresh_keys, *fresh_values;
   Work& work;
   T* result;
@@ -38,11 +39,10 @@ template <class A> struct Attend {
   int* tickets;
   const typename A::Mask* mask;
 
-  const u32 part = engine.instruction->part(), unit = part / A::SPLITS, split = part % A::SPLITS;
-  const int head = unit / A::ROW_BLOCKS;  // of all requests
-  const int first_row = unit % A::ROW_BLOCKS * A::ROWS, rows = min(A::ROWS, A::GROUP* A::TOKENS - first_row);
-  const KeyShare keys = share_keys(span[0], span[1], split, A::SPLITS, BLOCK_KEYS, A::SPLIT_BLOCKS);
-  const bool dense = !A::MASKED || span[2];
+  const u32 part = engine.instruction->part(), head = part / A::ROW_BLOCKS % A::HEADS;
+  const int first_row = part % A::ROW_BLOCKS * A::ROWS, rows = min(A::ROWS, A::GROUP* A::TOKENS - first_row);
+  const int end = share.end;
+  const bool dense = !A::MASKED || share.dense;
   float sums[BANDS][4] = {};           // of the rows `own_row`
   float tops[HALVES], totals[HALVES];  // of the rows `warp()` and eight further
 
@@ -63,7 +63,7 @@ template <class A> struct Attend {
   }
 
   DEVICE void run() {
-    if (split && keys.first >= keys.end) return;
+    if (share.split >= share.splits) return;
     uint4 queries[SIZE / 16];
     const T* row = query + min(operand_row(), A::ROWS - 1) * A::QUERY_PITCH + operand_column();
 #pragma unroll
@@ -73,7 +73,7 @@ template <class A> struct Attend {
     for (int half = 0; half < HALVES; half++) tops[half] = lowest(), totals[half] = 0;
 
 #pragma unroll 1
-    for (int first = keys.first, side = 0; first < keys.end; first += BLOCK_KEYS, side ^= 1) {
+    for (int first = share.first, side = 0; first < end; first += BLOCK_KEYS, side ^= 1) {
       const u32 key_tile = engine.pop_tile(), value_tile = engine.pop_tile();
       score(queries, first, engine.slot(key_tile), engine.slot(value_tile), work.value_rows[side]);
       engine.sync();
@@ -88,7 +88,7 @@ template <class A> struct Attend {
       if (lane() == 0) work.totals[8 * half + warp()] = {tops[half], total};
     }
     engine.sync();
-    if (A::SPLITS == 1 || keys.is_whole()) finish();
+    if (A::MOST_SPLITS == 1 || share.splits == 1) finish();
     else if (leave_partials()) merge();
   }
 
@@ -102,9 +102,9 @@ template <class A> struct Attend {
 
   // Whether a row attends to a key; a mask that is not boolean is also added to the score.
   DEVICE bool is_live(int row, int key, float& score) const {
-    if (row >= rows || key >= keys.end) return false;
-    const int query_head = head % A::HEADS * A::GROUP + (first_row + row) / A::TOKENS;
-    const auto entry = mask[A::mask_offset(engine, head / A::HEADS, query_head, (first_row + row) % A::TOKENS, key)];
+    if (row >= rows || key >= end) return false;
+    const int query_head = head * A::GROUP + (first_row + row) / A::TOKENS;
+    const auto entry = mask[A::mask_offset(engine, share.request, query_head, (first_row + row) % A::TOKENS, key)];
     if constexpr (same_type<typename A::Mask, bool>) return entry;
     else return score += cast<float>(entry), cast<float>(entry) != lowest();
   }
@@ -131,8 +131,8 @@ template <class A> struct Attend {
       Pack<float, 2> scores[HALVES];
 #pragma unroll
       for (int i = 0; i < 2 * HALVES; i++)
-        scores[i / 2].at[i % 2] = own_key(i % 2) < keys.end ? (dots[0][i] + dots[1][i]) * A::SCALE : lowest();
-      bool live = key < keys.end;
+        scores[i / 2].at[i % 2] = own_key(i % 2) < end ? (dots[0][i] + dots[1][i]) * A::SCALE : lowest();
+      bool live = key < end;
       if (!dense) {
         bool wanted[2] = {};  // by any of this lane's rows
 #pragma unroll
@@ -223,7 +223,7 @@ template <class A> struct Attend {
   // A row with no live key gives zeros.
   DEVICE void store(int row, int column, Pack<float, 2> sum, float total) const {
     const float scale = total == 0 ? 0.f : __fdividef(1.f, total);
-    T* to = result + (i64(head) * A::GROUP * A::TOKENS + first_row + row) * SIZE + column;
+    T* to = result + ((i64(share.request) * A::HEADS + head) * A::GROUP * A::TOKENS + first_row + row) * SIZE + column;
     write(Polled<T>{to},
           Pack<T, 2>{cast<T>(sum.at[0] * scale), cast<T>(sum.at[1] * scale)});  // serves plain readers too
   }
@@ -232,25 +232,26 @@ template <class A> struct Attend {
     for_own_sums([&](int row, int column, Pack<float, 2> sum) { store(row, column, sum, work.totals[row].at[1]); });
   }
 
+  DEVICE u32 part_of(int split) const { return part + (split - share.split) * A::HEADS * A::ROW_BLOCKS; }
   DEVICE float* partial(int split, int row) const {
-    return partials + ((unit * A::SPLITS + split) * A::ROWS + row) * PARTIAL_PITCH;
+    return partials + (part_of(split) * A::ROWS + row) * PARTIAL_PITCH;
   }
 
   // True for the last split to do so.
   DEVICE bool leave_partials() {
     for_own_sums([&](int row, int column, Pack<float, 2> sum) {
-      write(partial(split, row) + column, sum);
-      if (column == 0) write(partial(split, row) + SIZE, work.totals[row]);
+      write(partial(share.split, row) + column, sum);
+      if (column == 0) write(partial(share.split, row) + SIZE, work.totals[row]);
     });
     engine.sync();
-    if (threadIdx.x == 0) work.ticket = ptx::increment_acquire_release(tickets + unit) + 1;  // our sums, and theirs
+    if (threadIdx.x == 0) work.ticket = ptx::increment_acquire_release(tickets + part_of(0)) + 1;  // sums both ways
     engine.sync();
-    return work.ticket == keys.live_splits() - 1;
+    return work.ticket == share.splits - 1;
   }
 
   DEVICE void merge() const {
-    constexpr int AT_ONCE = A::SPLITS < 8 ? A::SPLITS : 8;  // reads in flight together
-    const int splits = keys.live_splits();
+    constexpr int AT_ONCE = A::MOST_SPLITS < 8 ? A::MOST_SPLITS : 8;  // reads in flight together
+    const int splits = share.splits;
 #pragma unroll 1
     for (int at = 2 * threadIdx.x; at < rows * SIZE; at += 2 * COMPUTE_THREADS) {
       const int row = at / SIZE, column = at % SIZE;
@@ -272,9 +273,9 @@ template <class A> struct Attend {
         top = higher, total *= fade, sum = {sum.at[0] * fade, sum.at[1] * fade};
 #pragma unroll
         for (int i = 0; i < AT_ONCE; i++) {
-          const float share = weight(totals[i].at[0], top);
-          total = fmaf(totals[i].at[1], share, total);
-          sum = {fmaf(sums[i].at[0], share, sum.at[0]), fmaf(sums[i].at[1], share, sum.at[1])};
+          const float own = weight(totals[i].at[0], top);
+          total = fmaf(totals[i].at[1], own, total);
+          sum = {fmaf(sums[i].at[0], own, sum.at[0]), fmaf(sums[i].at[1], own, sum.at[1])};
         }
       }
       store(row, column, sum, total);

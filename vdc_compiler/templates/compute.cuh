@@ -46,9 +46,9 @@ struct Compute : Engine {
   }
 
   // An index that is data. A bad one stops the launch, and stands in as zero until then.
-  DEVICE i64 checked(i64 index, i64 extent) {
+  DEVICE i64 checked(i64 index, i64 extent, Cause cause = BAD_INDEX) {
     if (u64(index) < u64(extent)) return index;
-    if (!failed) report(BAD_INDEX, op, index);
+    if (!failed) report(cause, op, index);
     failed = true;
     return 0;
   }

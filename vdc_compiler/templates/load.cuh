@@ -3,22 +3,35 @@
 // After a hop they have to catch up with the memory, so a tile may cost them only a small part of the time it takes
 // to arrive. One thread cannot issue narrow pieces that quickly. So where there are some, the prefetch engine's warp
 // is a second load engine, and the two take turns: each has every other tile, and every other slot.
+//
+// Rows in pages are too short for bulk copies. A kernel that has some runs the load engine on its whole warp.
 #pragma once
 #include "machine.cuh"
 
-// Until the list ends, or `visit` gives false.
-template <class Visit> DEVICE void for_tiles(Engine& engine, Visit visit) {
-  u32 marked = ~0u;
-  for (Cursor next; engine.await(control().listed[next.slot], next.parity, QUEUE_TIMEOUT); next.advance(LISTED_TILES)) {
-    const Tile tile = control().tiles[next.slot];
-    control().taken[next.slot].arrive();
-    if (!tile.bytes) return;
-    engine.op = tile.op;
-    if (tile.op != marked) marked = tile.op, engine.mark(BEGUN), engine.mark(SIGNALLED);
-    if (!visit(tile)) return;
-    engine.mark(ENDED);
+// An engine of one thread, or of a warp whose lanes keep in step.
+template <bool WHOLE_WARP> struct Mover : Engine {
+  DEVICE static bool leads() { return !WHOLE_WARP || ptx::elected(); }
+
+  DEVICE bool passes(const ptx::Barrier& barrier, u32 parity, Cause cause) {
+    const bool passed = await(barrier, parity, cause);
+    return WHOLE_WARP ? !__any_sync(ALL_LANES, !passed) : passed;
   }
-}
+
+  // Until the list ends, or `visit` gives false.
+  template <class Visit> DEVICE void for_tiles(Visit visit) {
+    u32 marked = ~0u;
+    for (Cursor next; passes(control().listed[next.slot], next.parity, QUEUE_TIMEOUT); next.advance(LISTED_TILES)) {
+      const Tile tile = control().tiles[next.slot];
+      if (WHOLE_WARP) __syncwarp();
+      if (leads()) control().taken[next.slot].arrive();
+      if (!tile.bytes) return;
+      op = tile.op;
+      if (tile.op != marked) marked = tile.op, mark(BEGUN), mark(SIGNALLED);
+      if (!visit(tile)) return;
+      mark(ENDED);
+    }
+  }
+};
 
 // Left to itself, the compiler turns a long run of sums into products, which take a quarter more instructions.
 DEVICE const u8* after(const u8* address, u64 bytes) { return WIDE_TILES ? ptx::add(address, bytes) : address + bytes; }
@@ -40,10 +53,42 @@ template <class Visit> DEVICE void for_pieces(const Tile& tile, Visit visit) {
     visit(place, from, min(left, tile.piece_bytes));
 }
 
+// Eight lanes copy 128 bytes of a row. They take the same row of every piece, and each has looked up one of those.
+DEVICE void gather(const Tile& tile, u32 slot, ptx::Barrier& landed, u64 policy) {
+  constexpr int AT_ONCE = 32 / PIECES, ROUNDS = MAX_PIECE_KEYS / AT_ONCE;
+  constexpr u32 NO_ROW = ~0u;
+  const int seat = lane() % PIECES, team = lane() / PIECES;
+  u32 places[ROUNDS];
+#pragma unroll
+  for (int round = 0; round < ROUNDS; round++) {
+    const int in_piece = round * AT_ONCE + team, row = seat * tile.piece_rows + in_piece;
+    const u32 key = tile.first_key + row, page = key >> tile.page_shift, in_page = key - (page << tile.page_shift);
+    const bool exists = in_piece < tile.piece_rows && row < tile.rows;
+    places[round] = exists ? tile.pages[page] + in_page * u32(tile.stride_bytes / 16) : NO_ROW;
+  }
+#pragma unroll 1
+  for (int line = 0; line < tile.row_bytes; line += 128) {
+    const int at = line + 16 * seat;
+#pragma unroll
+    for (int round = 0; round < ROUNDS; round++) {
+      if (round * AT_ONCE >= tile.piece_rows) break;
+      const u32 to = slot + (round * AT_ONCE + team) * tile.row_bytes + at;
+#pragma unroll
+      for (int piece = 0; piece < PIECES; piece++)
+        if (const u32 place = __shfl_sync(ALL_LANES, places[round], team * PIECES + piece);
+            place != NO_ROW && at < tile.row_bytes)
+          ptx::copy(to + piece * PITCH_BYTES, tile.start + at + u64(place) * 16, policy);
+    }
+  }
+  ptx::hold_for_copies(landed);
+  __syncwarp();
+  if (ptx::elected()) landed.arrive();
+}
+
 // Runs ahead of the compute engine, across micro-ops, as far as the ring allows.
 DEVICE void run_load_engine(const Launch& launch, u32 turn) {
-  if (!ptx::elected()) return;
-  Engine engine{launch};
+  if (!GATHERS && !ptx::elected()) return;
+  Mover<GATHERS> engine{{launch}};
   const u32 slots = launch.slots, cap = launch.in_flight / LOADERS;
   const u64 policy = ptx::evict_first_policy();  // a tile is read once: activations and code keep their place in L2
   Cursor next{turn}, oldest{turn};
@@ -52,20 +97,23 @@ DEVICE void run_load_engine(const Launch& launch, u32 turn) {
     for (int i = 0; i < LOADERS; i++) cursor.advance(slots);
   };
   const auto await_oldest = [&] {
-    if (!engine.await(control().landed[oldest.slot], oldest.parity, SLOT_TIMEOUT)) return false;
+    if (!engine.passes(control().landed[oldest.slot], oldest.parity, SLOT_TIMEOUT)) return false;
     return advance(oldest), in_flight--, true;
   };
 
-  for_tiles(engine, [&](const Tile& tile) {
+  engine.for_tiles([&](const Tile& tile) {
     if (issued++ % LOADERS != turn) return true;
-    if (!engine.await(control().freed[next.slot], next.parity ^ 1, SLOT_TIMEOUT)) return false;
+    if (!engine.passes(control().freed[next.slot], next.parity ^ 1, SLOT_TIMEOUT)) return false;
     ptx::fence_shared_for_bulk();  // the compute engine's reads of the slot, before its refill
     if (in_flight == cap && !await_oldest()) return false;
     ptx::Barrier& landed = control().landed[next.slot];
     const u32 slot = engine.slot(next.slot);
-    landed.arrive_expecting(tile.bytes);
-    for_pieces(
-        tile, [&](int place, const u8* from, u32 bytes) { ptx::bulk_load(slot + place, from, bytes, landed, policy); });
+    if (GATHERS && tile.pages) gather(tile, slot, landed, policy);
+    else if (engine.leads()) {
+      landed.arrive_expecting(tile.bytes);
+      for_pieces(tile,
+                 [&](int at, const u8* from, u32 bytes) { ptx::bulk_load(slot + at, from, bytes, landed, policy); });
+    }
     control().tiles_issued = issued;
     return advance(next), in_flight++, true;
   });
@@ -77,11 +125,11 @@ DEVICE void run_load_engine(const Launch& launch, u32 turn) {
 // While the ring is full, keeps the memory busy by pulling the next tiles into L2, no faster than the SM's fair share.
 DEVICE void run_prefetch_engine(const Launch& launch) {
   if (!launch.prefetch || !ptx::elected()) return;
-  Engine engine{launch};
+  Mover<false> engine{{launch}};
   const u32 lead = launch.prefetch, pace_cycles = launch.pace_cycles;
   u32 index = 0;
   i64 due = clock64();
-  for_tiles(engine, [&](const Tile& tile) {
+  engine.for_tiles([&](const Tile& tile) {
     u32 issued;
     const auto overtaken_or_due = [&] {
       issued = control().tiles_issued;
@@ -92,7 +140,8 @@ DEVICE void run_prefetch_engine(const Launch& launch) {
     engine.await(overtaken_or_due, SLOT_TIMEOUT);
     if (engine.failed) return false;
     due = clock64() + pace_cycles * tile.bytes / (PIECES * PIECE_BYTES);
-    if (index++ >= issued) for_pieces(tile, [](int, const u8* from, u32 bytes) { ptx::bulk_prefetch(from, bytes); });
+    if (index++ >= issued && !(GATHERS && tile.pages))
+      for_pieces(tile, [](int, const u8* from, u32 bytes) { ptx::bulk_prefetch(from, bytes); });
     return true;
   });
 }

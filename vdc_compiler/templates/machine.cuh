@@ -4,7 +4,7 @@
 #include "pack.cuh"
 #include "scalar.cuh"
 
-constexpr int QUEUE_SLOTS = 6, LISTED_TILES = 32;
+constexpr int QUEUE_SLOTS = 6, LISTED_TILES = 24;
 enum { SEQUENCER_WARP = COMPUTE_WARPS, PREFETCH_WARP, LOAD_WARP, TILER_WARP, WARPS };
 static_assert(THREADS == 32 * WARPS);
 
@@ -26,6 +26,10 @@ struct alignas(16) Tile {
   u64 stride_bytes;        // between two pieces, in global memory
   int piece_bytes, bytes;  // a last tile may have fewer pieces, and a shorter last one
   u32 op;
+  // The rest is for keys in pages, whose rows are gathered one by one. The stride is then that between two of them.
+  u32 first_key;
+  const u32* pages;
+  u16 rows, piece_rows, row_bytes, page_shift;
 };
 
 // Where a tile's piece lies in its slot.
@@ -201,19 +205,3 @@ template <class Instruction> struct Reader {
     return more;
   }
 };
-
-// One split's share of a request's live keys. The load engine and the compute engine both count blocks by it.
-struct KeyShare {
-  int first, end;
-  u32 blocks, each;  // of all splits, and of one
-
-  DEVICE bool is_whole() const { return blocks <= each; }
-  DEVICE int live_splits() const { return (blocks + each - 1) / each; }
-};
-
-DEVICE KeyShare share_keys(int first, int end, int split, int splits, int block_keys, int split_blocks) {
-  const u32 blocks = u32(max(end - first, 0) + block_keys - 1) / block_keys;
-  const u32 each = max(u32(split_blocks), (blocks + splits - 1) / splits);
-  const int start = first + split * each * block_keys;
-  return {start, min(start + int(each) * block_keys, end), blocks, each};
-}

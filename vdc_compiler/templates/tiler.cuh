@@ -23,19 +23,23 @@ template <class Visit> DEVICE void for_weight_tiles(const Decoded<LoadInstructio
 
 template <class Visit>
 DEVICE void for_key_tiles(const Launch& launch, const Decoded<LoadInstruction>& load, Visit visit) {
-  const u32 part = load.part(), unit = part / (load.splits * load.row_blocks);
-  const u32 request = unit / load.heads, head = unit % load.heads;
-  const int block_keys = PIECES * load.piece_keys, row_bytes = load.row_bytes,
-            piece_bytes = load.piece_keys * row_bytes;
-  const int* span = load.operand<int>(2) + 3 * request;
-  const KeyShare keys = share_keys(span[0], span[1], part % load.splits, load.splits, block_keys, load.split_blocks);
-  for (int key = keys.first; key < keys.end; key += block_keys)
+  const u32 unit = load.part() / load.row_blocks, head = unit % load.heads;
+  const Share share = load.operand<Share>(2)[unit / load.heads];
+  const int row_bytes = load.row_bytes, piece_bytes = load.piece_bytes, piece_keys = u32(piece_bytes) / row_bytes;
+  for (int key = share.first; key < share.end; key += PIECES * piece_keys)
 #pragma unroll 1
     for (int source = 0; source < 2; source++) {
-      const u64 place = load.starts[source] + request * resolved(launch, load.outer_strides[source]) +
+      const u64 place = load.starts[source] + share.request * resolved(launch, load.outer_strides[source]) +
                         head * resolved(launch, load.inner_strides[source]);
-      const u8* start = load.operand<u8>(source) + place * 16 + u64(key) * row_bytes;
-      if (!visit(Tile{start, u64(piece_bytes), piece_bytes, min(block_keys, keys.end - key) * row_bytes})) return;
+      const int rows = min(PIECES * piece_keys, share.end - key);
+      Tile tile{load.operand<u8>(source) + place * 16, u64(piece_bytes), piece_bytes, rows * row_bytes};
+      if (GATHERS && load.page_keys) {
+        tile.stride_bytes = u64(load.key_stride) * 16;
+        tile.pages = load.operand<u32>(3) + share.request * resolved(launch, load.pages);
+        tile.first_key = key, tile.page_shift = __ffs(load.page_keys) - 1;
+        tile.rows = rows, tile.piece_rows = piece_keys, tile.row_bytes = row_bytes;
+      } else tile.start += u64(key) * row_bytes;
+      if (!visit(tile)) return;
     }
 }
 

@@ -1,0 +1,160 @@
+"""Caches as servers keep them: requests of different lengths, and rows in pages."""
+
+import pytest
+import torch
+from support import assert_matches_eager, compiled, plan_of
+from torch.nn.functional import scaled_dot_product_attention as sdpa
+
+from vdc_compiler import LaunchError
+from vdc_compiler.ir.graph import Attention, Share
+from vdc_compiler.runtime.kernel import raise_pending_fault
+from vdc_compiler.runtime.launcher import Variant
+from vdc_compiler.sim.compute import ComputeEngine
+
+
+def attend(query, keys, values, live):
+    return sdpa(query, keys, values, live[:, None, None], enable_gqa=True)
+
+
+def uneven(lengths, heads=1, size=64):
+    """Padded on the left."""
+    keys = max(lengths) + 5
+    live = (torch.arange(keys) >= keys - 5 - torch.tensor(lengths)[:, None]) & (torch.arange(keys) < keys - 5)
+    query = 2 * torch.randn(len(lengths), 2 * heads, 1, size)
+    return query.bfloat16(), *torch.randn(2, len(lengths), heads, keys, size).bfloat16(), live
+
+
+@pytest.mark.emulated
+@pytest.mark.parametrize(
+    ("lengths", "heads", "sms"),
+    [([9, 2900, 130], 1, 7), ([1500, 1, 300, 1400, 40], 2, 7), ([3000, 200], 3, 5)],
+    ids=["one round", "two rounds", "a request's splits in two rounds"],
+)
+def test_uneven_requests(device, lengths, heads, sms):
+    inputs = uneven(lengths, heads, size=32)
+    (stage,) = (own for own in plan_of(attend, *inputs, sms=sms).fused.stages if isinstance(own, Attention))
+    assert stage.shares.balanced
+    assert_matches_eager(attend, *inputs, device=device, sms=sms)
+
+
+def test_the_longest_request_gets_the_most_sms_with_no_new_plan(monkeypatch):
+    shares, plans, simulated, simulate = [], set(), ComputeEngine._attend, Variant.simulate
+
+    def recorded(self, routine, *args):
+        shares.append(self.sm.local(routine.share).tolist())
+        return simulated(self, routine, *args)
+
+    monkeypatch.setattr(ComputeEngine, "_attend", recorded)
+    monkeypatch.setattr(Variant, "simulate", lambda self, *args: plans.add(self) or simulate(self, *args))
+    function = compiled(attend, sms=8)
+    for lengths, splits in [([4096, 100, 0, 100], [5, 1, 1, 1]), ([100, 4096, 100, 4096], [1, 3, 1, 3])]:
+        shares.clear()
+        function(*uneven(lengths, size=16))
+        assert [sum(own[Share.REQUEST] == request for own in shares) for request in range(4)] == splits
+    assert len(plans) == 1
+
+
+def token_major(pool, table, page, row, new):
+    pool[page, row] = new.transpose(1, 2)
+    return pool[table].flatten(1, 2).transpose(1, 2)
+
+
+def head_major(pool, table, page, row, new):
+    pool[page, :, row] = new.transpose(1, 2)
+    return pool[table].transpose(1, 2).flatten(2, 3)
+
+
+def by_slot(pool, table, page, row, new):
+    rows, slots = pool.flatten(0, 1), table[..., None] * pool.shape[1] + torch.arange(pool.shape[1], device=pool.device)
+    rows.index_copy_(0, (page * pool.shape[1] + row).flatten(), new.transpose(1, 2).flatten(0, 1))
+    return rows[slots.flatten(1)].transpose(1, 2)
+
+
+def pool_for_each_head(pool, table, page, row, new):
+    pool[:, page, row] = new.transpose(0, 1)
+    return pool[:, table].flatten(2, 3).transpose(0, 1)
+
+
+LAYOUTS = {token_major: "PKH", head_major: "PHK", by_slot: "PKH", pool_for_each_head: "HPK"}
+
+
+def paged(layout, page_keys, size, tokens=1, lengths=(150, 3, 47)):
+    def step(query, keys, values, new_key, new_value, table, lengths):
+        at = lengths[:, None] + torch.arange(tokens, device=table.device)
+        page, row = table.gather(1, at // page_keys), at % page_keys
+        keys, values = layout(keys, table, page, row, new_key * 2), layout(values, table, page, row, new_value)
+        live = torch.arange(keys.shape[2], device=table.device) <= at[:, None, :, None]
+        return sdpa(query, keys.repeat_interleave(2, 1), values.repeat_interleave(2, 1), live)
+
+    pages = -(-(max(lengths) + tokens) // page_keys)
+    sizes = {"P": 4 * pages, "K": page_keys, "H": 2}
+    pools = [torch.randn(*map(sizes.get, LAYOUTS[layout]), size).bfloat16() for _ in range(2)]
+    query, *new = (torch.randn(3, heads, tokens, size).bfloat16() for heads in (4, 2, 2))
+    return step, [query, *pools, *new, torch.randperm(4 * pages)[: 3 * pages].view(3, -1), torch.tensor(lengths)]
+
+
+def assert_copies_no_cache(function, inputs):
+    plan = plan_of(function, *inputs)
+    assert plan.program.scratch_bytes < inputs[1].nbytes / 2
+    assert max(loop.points for op in plan.schedule.ops for loop in getattr(op.routine, "loops", ())) < 2000
+
+
+@pytest.mark.emulated
+@pytest.mark.parametrize(
+    ("layout", "page_keys", "size", "tokens"),
+    [(token_major, 16, 64, 1), (head_major, 16, 128, 2), (by_slot, 4, 80, 1), (pool_for_each_head, 24, 32, 3)],
+)
+def test_pages_are_read_and_written_in_place(device, layout, page_keys, size, tokens):
+    step, inputs = paged(layout, page_keys, size, tokens)
+    assert_copies_no_cache(step, inputs)
+    assert_matches_eager(step, *inputs, device=device)
+
+
+def test_requests_may_share_old_pages_and_idle_ones_a_page_to_write_to(device):
+    step, inputs = paged(token_major, 16, 64, lengths=(40, 35, 0))
+    inputs[-2][1, :2], inputs[-2][2, 1:] = inputs[-2][0, :2], inputs[-2][0, 2]  # the last are dead entries
+    assert_matches_eager(step, *inputs, device=device)
+
+    step, inputs = paged(token_major, 16, 64, lengths=(40, 0, 0))
+    inputs[-2][2] = inputs[-2][1]
+    inputs[3][2], inputs[4][2] = inputs[3][1], inputs[4][1]  # or it would be undefined whose row is written
+    assert_matches_eager(step, *inputs, device=device)
+
+
+@pytest.mark.parametrize("entry", [(1, 0), (0, 0)], ids=["another request's", "its own, twice"])
+def test_a_row_that_is_being_written_is_never_read_stale(device, entry):
+    step, inputs = paged(token_major, 16, 64, lengths=(40, 35, 0))
+    inputs[-2][entry] = inputs[-2][0, 2]
+    with pytest.raises(LaunchError, match="its own page to write to"):
+        compiled(step, device)(*(own.to(device) for own in inputs)).cpu()
+        raise_pending_fault()
+
+
+def test_a_bad_page_is_reported(device):
+    step, inputs = paged(head_major, 16, 64)
+    inputs[-2][0, 1] = 1000
+    with pytest.raises(LaunchError, match="index 1000"):
+        compiled(step, device)(*(own.to(device) for own in inputs)).cpu()
+        raise_pending_fault()
+
+
+@pytest.mark.parametrize("order", [(0, 1, 2, 3), (0, 2, 1, 3)], ids=["head-major", "token-major"])
+def test_each_request_writes_at_its_own_position(device, order):
+    def step(query, keys, values, new, at):
+        keys, values, requests = keys.permute(order), values.permute(order), torch.arange(3, device=at.device)
+        keys[requests, :, at], values[requests, :, at] = new, -new
+        return attend(query, keys, values, torch.arange(200, device=at.device) <= at[:, None])
+
+    caches = [torch.randn(3, 2, 200, 64).bfloat16().permute(order).contiguous() for _ in range(2)]
+    inputs = torch.randn(3, 4, 1, 64).bfloat16(), *caches, torch.randn(3, 2, 64).bfloat16(), torch.tensor([199, 0, 70])
+    assert_copies_no_cache(step, inputs)
+    assert_matches_eager(step, *inputs, device=device)
+
+
+def test_a_table_may_widen(device):
+    step, inputs = paged(token_major, 16, 64, lengths=(150, 3, 47))
+    *inputs, table, _ = (own.to(device) for own in inputs)
+    function = compiled(step, device)
+    for pages in (4, 5, 10):
+        args = table[:, :pages].contiguous(), torch.tensor([16 * pages - 1, 3, 47], device=device)
+        torch.testing.assert_close(function(*inputs, *args), step(*inputs, *args), rtol=0.02, atol=0.02)
