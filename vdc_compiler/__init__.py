@@ -1,6 +1,7 @@
 """`torch.compile(model, backend="vdcores")`: an unmodified model as one persistent CUDA kernel."""
 
+from .decoding import decode
 from .ir.errors import CompileError, LaunchError
 from .report import explain
 
-__all__ = ["CompileError", "LaunchError", "explain"]
+__all__ = ["CompileError", "LaunchError", "decode", "explain"]

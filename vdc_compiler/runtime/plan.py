@@ -1,5 +1,6 @@
 """The compiler, from one segment's tensor graph to everything that is needed to run it or to read it."""
 
+import logging
 from dataclasses import dataclass
 from functools import cached_property
 from hashlib import sha256
@@ -22,6 +23,8 @@ from . import disk_cache
 from .image import Image, compiler_digest
 from .nvrtc import Binary, compile_cuda, nvrtc_version
 
+log = logging.getLogger("vdc_compiler")
+
 
 @dataclass(frozen=True, eq=False)
 class Plan:
@@ -34,6 +37,7 @@ class Plan:
 
     @cached_property
     def _planned(self) -> tuple[Fused, Schedule]:
+        log.info("Scheduling %d operations", len(self.graph.nodes))
         return passes.plan(self.graph, self.target, self.levers)
 
     @property
@@ -54,6 +58,7 @@ class Plan:
 
     @cached_property
     def binary(self) -> Binary:
+        log.info("Compiling a kernel of %d micro-ops with NVRTC", len(self.schedule.ops))
         return compile_cuda(self.cuda, self.target.arch)
 
     @cached_property

@@ -5,7 +5,7 @@ and NaN is the greatest value.
 """
 
 from functools import partial
-from math import nan
+from math import inf, nan
 
 import torch
 
@@ -15,7 +15,8 @@ from ...ir.scalar import Position, Scalar, apply, const, is_nan, neutral
 from ...ir.view import View
 from .table import Context, Operand, aten, from_rows, lowers, promoted_together, rows_of, widened
 
-_MIN_HEAT = 64  # the fewest elements that compete among themselves, where only the first few of a row are wanted
+_SHORT_ROW = 256
+_GROUP = 16  # of a longer row, where only its first few elements are wanted
 
 
 def _less(a: Scalar, b: Scalar) -> Scalar:
@@ -31,35 +32,47 @@ def _taken(cx: Context, rows: View, positions: View) -> View:
 
 def _first(cx: Context, rows: View, count: int, descending: bool) -> View:
     """Where the first `count` elements of each row's order lie."""
+    if rows.shape[-1] <= max(_SHORT_ROW, 2 * _GROUP * count):
+        return _by_counting(cx, rows, View.of(rows.shape, lambda *i: Position(i[-1])), count, descending)
+    # They lie in the groups whose champions come first. What pads the last group loses every tie, since it comes last.
+    greatest = const(nan, rows.dtype) if rows.dtype.is_floating_point else neutral("minimum", rows.dtype)
+    groups = chunked(rows, _GROUP, neutral("maximum", rows.dtype) if descending else greatest)
+    chosen = _first(cx, _champions(cx, groups, descending), count, descending)
+    positions = View.of((*chosen.shape, _GROUP), lambda *i: chosen.at(*i[:-1]) * _GROUP + Position(i[-1]))
+    positions = positions.reshape([*rows.shape[:-1], count * _GROUP])
+    members = _taken(cx, groups.reshape([*rows.shape[:-1], groups.shape[-2] * _GROUP]), positions)
+    return _by_counting(cx, members, positions, count, descending)
+
+
+def _champions(cx: Context, groups: View, descending: bool) -> View:
+    def best(op: str, element: Scalar) -> View:
+        return cx.reduce(op, View(groups.shape, element), [groups.rank - 1]).reshape(groups.shape[:-1])
+
+    value = groups.element
+    if descending or not value.dtype.is_floating_point:
+        return best("maximum" if descending else "minimum", value)
+    least, has_number = best("minimum", apply("where", is_nan(value), inf, value)), best("maximum", ~is_nan(value))
+    return cx.map(lambda own, is_number: apply("where", is_number, own, nan), least, has_number)
+
+
+def _by_counting(cx: Context, rows: View, positions: View, count: int, descending: bool) -> View:
+    """The `positions` of the first elements, which also decide between equal ones."""
     *outer, length = rows.shape
-    heat = max(_MIN_HEAT, 4 * count)
-    if length > 4 * heat:
-        return _first_by_heats(cx, rows, count, descending, heat)
     cx.allow_pairs(rows.size * length)
 
     def goes_before(*i: Index) -> Scalar:
-        own, other = rows.at(*i[:-1]), rows.at(*i[:-2], i[-1])
-        lower, higher = _less(other, own), _less(own, other)
+        own, other = i[:-1], (*i[:-2], i[-1])
+        lower, higher = _less(rows.at(*other), rows.at(*own)), _less(rows.at(*own), rows.at(*other))
         ahead, behind = (higher, lower) if descending else (lower, higher)
-        return (ahead | (~behind & apply("lt", Position(i[-1] - i[-2]), 0))).to(torch.int32)
+        return (ahead | (~behind & apply("lt", positions.at(*other), positions.at(*own)))).to(torch.int32)
 
     places = cx.reduce("add", View.of((*rows.shape, length), goes_before), [rows.rank]).reshape(rows.shape)
 
     def if_placed(*i: Index) -> Scalar:
         here = apply("eq", places.at(*i[:-2], i[-1]), Position(i[-2]).to(torch.int32))
-        return apply("where", here, Position(i[-1]), 0)
+        return apply("where", here, positions.at(*i[:-2], i[-1]), 0)
 
     return cx.reduce("maximum", View.of((*outer, count, length), if_placed), [rows.rank]).reshape([*outer, count])
-
-
-def _first_by_heats(cx: Context, rows: View, count: int, descending: bool, heat: int) -> View:
-    """Only the first of each chunk go on. What pads the last chunk loses every tie, since it comes last."""
-    greatest = const(nan, rows.dtype) if rows.dtype.is_floating_point else neutral("minimum", rows.dtype)
-    heats = chunked(rows, heat, neutral("maximum", rows.dtype) if descending else greatest)
-    winners = _first(cx, heats, count, descending)
-    field = (*rows.shape[:-1], heats.shape[-2] * count)
-    positions = View.of(winners.shape, lambda *i: winners.at(*i) + Position(i[-2] * heat)).reshape(field)
-    return _taken(cx, positions, _first(cx, _taken(cx, heats, winners).reshape(field), count, descending))
 
 
 def _selected(cx: Context, x: View, dim: int, places: range, descending: bool = False) -> tuple[View, View]:
