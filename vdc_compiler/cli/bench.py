@@ -51,7 +51,7 @@ def measure_step(case: Case, all_compiled: Any, turn: Any, inductor: bool, ablat
     levers = STEP_LEVERS * ablate
     with torch.no_grad():
         try:
-            decoder, backend = Decoder(case), TimedBackend(Options(fallback="error"))
+            decoder, backend = Decoder.prefilled(case), TimedBackend(Options(fallback="error"))
             ours = torch.compile(decoder.model, backend=lambda module, inputs: backend(module, inputs), dynamic=False)
             step, first_call_s = decoder.step(ours)
             for lever in levers:
@@ -72,9 +72,7 @@ def measure_step(case: Case, all_compiled: Any, turn: Any, inductor: bool, ablat
                     figures["without_ms"][lever] = decoder.device_ms(step)
             torch.cuda.empty_cache()
             verdicts = Decoding(case.batch, prompt=case.prompt, capacity=case.capacity).judge(decoder.model, ours)
-            for weight in decoder.model.parameters():  # the next case needs the room
-                weight.untyped_storage().resize_(0)
-            torch.cuda.empty_cache()
+            decoder.release()
     return Row(
         case,
         first_call_s=first_call_s,

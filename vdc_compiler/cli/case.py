@@ -13,7 +13,7 @@ from ..runtime.floor import read_once
 from ..runtime.kernel import raise_pending_fault
 from .models import UsageError, build, find_config, in_int8, prefill, randomised, static_cache
 
-_STEPS, _ROUNDS = 16, 15  # each round starts again from the prompt
+STEPS, _ROUNDS = 16, 15  # each round starts again from the prompt
 
 
 @dataclass(frozen=True)
@@ -44,13 +44,18 @@ def random_model(case: Case) -> Any:
 
 
 class Decoder:
-    def __init__(self, case: Case) -> None:
-        self._case = case
-        self.model = random_model(case)
-        self._cache = static_cache(self.model, case.batch, case.capacity)
-        prompt = torch.randint(self.model.config.vocab_size, (case.batch, case.prompt), device="cuda")
-        prefill(self.model, prompt, past_key_values=self._cache)
-        self._token = prompt[:, -1:].clone(memory_format=torch.contiguous_format)
+    def __init__(self, case: Case, model: Any, cache: Any, **inputs: Any) -> None:
+        """The cache holds the prompt already."""
+        self._case, self.model, self._cache, self._inputs = case, model, cache, inputs | {"past_key_values": cache}
+        self._tokens = torch.randint(model.config.vocab_size, (STEPS, case.batch, 1), device="cuda")
+
+    @staticmethod
+    def prefilled(case: Case) -> "Decoder":
+        model = random_model(case)
+        cache = static_cache(model, case.batch, case.capacity)
+        prompt = torch.randint(model.config.vocab_size, (case.batch, case.prompt), device="cuda")
+        prefill(model, prompt, past_key_values=cache)
+        return Decoder(case, model, cache)
 
     def _rewind(self) -> None:
         for layer in self._cache.layers:
@@ -58,7 +63,7 @@ class Decoder:
 
     def step(self, forward: Callable[..., Any]) -> tuple[Callable[[], object], float]:
         """Compiled and warm, and the seconds that its first call took."""
-        step = partial(forward, self._token, past_key_values=self._cache)
+        step = partial(forward, self._tokens[-1].clone(), **self._inputs)
         self._rewind()
         seconds = []
         for _ in range(3):
@@ -67,6 +72,24 @@ class Decoder:
             finish()
             seconds.append(perf_counter() - start)
         return step, seconds[0]
+
+    def forced(self, forward: Callable[..., Any], steps: int) -> torch.Tensor:
+        """The logits of some steps, with the same tokens every time."""
+        self._rewind()
+        return torch.stack([forward(token.clone(), **self._inputs).logits for token in self._tokens[:steps]])
+
+    def widened(self, dtype: torch.dtype) -> Any:
+        """The model. It and the cache become a reference in place, because large ones leave no room for a copy."""
+        for layer in self._cache.layers:
+            layer.keys, layer.values = layer.keys.to(dtype), layer.values.to(dtype)
+        return self.model.to(dtype)
+
+    def release(self) -> None:
+        """The next case needs the room."""
+        rows = (own for layer in self._cache.layers for own in (layer.keys, layer.values))
+        for tensor in (*self.model.parameters(), *rows):
+            tensor.untyped_storage().resize_(0)
+        torch.cuda.empty_cache()
 
     def device_ms(self, step: Callable[[], object]) -> float:
         graph = torch.cuda.CUDAGraph()
@@ -78,11 +101,11 @@ class Decoder:
             self._rewind()
             graph.replay()  # keeps the GPU busy while the others are queued
             start.record()
-            for _ in range(_STEPS):
+            for _ in range(STEPS):
                 graph.replay()
             end.record()
             finish()
-            return start.elapsed_time(end) / _STEPS
+            return start.elapsed_time(end) / STEPS
 
         return median(once() for _ in range(_ROUNDS))
 
@@ -91,10 +114,10 @@ class Decoder:
             self._rewind()
             torch.cuda.synchronize()
             start = perf_counter()
-            for _ in range(_STEPS):
+            for _ in range(STEPS):
                 step()
             torch.cuda.synchronize()
-            return (perf_counter() - start) * 1000 / _STEPS
+            return (perf_counter() - start) * 1000 / STEPS
 
         return median(once() for _ in range(_ROUNDS))
 
@@ -112,7 +135,7 @@ class Decoder:
         picked = self._case.batch * getattr(self.model.config, "num_experts_per_tok", 0)
         read = (weight[:picked] if picked and weight.dim() == 3 else weight for weight in self.model.parameters())
         weights = sum(weight.nbytes for weight in read if weight is head or weight is not table)
-        live = sum(2 * layer.keys[:, :, : self._case.prompt + 1 + _STEPS // 2].nbytes for layer in self._cache.layers)
+        live = sum(2 * layer.keys[:, :, : self._case.prompt + 1 + STEPS // 2].nbytes for layer in self._cache.layers)
         memory = torch.empty((weights + live) // 2, dtype=torch.bfloat16, device="cuda").normal_()
         read_once(memory)
         return self.device_ms(lambda: read_once(memory))

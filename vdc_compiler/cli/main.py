@@ -6,32 +6,45 @@ import sys
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import product
+from math import inf
 from pathlib import Path
 from typing import Any, TypeVar
 
 from ..ir.errors import CompileError, LaunchError
 from ..ir.index import round_up
 from ..ir.target import TARGETS
-from . import bench, results
+from . import bench, results, scenarios
 from .case import Case
 from .dump import dump
 from .gate import Decoding
 from .generation import measure_generation
 from .models import SHAPES, UsageError
+from .run import run
+from .tokens import measure_tokens
 from .trace import trace
 
 T = TypeVar("T")
 
 _MODEL = f"a shape ({', '.join(SHAPES)}), a name on the Hugging Face Hub, or a local folder"
 
+_SCENARIOS = {
+    "uneven": (scenarios.uneven, "time one long request among short ones, against equal ones"),
+    "lora": (scenarios.lora, "time an adapter for each request, against none"),
+    "paged": (scenarios.paged, "time a paged cache, against a contiguous one"),
+}
+
+
+def _within(least: float, most: float, kind: Callable[[str], Any] = float) -> Callable[[str], Any]:
+    def number(text: str) -> Any:
+        if not least <= kind(text) <= most:
+            raise argparse.ArgumentTypeError(f"must be at least {least}" + f" and at most {most}" * (most < inf))
+        return kind(text)
+
+    return number
+
 
 def _at_least(least: int) -> Callable[[str], int]:
-    def integer(text: str) -> int:
-        if int(text) < least:
-            raise argparse.ArgumentTypeError(f"must be at least {least}")
-        return int(text)
-
-    return integer
+    return _within(least, inf, int)
 
 
 def _several(one: Callable[[str], T]) -> Callable[[str], list[T]]:
@@ -49,13 +62,25 @@ def _prompt(text: str) -> tuple[int, int]:
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser("vdc", description="Inspect and time the vdcores backend of torch.compile.")
+    parser = argparse.ArgumentParser("vdc", description="Run, inspect and time the vdcores backend of torch.compile.")
     commands = parser.add_subparsers(dest="command", required=True)
+    running = commands.add_parser("run", help="stream a model's answer to a prompt")
     dumping = commands.add_parser("dump", help="print the schedule of one decode step; needs no GPU and no weights")
     timing = commands.add_parser("bench", help="time one decode step against tuned Inductor and the memory's floor")
     tracing = commands.add_parser("trace", help="record every engine's timeline for one decode step on the GPU")
     for command in (dumping, tracing):
         command.add_argument("--batch", type=_at_least(1), default=1, help="requests in the step (default: 1)")
+
+    running.add_argument("model", metavar="MODEL", help="a name on the Hugging Face Hub, or a local folder")
+    running.add_argument("--prompt", required=True)
+    running.add_argument("--tokens", type=_at_least(1), default=256, help="new ones, at most (default: 256)")
+    running.add_argument(
+        "--temperature", type=_within(0, inf), help="0 is greedy (default, as for the next two: the model's)"
+    )
+    running.add_argument("--top-k", type=_at_least(0), help="0 is no limit")
+    running.add_argument("--top-p", type=_within(0, 1))
+    running.add_argument("--seed", type=_within(0, 1 << 63, int), help="for sampling (default: a random one)")
+    running.add_argument("--raw", action="store_true", help="continue the prompt, without the model's chat template")
 
     dumping.add_argument("model", metavar="MODEL", help=_MODEL)
     dumping.add_argument("--context", type=_at_least(1), default=1024, help="the cache's capacity (default: 1024)")
@@ -65,16 +90,19 @@ def _parser() -> argparse.ArgumentParser:
     dumping.add_argument("--format", choices=("text", "json", "cuda"), default="text")
 
     timing.add_argument("models", metavar="MODEL", nargs="*", default=["llama-3.2-1b", "llama-3.1-8b"], help=_MODEL)
-    timing.add_argument("--batch", type=_several(_at_least(1)), default="1", help="such as 1,8 (default: 1)")
+    timing.add_argument("--batch", type=_several(_at_least(1)), help="such as 1,8 (default: 1; 8 if requests differ)")
     timing.add_argument(
         "--prompt",
         type=_several(_prompt),
-        default=str(Case.prompt),
-        help="live tokens, each perhaps with the cache's capacity, such as 4096,128/32768 (default: 128/1024)",
+        help="live tokens, each perhaps with the cache's capacity, such as 4096,128/32768 (default: 128/1024; "
+        "16384 with --uneven)",
     )
     timing.add_argument("--weights", choices=("bf16", "int8"), default="bf16", help="of linear layers (default: bf16)")
     kinds = timing.add_mutually_exclusive_group()
     kinds.add_argument("--generate", action="store_true", help="time a prompt and 300 tokens against eager instead")
+    kinds.add_argument("--decode", action="store_true", help="time a token of vdc_compiler.decode instead")
+    for name, (scenario, about) in _SCENARIOS.items():
+        kinds.add_argument(f"--{name}", dest="scenario", action="store_const", const=scenario, help=about)
     kinds.add_argument("--ablate", action="store_true", help="also turn off run-ahead, the cap, prefetch and fusion")
     timing.add_argument("--no-inductor", action="store_true", help="skip the baseline, which compiles for minutes")
     timing.add_argument("--json", action="store_true", help="print the raw figures, and not a table")
@@ -84,9 +112,31 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _sampling(args: argparse.Namespace) -> dict[str, Any]:
+    given = {name: value for name in ("temperature", "top_k", "top_p") if (value := getattr(args, name)) is not None}
+    return {"do_sample": False} if args.temperature == 0 else given and given | {"do_sample": True}
+
+
+def _bench(args: argparse.Namespace) -> list[Any]:
+    batches = args.batch or [8 if args.scenario in (scenarios.uneven, scenarios.lora) else Case.batch]
+    prompts = args.prompt or [_prompt(str(16384 if args.scenario is scenarios.uneven else Case.prompt))]
+    sizes = product(args.models, batches, prompts)
+    cases = [Case(name, batch, live, capacity, args.weights) for name, batch, (live, capacity) in sizes]
+    if args.generate:
+        return bench.measure(cases, measure_generation)
+    job: Any = partial(bench.measure_step, ablate=args.ablate)
+    job = (
+        partial(scenarios.compare, scenario=args.scenario) if args.scenario else measure_tokens if args.decode else job
+    )
+    return bench.measure(cases, partial(job, inductor=not args.no_inductor))
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     args = _parser().parse_args(argv)
     try:
+        if args.command == "run":
+            run(args.model, args.prompt, args.tokens, _sampling(args), args.seed, chat=not args.raw)
+            return 0
         if args.command == "dump":
             options = {"target": args.target, "sms": args.sms}
             print(dump(args.model, args.batch, args.context, options, args.format, args.sm), flush=True)
@@ -94,10 +144,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         if args.command == "trace":
             print(trace(Case(args.model, args.batch), args.output), flush=True)
             return 0
-        sizes = product(args.models, args.batch, args.prompt)
-        cases = [Case(name, batch, live, capacity, args.weights) for name, batch, (live, capacity) in sizes]
-        step = partial(bench.measure_step, inductor=not args.no_inductor, ablate=args.ablate)
-        rows: list[Any] = bench.measure(cases, measure_generation if args.generate else step)
+        rows = _bench(args)
         print(results.as_json(rows) if args.json else results.as_tables(rows), flush=True)
         return 0 if all(row.accurate for row in rows) else 1
     except (UsageError, CompileError, LaunchError) as error:

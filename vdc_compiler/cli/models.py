@@ -54,6 +54,10 @@ def transformers() -> Any:
     return transformers
 
 
+def one_line(error: Exception) -> str:
+    return " ".join(str(error).split())[:200]
+
+
 def find_config(model: str) -> Any:
     """`model` is a shape's name, a folder or file with a configuration, or a name on the Hugging Face Hub."""
     if model.lower() in SHAPES and not Path(model).exists():
@@ -69,7 +73,7 @@ def find_config(model: str) -> Any:
     except UsageError:
         raise
     except Exception as error:  # the Hub's client and each configuration class have error types of their own
-        cause = " ".join(str(error).split())[:200]
+        cause = one_line(error)
         if local.exists():
             raise UsageError(f"cannot read the model in {model}: {cause}") from None
         raise UsageError(

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import torch
@@ -44,16 +44,30 @@ class GenerationRow:
     accurate: bool
 
 
-def as_json(rows: Sequence[Row | GenerationRow]) -> str:
+@dataclass(frozen=True)
+class Comparison:
+    case: Case
+    ms: Mapping[str, float]  # of a step or a token, in several ways; the first is the yardstick
+    error: float
+    accurate: bool
+    start_ms: Mapping[str, float] = field(default_factory=dict)  # of a request
+
+
+AnyRow = Row | GenerationRow | Comparison
+
+
+def as_json(rows: Sequence[AnyRow]) -> str:
     conditions = {"gpu": torch.cuda.get_device_name(), "torch": torch.__version__}
     flat = [figures.pop("case") | figures for figures in map(asdict, rows)]
     return json.dumps({"version": _JSON_VERSION, **conditions, "rows": flat}, indent=1)
 
 
-def as_tables(rows: Sequence[Row | GenerationRow]) -> str:
+def as_tables(rows: Sequence[AnyRow]) -> str:
     conditions = f"{torch.cuda.get_device_name()}, torch {torch.__version__}"
     if isinstance(rows[0], GenerationRow):
         return f"{conditions}\n\nWall milliseconds, with the default cache.\n\n{_table(rows, _generation)}"
+    if isinstance(rows[0], Comparison):
+        return f"{conditions}\n\nMilliseconds, and in brackets their ratio to the first.\n\n{_table(rows, _comparison)}"
     sections = [
         conditions,
         "The host. `ours` is the backend's part of the first call, and `host` of each later one.",
@@ -86,7 +100,15 @@ def _generation(row: GenerationRow) -> dict[str, str]:
     return cells | {"host": f"{row.host_us:.0f} us", "new kernels": str(row.new_kernels)} | _gate(row)
 
 
-def _gate(row: Row | GenerationRow) -> dict[str, str]:
+def _comparison(row: Comparison) -> dict[str, str]:
+    first, *others = row.ms
+    cells = {first: f"{row.ms[first]:.3f}"} | {
+        name: f"{row.ms[name]:.3f} ({row.ms[name] / row.ms[first]:.3f})" for name in others
+    }
+    return cells | {name: f"{ms:.1f}" for name, ms in row.start_ms.items()} | _gate(row)
+
+
+def _gate(row: AnyRow) -> dict[str, str]:
     return {"error": f"{row.error:.2f}x", "gate": "pass" if row.accurate else "FAIL"}
 
 

@@ -28,7 +28,7 @@ def trace(case: Case, output: Path) -> str:
     except OSError as error:
         raise UsageError(f"cannot write the trace: {error}") from None
     with torch.no_grad(), recording() as recordings:
-        decoder = Decoder(case)
+        decoder = Decoder.prefilled(case)
         decoder.step(torch.compile(decoder.model, backend="vdcores", dynamic=False, options={"fallback": "error"}))
     output.write_text(json.dumps({"traceEvents": list(events(recordings[-1]))}), encoding="utf-8")
     return f"{breakdown(recordings[-1])}\n\nOpen {output} at https://ui.perfetto.dev."

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 
-from ..ir.expr import substitute
+from ..ir.expr import substitute, walk
 from ..ir.index import Index, Var, ceil_div, counted_out, unflatten
 from ..ir.routines import Loop, Loops
 from ..ir.scalar import Reduce, Scalar, buffers, folded, neutral
@@ -17,6 +17,7 @@ from ..ir.target import COMPUTE_WARPS
 from .scalars import C_TYPES, Block, index_type, is_run, literal, operation, pointer, size
 
 _WIDTHS = (1, 2, 4, 8)
+_WIDE_EXPRESSIONS = 2048  # in a body, over all of its lanes
 
 # Unrolling hides the latency of reads, but every layer has to fetch the code again: it pays only for global memory.
 _UNROLLED_LINES, _UNROLLED_LINES_IN_ARENA, _MAX_UNROLL = 200, 64, 12
@@ -79,7 +80,8 @@ def _can_widen(loop: Loop, width: int) -> bool:
 
 def _map(loop: Loop, team: _Team) -> list[str]:
     """As narrow as still takes one pass: width adds latency, and a second pass adds more."""
-    widths = [width for width in _WIDTHS if width == 1 or _can_widen(loop, width)]
+    most = _WIDE_EXPRESSIONS // len(list(walk(loop.value)))
+    widths = [width for width in _WIDTHS if width == 1 or (width <= most and _can_widen(loop, width))]
     width = next((width for width in widths if typical(loop.points) <= width * team.threads), widths[-1])
     lanes, items = _lanes(loop, width), loop.points // width
     body = _body(loop, lanes[0], [substitute(loop.value, lane) for lane in lanes])

@@ -17,15 +17,21 @@ from ..ir.view import Strided, View
 from .script import Script, guarded
 
 _PART_WORK = 2048  # elements of a map that are worth an SM
+_MAP_SPARE_SHARE = 0.19  # of shared memory, for a reduction
 _SPLIT_BLOCKS = 3  # merging splits costs a hop, which is about the time that one SM takes for this many blocks
 
 
-def cut_map(loop: Loop, awaited: Collection[Buffer], target: Target, part_work: int = _PART_WORK) -> Script:
-    """Leading axes go to different SMs, one axis is cut into blocks, and the rest stay whole."""
+def cut_map(
+    loop: Loop, awaited: Collection[Buffer], target: Target, part_work: int = _PART_WORK, peers: int = 1
+) -> Script:
+    """Leading axes go to different SMs, one axis is cut into blocks, and the rest stay whole.
+
+    The SMs are shared among as many `peers`.
+    """
     shape = [typical(axis.extent) for axis in loop.axes]
     inner_reductions = (inner for inner in walk(*loop.value.children) if isinstance(inner, Reduce))
     repeated = max((typical(inner.var.extent) for inner in inner_reductions), default=0)
-    wanted = min(ceil_div(loop.work, max(part_work, repeated)), target.sms, prod(shape))
+    wanted = min(ceil_div(loop.work, max(part_work, repeated)), max(target.sms // peers, 1), prod(shape))
     if wanted == 1:
         script = Script.within(target, 1, awaited)
         script.run_loops([loop])
@@ -40,10 +46,15 @@ def cut_map(loop: Loop, awaited: Collection[Buffer], target: Target, part_work: 
     inner = Var(loop.axes[cut].name, block)
     point = dict(zip(loop.axes, (*leading, which * block + inner), strict=False))
     offset, value = substitute(loop.offset, point), substitute(loop.value, point)
-    script = Script.within(target, prod(grid), awaited)
+    script = Script.within(target, prod(grid), awaited, _MAP_SPARE_SHARE if isinstance(value, Reduce) else 1 / 9)
     guards = guarded((point[loop.axes[cut]], extent))
     script.run_loops([Loop(loop.target, (inner, *loop.axes[cut + 1 :]), offset, value, guards)])
     return script
+
+
+def fills(loop: Loop, target: Target) -> bool:
+    """Whether it is work enough for every SM."""
+    return loop.work >= target.sms * _PART_WORK
 
 
 def blocks_of(stage: Attention, target: Target) -> Blocks:

@@ -7,7 +7,7 @@ from ..ir.scalar import Buffer, Scalar, buffers
 from ..ir.schedule import MicroOp
 from ..ir.stages import Fused, MapStage, Stage, results
 from ..ir.target import Target
-from .cut import cut_attention, cut_map
+from .cut import cut_attention, cut_map, fills
 from .cut_product import cut_product
 from .script import Script
 
@@ -20,13 +20,16 @@ def decompose(fused: Fused, target: Target) -> list[Round]:
     producers: dict[Buffer, int] = {}
 
     def awaited(main_input: Scalar) -> list[Buffer]:
-        """The results of the last stage to contribute to it."""
-        latest = [producers[source] for source in buffers(main_input) if source in producers]
-        return results(fused.stages[max(latest)]) if latest else []
+        """The results of the last stage to contribute to it, and of those since."""
+        latest = max(
+            (producers[source] for source in buffers(main_input) if source in producers), default=len(fused.stages)
+        )
+        return [buffer for stage in fused.stages[latest:index] for buffer in results(stage)]
 
+    peers = _peers(fused.stages, target)
     for index, stage in enumerate(fused.stages):
         if isinstance(stage, MapStage):
-            phases = [[cut_map(stage.loop, awaited(stage.loop.value), target)]]
+            phases = [[cut_map(stage.loop, awaited(stage.loop.value), target, peers=peers[index])]]
         elif isinstance(stage, Attention):
             phases = [[cut_attention(stage, awaited(stage.query.element), target)]]
         else:
@@ -34,6 +37,25 @@ def decompose(fused: Fused, target: Target) -> list[Round]:
         rounds += (ops for scripts in phases for ops in _rounds(index, stage, scripts, target.sms))
         producers.update(dict.fromkeys(results(stage), index))
     return rounds
+
+
+def _peers(stages: Sequence[Stage], target: Target) -> list[int]:
+    """Like maps that follow each other, and do not wait for each other, run side by side: each would wait as long."""
+
+    def joins(stage: Stage, run: Sequence[Stage]) -> bool:
+        if not (isinstance(stage, MapStage) and isinstance(run[0], MapStage) and stage.loop.work == run[0].loop.work):
+            return False
+        return fills(stage.loop, target) and not {own for peer in run for own in results(peer)} & {
+            *buffers(*stage.exprs)
+        }
+
+    runs: list[list[Stage]] = []
+    for stage in stages:
+        if runs and joins(stage, runs[-1]):
+            runs[-1].append(stage)
+        else:
+            runs.append([stage])
+    return [len(run) for run in runs for _ in run]
 
 
 def _rounds(index: int, stage: Stage, scripts: Sequence[Script], sms: int) -> Iterator[Round]:

@@ -85,9 +85,11 @@ def _product_stage(group: Sequence[Epilogue], inliner: Inliner) -> ProductStage:
     first = group[0].products[0]
 
     def branch(epilogue: Epilogue) -> Branch:
-        inliner.spare_reductions(*(node.value.element for node in epilogue.maps))  # they would wait behind the product
+        elements = [node.value.element for node in epilogue.maps]
+        short = inliner.short_sums(*elements)
+        inliner.spare_reductions(*elements, but=short)  # they would wait behind the product
         shape = first.x.shape[0], epilogue.products[0].weight.shape[0]
-        own = frozenset(node.result for node in epilogue.maps)
+        own = short.union(node.result for node in epilogue.maps)
         values = [View(shape, inliner.expand(View.whole(kept, shape).element, own)) for kept in epilogue.stored]
         weights = tuple(
             (product.result, strided) for product in epilogue.products if (strided := product.weight.strided)

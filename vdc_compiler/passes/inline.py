@@ -10,6 +10,7 @@ from ..ir.index import Division, Index, padded, unflatten, volume
 from ..ir.scalar import Buffer, Read, Reduce, Scalar, buffers, reads
 from ..ir.size import capacity
 from ..ir.view import View
+from .unroll import is_short
 
 MAX_SOURCES = 8
 """The buffers that one inlined value may read."""
@@ -28,7 +29,7 @@ class Inliner:
         self._maps: dict[object, Map] = {node.result: node for node in nodes if isinstance(node, Map)}
         self._expanded: dict[tuple[Expr, frozenset[Buffer]], Expr] = {}
         self._weights: dict[object, tuple[int, frozenset[object]]] = {}
-        readers = Counter(source for node in nodes for source in buffers(*node.exprs))
+        readers = self._readers = Counter(source for node in nodes for source in buffers(*node.exprs))
         for node in nodes:
             if isinstance(node, Map) and node.result not in settled:
                 if readers[node.result] > _MAX_READERS:
@@ -75,16 +76,32 @@ class Inliner:
             self.spare_reductions(view.element)
         return self.view(view)
 
-    def spare_reductions(self, *exprs: Expr) -> None:
+    def spare_reductions(self, *exprs: Expr, but: frozenset[Buffer] = frozenset()) -> None:
         """Store the values that these expressions read, if recomputing them would take a reduction."""
         for read in reads(*exprs):
-            if read.source in self._weights and any(isinstance(expr, Reduce) for expr in walk(self.expand(read))):
+            recomputed = read.source in self._weights and not self.short_sums(read) & but
+            if recomputed and any(isinstance(expr, Reduce) for expr in walk(self.expand(read))):
                 self.stored.add(self._maps[read.source].result)
                 self._expanded.clear()
 
+    def short_sums(self, *exprs: Expr) -> frozenset[Buffer]:
+        """The short reductions that only these expressions need, each element once, such as a product of low rank."""
+        found: set[Buffer] = set()
+        for read in reads(*exprs):
+            node = self._maps[read.source] if read.source in self._weights else None
+            if not node or node.result in self.stored or self._readers[node.result] > 1:
+                continue
+            if volume(var.extent for var in read.offset.free) != node.result.size:
+                continue
+            if not isinstance(element := node.value.element, Reduce):
+                found |= self.short_sums(element)
+            elif is_short(element):
+                found.add(node.result)
+        return frozenset(found)
+
     def _read(self, source: Buffer, offset: Index, own: frozenset[Buffer]) -> Scalar:
         node = self._maps.get(source)
-        if node and not _is_recomputable(node, offset):
+        if node and source not in own and not _is_recomputable(node, offset):
             self.stored.add(source)
         if node is None or (source in self.stored and source not in own):
             return Read(source, offset)

@@ -17,9 +17,10 @@ from ..ir.routines import PART, STEP, Guard, Loop, Loops, Routine, operands_of
 from ..ir.scalar import Buffer, Cast, Local, Read, Reduce, Scalar, buffers, folded, reads
 from ..ir.size import Extent, capacity, typical, varies
 from ..ir.target import COMPUTE_WARPS, CONTROL_BYTES, Target
+from .unroll import in_bands, is_short, runs_down_columns, unrolled, with_few_reads_unrolled
 
 _WARP_REDUCTION = 256  # the fewest elements that are worth a warp of their own
-_SHORT_REDUCTION = 8
+_THREAD_POINTS = 64  # the fewest for which a short reduction is left to one thread each
 _SPARE_SHARE = 1 / 9  # of the SM's shared memory
 
 
@@ -41,8 +42,8 @@ class Script:
     _used_bytes: int = 0
 
     @staticmethod
-    def within(target: Target, parts: int, awaited: Collection[Buffer]) -> Script:
-        return Script(parts, awaited, int(target.smem_bytes * _SPARE_SHARE))
+    def within(target: Target, parts: int, awaited: Collection[Buffer], share: float = _SPARE_SHARE) -> Script:
+        return Script(parts, awaited, int(target.smem_bytes * share))
 
     @property
     def steps(self) -> list[tuple[Routine, int]]:
@@ -69,7 +70,7 @@ class Script:
 
     def prepare(self, loops: Sequence[Loop]) -> list[Loops]:
         """The routines that compute these loops, less what has moved to the script's start."""
-        loops = [replace(loop, value=_with_short_reductions_unrolled(loop.value)) for loop in loops]
+        loops = [replace(loop, value=with_few_reads_unrolled(loop.value)) for loop in loops]
         is_first = not self._steps and not any(_reductions(loop.value) for loop in loops)
         finals = []
         for loop in loops:
@@ -90,6 +91,8 @@ class Script:
     def _hoist(self, value: Scalar, guards: Sequence[Guard], into: list[Loop], *inner: Var) -> Read:
         """Compute a value once for each point of the loop variables that it depends on."""
         points = (*_loop_vars(value.free - set(inner)), *inner)
+        if isinstance(value, Read) and set(points) <= (strides := dict(value.offset.terms)).keys():  # as they lie
+            points = tuple(sorted(points, key=lambda var: -strides[var]))
         shape = padded([var.extent for var in points])
         local, offset = self.local(value.dtype, prod(shape)), flatten(points, shape)
         own_guards = tuple(guard for guard in guards if set(_loop_vars(guard.index.free)) <= set(points))
@@ -105,13 +108,13 @@ class Script:
         return bool(self.awaited and buffers(value))
 
     def _fetch_early(self, value: Scalar, guards: Sequence[Guard]) -> Scalar:
+        if isinstance(value, Reduce) and _needs_a_warp(value):
+            return Reduce(value.op, value.var, self._fetch_early(value.body, guards))
+
         def rule(expr: Scalar) -> Scalar | None:
             widens = isinstance(expr, Cast) and expr.dtype.itemsize > expr.value.dtype.itemsize
-            if expr not in self._hoisted and not widens and self._is_early(expr):
-                size_bytes = _points(expr) * expr.dtype.itemsize
-                if size_bytes <= self.spare_bytes:
-                    self.spare_bytes -= size_bytes
-                    self._hoisted[expr] = self._hoist(expr, guards, self._early)
+            if expr not in self._hoisted and not widens and self._is_early(expr) and self._can_spare(expr):
+                self._hoisted[expr] = self._hoist(expr, guards, self._early)
             return self._hoisted.get(expr, expr if isinstance(expr, Read | Reduce | Index) else None)
 
         return rewrite(value, rule)
@@ -148,12 +151,16 @@ class Script:
             return rewrite(expr, rule)
 
         value = loop.value
-        if isinstance(value, Reduce) and capacity(loop.points) >= COMPUTE_WARPS:
-            return replace(loop, offset=hoisted(loop.offset), value=Reduce(value.op, value.var, hoisted(value.body)))
+        if isinstance(value, Reduce) and _needs_a_warp(value) and capacity(loop.points) >= COMPUTE_WARPS:
+            whole = self._banded(Reduce(value.op, value.var, hoisted(value.body)), loop.guards)
+            return replace(loop, offset=hoisted(loop.offset), value=whole)
         return replace(loop, offset=hoisted(loop.offset), value=hoisted(value))
 
     def _reduce(self, reduce: Reduce, guards: Sequence[Guard]) -> Scalar:
         """Templates reduce within a warp. Few long rows are shared among warps, and their readers finish the job."""
+        if not _needs_a_warp(reduce):
+            return unrolled(reduce)
+        reduce = self._banded(reduce, guards)
         extent, rows = reduce.var.extent, _points(reduce)
         fitting = (n for n in range(1, COMPUTE_WARPS // rows + 1) if extent % (8 * n) == 0)
         ways = max((n for n in fitting if typical(extent) // n >= _WARP_REDUCTION), default=1)
@@ -163,33 +170,33 @@ class Script:
         shares = [substitute(read, {way: fixed(n)}) for n in range(ways)]
         return folded(reduce.op, shares)
 
+    def _banded(self, reduce: Reduce, guards: Sequence[Guard]) -> Reduce:
+        """Down a column, a warp's reads would be scattered. So a map first folds a few whole rows at a time."""
+        if not runs_down_columns(reduce):
+            return reduce
+        band, value = in_bands(reduce)
+        if not self._can_spare(value):
+            return reduce
+        return Reduce(reduce.op, band, self._hoist(value, guards, self._pending))
+
+    def _can_spare(self, value: Scalar) -> bool:
+        """If so, the room is taken."""
+        size_bytes = _points(value) * value.dtype.itemsize
+        fits = size_bytes <= self.spare_bytes
+        self.spare_bytes -= fits * size_bytes
+        return fits
+
 
 def guarded(*limits: tuple[Index, Extent]) -> tuple[Guard, ...]:
     return tuple(Guard(index, limit) for index, limit in limits if (index - limit).bounds[1] >= 0)
 
 
-def _reductions(value: Expr) -> list[Reduce]:
-    return [expr for expr in walk(value) if isinstance(expr, Reduce)]
+def _reductions(value: Scalar) -> list[Reduce]:
+    return [expr for expr in walk(value) if isinstance(expr, Reduce) and _needs_a_warp(expr)]
 
 
-def _with_short_reductions_unrolled(value: Scalar) -> Scalar:
-    """One thread then has all the terms in flight at once."""
-
-    def rule(expr: Expr) -> Scalar | None:
-        if (
-            not isinstance(expr, Reduce)
-            or not isinstance(terms := expr.var.extent, int)
-            or terms > _SHORT_REDUCTION
-            or not isinstance(_uncast(expr.body), Read)
-        ):
-            return None
-        return folded(expr.op, [substitute(expr.body, {expr.var: fixed(term)}) for term in range(terms)])
-
-    return rewrite(value, rule)
-
-
-def _uncast(value: Scalar) -> Scalar:
-    return value.value if isinstance(value, Cast) else value
+def _needs_a_warp(reduce: Reduce) -> bool:
+    return _points(reduce) < _THREAD_POINTS or not is_short(reduce)
 
 
 def _window(offsets: Sequence[Index]) -> tuple[Index, int]:
@@ -206,7 +213,7 @@ def _window(offsets: Sequence[Index]) -> tuple[Index, int]:
 
 
 def _is_of_part(index: Index) -> bool:
-    return all(var.name == PART for var in index.free) and not _reductions(index)
+    return all(var.name == PART for var in index.free) and not any(isinstance(own, Reduce) for own in walk(index))
 
 
 def _loop_vars(variables: Collection[Var]) -> list[Var]:

@@ -18,6 +18,14 @@ from .table import Context
 _MIN_MATRIX_BYTES = 4096
 _MIN_ROW_BYTES, _MIN_ROW_BYTES_IN_PLACE = 64, 512  # a weight that no index picks spares no gather
 _MAX_ENTRIES = 1024
+# So do they for so few columns that most SMs would get no tile, while a few fell behind.
+_FEW_COLUMNS, _SPREAD_BYTES = 64, 4 << 20
+
+
+def ungathered(cx: Context, x: View) -> View:
+    while (source := cx.definition(x)) != x and isinstance(source.element, Read):
+        x = source
+    return x
 
 
 def picked_product(cx: Context, x: View, weight: View) -> View | None:
@@ -27,8 +35,9 @@ def picked_product(cx: Context, x: View, weight: View) -> View | None:
         0 < entries <= _MAX_ENTRIES and 0 < rows <= MAX_PRODUCT_ROWS and columns * depth * itemsize >= _MIN_MATRIX_BYTES
     ):
         return None
-    while (source := cx.definition(weight)) != weight and isinstance(source.element, Read):
-        weight = source
+    if columns <= _FEW_COLUMNS and weight.size * itemsize <= _SPREAD_BYTES:
+        return None
+    weight = ungathered(cx, weight)
     element, (entry, *inner) = weight.element, axes(weight.shape)
     if not (isinstance(element, Read) and isinstance(element.source, Buffer)):
         return None

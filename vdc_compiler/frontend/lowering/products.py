@@ -6,19 +6,20 @@ from typing import Any
 import torch
 
 from ...ir.graph import Attention, Product, is_live
-from ...ir.index import Checked, Index
-from ...ir.scalar import HALF_TYPES, Number, Position, Scalar, apply
+from ...ir.index import Checked, Index, axes, fixed
+from ...ir.scalar import HALF_TYPES, Number, Position, Read, Scalar, apply, folded
 from ...ir.size import typical, varies
 from ...ir.target import MAX_QUERY_ROWS
 from ...ir.view import View
 from ..capture import ATTENTION
 from .library import library_is_faster
 from .packed import packed_product
-from .picked import picked_product
+from .picked import picked_product, ungathered
 from .pointwise import lower_triangle
 from .table import SMALL_WORK, CannotLower, Context, aten, check_rows, lowers, widened
 
 _MAX_HEAD_SIZE = 256
+_DEEP, _FEW_COLUMNS, _DEPTH_SPLITS = 1024, 64, 4
 
 
 def _pairs(a: View, b: View) -> tuple[View, View]:
@@ -35,7 +36,34 @@ def _summed(cx: Context, terms: View) -> View:
 
 def _dots(cx: Context, a: View, b: View) -> View:
     left, right = _pairs(widened(a), widened(b))
-    return _summed(cx, View(left.shape, left.element * right.element))
+    terms = View(left.shape, left.element * right.element)
+    *outer, columns, depth = terms.shape
+    if (
+        varies(*terms.shape)
+        or depth < _DEEP
+        or depth % _DEPTH_SPLITS
+        or columns > _FEW_COLUMNS
+        or not _lies_transposed(cx, b)
+    ):
+        return _summed(cx, terms)
+    # An SM should read whole rows of such a weight, so SMs divide its depth.
+    splits = _summed(
+        cx,
+        terms.reshape([*outer, columns, _DEPTH_SPLITS, depth // _DEPTH_SPLITS]).permute(
+            [*range(len(outer)), -2, -3, -1]
+        ),
+    )
+    return cx.define(
+        View.of(
+            (*outer, columns),
+            lambda *i: folded("add", [splits.at(*i[:-1], fixed(n), i[-1]) for n in range(_DEPTH_SPLITS)]),
+        )
+    )
+
+
+def _lies_transposed(cx: Context, weight: View) -> bool:
+    read = ungathered(cx, weight).element
+    return isinstance(read, Read) and (axes(weight.shape)[-2], 1) in read.offset.terms
 
 
 def _product(cx: Context, x: View, weight: View) -> View:
