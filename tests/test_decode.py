@@ -210,3 +210,4 @@ def test_a_step_that_no_graph_can_hold(warnings):
     model.model.norm.register_forward_hook(lambda module, args, x: through_the_host(x))
     assert_generates_alike(model, **prompts(model, 5), do_sample=True)
     assert any("no CUDA graph" in message for message in warnings())
+    torch.cuda.empty_cache()

@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -232,3 +233,22 @@ def test_a_long_sort_goes_to_aten():
 def test_a_composite_falls_back_whole_and_under_its_own_name():
     report = explain(lambda x: x.median(), torch.empty(5000, device="meta")).to_dict()
     assert [fallback["op"] for fallback in report["fallbacks"]] == ["aten.median"] and not report["launches"]
+
+
+@pytest.mark.emulated
+def test_selections_from_long_rows(device):
+    def selections(x):
+        ends = [x.topk(20, largest=largest).values for largest in (True, False)]
+        return x.argmax(1), x.min(1), x.T.argmin(0), x[:2].argmax(), ends
+
+    x = torch.randint(-50, 50, (4, 33_001)).float()  # many are equal
+    x[1, -1], x[2, [20_000, 31_000]], x[3, 40:] = 60, float("nan"), float("-inf")
+    assert_matches_eager(selections, x, device=device)
+
+
+def test_topk_takes_the_first_of_equals(device):
+    x = torch.randint(9, (2, 5000), device=device).float()
+    x[1, :4990] = float("nan")
+    for largest in (True, False):
+        positions = compiled(partial(torch.topk, k=30, largest=largest), device)(x).indices
+        assert torch.equal(positions, x.sort(descending=largest, stable=True).indices[:, :30])

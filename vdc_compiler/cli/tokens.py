@@ -40,13 +40,19 @@ def _generate(model: Any, prompt: Tensor, **settings: Any) -> Any:
     return model.generate(prompt, attention_mask=torch.ones_like(prompt), **lengths | settings)
 
 
-def _timed_ms(model: Any, prompt: Tensor, **settings: Any) -> tuple[float, float]:
-    """A token once the loop is under way, and the time until the second has come, less that."""
+def _timed_ms(model: Any, prompt: Tensor, **settings: Any) -> tuple[float, float, float]:
+    """A token once the loop is under way, and the times until the first and the second have come."""
     finish()
     _generate(model, prompt, **settings, streamer=(clock := Clock()))
     times = clock.seconds
     token = (times[-1] - times[_SETTLED]) / (len(times) - 1 - _SETTLED)
-    return 1000 * token, 1000 * (times[1] - token)
+    return 1000 * token, 1000 * times[0], 1000 * times[1]
+
+
+def _first_ms(model: Any, prompt: Tensor) -> float:
+    finish()
+    _generate(model, prompt, **_SAMPLED, min_new_tokens=1, max_new_tokens=1, streamer=(clock := Clock()))
+    return 1000 * clock.seconds[0]
 
 
 def _prefill_ms(model: Any, prompt: Tensor) -> float:
@@ -83,9 +89,12 @@ def measure_tokens(case: Case, all_compiled: Any, turn: Any, inductor: bool) -> 
         for own in prompts:  # cuBLAS and cuDNN choose their kernels
             _prefill_ms(model, own)
         timed = {name: [_timed_ms(model, own, **settings) for own in prompts] for name, settings in loops.items()}
-        ms |= {name: median(token for token, _ in rounds) for name, rounds in timed.items()}
+        ms |= {name: median(own[0] for own in rounds) for name, rounds in timed.items()}
         starts = {"prefill": median(map(partial(_prefill_ms, model), prompts))}
-        starts |= {f"start, {name}": median(start for _, start in timed[name]) for name in ("greedy", "sampled")}
+        starts |= {"generate's 1st token": median(_first_ms(model, own) for own in prompts)}
+        starts |= {
+            name: median(own[at] for own in timed["sampled"]) for name, at in (("1st token", 1), ("2nd token", 2))
+        }
 
         tokens = _generate(model, prompt, custom_generate=decode)
         seen = _generate(model, prompt, custom_generate=decode, output_logits=True, return_dict_in_generate=True)

@@ -71,12 +71,13 @@ class StepCache:
 
     def take(self, cache: Any, length: int, mask: Tensor | None) -> None:
         """A layer with a sliding window has only the last of the `length` rows."""
-        sources = [own[:, :, :length] for own in _tensors(cache.layers)]
-        targets, counters = _tensors(self.cache.layers), [layer.cumulative_length for layer in self.cache.layers]
-        torch._foreach_zero_([*targets, *counters])
+        sources = [own if own.shape[2] <= length else own[:, :, :length] for own in _tensors(cache.layers)]
+        whole, counters = _tensors(self.cache.layers), [layer.cumulative_length for layer in self.cache.layers]
+        torch._foreach_zero_(whole)
+        torch._foreach_zero_(counters)
         torch._foreach_add_(counters, length)
-        for target, source in zip(targets, sources, strict=True):
-            target.narrow(2, length - source.shape[2], source.shape[2]).copy_(source)
+        kept = (own.shape[2] for own in sources)
+        torch._foreach_copy_([own.narrow(2, length - n, n) for own, n in zip(whole, kept, strict=True)], sources)
         self.mask.fill_(True)
         if mask is not None:
             self.mask[:, : mask.shape[1]] = mask

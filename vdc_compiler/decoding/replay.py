@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from contextvars import ContextVar
 from types import FunctionType
 from typing import Any
@@ -85,24 +86,33 @@ class Replay:
         finally:
             _calls.reset(token)
         if calls and calls == self._last != self._captured and device.type == "cuda" and self._possible:
-            self._capture(function, calls)
+            with torch.cuda.device(device):
+                self._capture(function, calls)
         self._trusted, self._last = calls == self._captured, calls
         return result
 
     def _capture(self, function: Callable[[], Any], calls: list[object]) -> None:
-        """Not by `torch.cuda.graph`, which would first empty the allocator's cache."""
-        graph = torch.cuda.CUDAGraph()
+        pool = torch.cuda.graph_pool_handle()
         try:
-            with torch.cuda.stream(torch.cuda.Stream()):
-                graph.capture_begin(capture_error_mode="thread_local")
-                try:
-                    result = function()
-                finally:
-                    graph.capture_end()
+            self._graph, self._result = _captured(function, pool)
+            self._captured = calls
         except RuntimeError as error:
             reason, self._possible = str(error).splitlines()[0], False
             log.warning(
                 "vdcores: the host starts each step, which no CUDA graph can hold (%s). That is slower.", reason
             )
-        else:
-            self._graph, self._result, self._captured = graph, result, calls
+            # torch leaves its allocator and its random numbers thinking that the capture goes on.
+            with suppress(RuntimeError):
+                torch._C._cuda_endAllocateToPool(torch.cuda.current_device(), pool)
+            _captured(lambda: torch.zeros(1, device="cuda"), torch.cuda.graph_pool_handle())
+
+
+def _captured(function: Callable[[], Any], pool: Any) -> tuple[torch.cuda.CUDAGraph, Any]:
+    """Not by `torch.cuda.graph`, which would first empty the allocator's cache."""
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        graph.capture_begin(pool, capture_error_mode="thread_local")
+        try:
+            return graph, function()
+        finally:
+            graph.capture_end()

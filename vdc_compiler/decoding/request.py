@@ -64,7 +64,7 @@ def serve(request: Request) -> Any:
             )
         else:
             generated = choose_on_device(stepper, request.prompt, logits, rules, request.streamer)
-        if config.return_dict_in_generate or getattr(request.cache, "_is_user_defined", True):
+        if config.return_dict_in_generate or getattr(request.cache, "_is_user_defined", False):
             stepper.hand_back(generated.sequences.shape[1] - request.prompt.shape[1] - 1)
     if request.streamer is not None:
         request.streamer.end()

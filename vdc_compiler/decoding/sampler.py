@@ -58,7 +58,7 @@ class Sampler:
         state.step.zero_()
         state.going.fill_(True)
         state.integers.copy_(torch.tensor([rules.pad, min(rules.top_k or inf, rules.vocabulary)]))
-        state.floats.copy_(torch.tensor([rules.penalty, rules.temperature, rules.top_p or 0, least]))
+        state.floats.copy_(torch.tensor([rules.penalty, 1 / rules.temperature, rules.top_p or 0, least]))
         state.is_end.zero_()[known(rules.ends)] = True
         state.banned_until.zero_()
         for tokens, steps in sorted(rules.bans, key=lambda ban: ban[1]):
@@ -73,11 +73,11 @@ class Sampler:
 
 
 def _choose(logits: Tensor, state: SimpleNamespace, form: Form) -> None:
-    (pad, top_k), (penalty, temperature, top_p, log_min_p) = state.integers.unbind(), state.floats.unbind()
+    (pad, top_k), (penalty, coldness, top_p, log_min_p) = state.integers.unbind(), state.floats.unbind()
     scores = logits.view(len(state.going), -1).float()
     if form.penalises:
         scores = torch.where(state.seen, torch.where(scores < 0, scores * penalty, scores / penalty), scores)
-    scores = scores.masked_fill(state.step < state.banned_until, -inf) / temperature
+    scores = scores.masked_fill(state.step < state.banned_until, -inf) * coldness
     race = scores - state.noise.clamp(min=1e-38).log() if form.samples else scores
     if form.ranked:
         race = race.masked_fill(_is_cut(scores, top_k, top_p, form), -inf)

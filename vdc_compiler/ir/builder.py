@@ -15,7 +15,8 @@ from .view import View, common_shape
 REDUCED = "r"
 """The name of the variable that a reduction folds."""
 
-_REDUCTION_CHUNK = 8192  # longer rows are folded in two steps, so that many SMs share the first
+LONG_ROW, ROW_CHUNK = 1 << 15, 1024
+"""A longer row is folded in two steps, so that many SMs share the first."""
 
 
 @dataclass
@@ -65,13 +66,17 @@ class Builder:
         kept = [axis for axis in range(value.rank) if axis not in dims]
         outer = [value.shape[axis] for axis in kept]
         rows = value.permute([*kept, *dims]).reshape([*outer, volume(value.shape[axis] for axis in dims)])
-        if typical(rows.shape[-1]) > 4 * _REDUCTION_CHUNK:
-            rows = self._fold_rows(op, chunked(rows, _REDUCTION_CHUNK, neutral(op, rows.dtype)))
+        if typical(rows.shape[-1]) > LONG_ROW:
+            rows = self._fold_rows(op, chunked(rows, _chunk_of(rows), neutral(op, rows.dtype)))
         return self._fold_rows(op, rows).reshape(shape)
 
     def _fold_rows(self, op: str, rows: View) -> View:
         var = Var(REDUCED, rows.shape[-1])
         return self.define(View.of(rows.shape[:-1], lambda *i: Reduce(op, var, rows.at(*i, var))))
+
+
+def _chunk_of(rows: View) -> int:
+    return ROW_CHUNK if typical(rows.shape[-1]) <= ROW_CHUNK**2 else 8 * ROW_CHUNK
 
 
 def chunked(rows: View, length: int, filler: Scalar) -> View:

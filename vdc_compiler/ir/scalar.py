@@ -284,6 +284,10 @@ def _typed(args: tuple[Scalar | Number, ...]) -> tuple[Scalar, ...]:
     return tuple(arg if isinstance(arg, Scalar) else const(arg, dtype) for arg in args)
 
 
+def uncast(value: Scalar) -> Scalar:
+    return value.value if isinstance(value, Cast) else value
+
+
 def is_nan(value: Scalar) -> Scalar:
     return apply("ne", value, value)
 

@@ -12,9 +12,10 @@ from ..ir.index import Checked, Var, axes, ceil_div, fixed, flatten, round_up, u
 from ..ir.routines import PART, Attend, Blocks, Guard, LoadKeys, Loop
 from ..ir.scalar import Buffer, Local, Reduce
 from ..ir.size import capacity, typical, varies
-from ..ir.target import MAX_PIECE_KEYS, MAX_QUERY_ROWS, PIECE_BYTES, PIECES, Target
+from ..ir.target import COMPUTE_WARPS, MAX_PIECE_KEYS, MAX_QUERY_ROWS, PIECE_BYTES, PIECES, Target
 from ..ir.view import Strided, View
 from .script import Script, guarded
+from .unroll import is_short
 
 _PART_WORK = 2048  # elements of a map that are worth an SM
 _MAP_SPARE_SHARE = 0.19  # of shared memory, for a reduction
@@ -31,7 +32,10 @@ def cut_map(
     shape = [typical(axis.extent) for axis in loop.axes]
     inner_reductions = (inner for inner in walk(*loop.value.children) if isinstance(inner, Reduce))
     repeated = max((typical(inner.var.extent) for inner in inner_reductions), default=0)
-    wanted = min(ceil_div(loop.work, max(part_work, repeated)), max(target.sms // peers, 1), prod(shape))
+    wanted = ceil_div(loop.work, max(part_work, repeated))
+    if isinstance(loop.value, Reduce) and not is_short(loop.value) and not repeated:  # a warp takes one row at a time
+        wanted = max(wanted, ceil_div(prod(shape), COMPUTE_WARPS))
+    wanted = min(wanted, max(target.sms // peers, 1), prod(shape))
     if wanted == 1:
         script = Script.within(target, 1, awaited)
         script.run_loops([loop])

@@ -8,7 +8,7 @@ from ..ir.expr import E, Expr, rewrite, walk
 from ..ir.graph import Map, Node
 from ..ir.index import Division, Index, padded, unflatten, volume
 from ..ir.scalar import Buffer, Read, Reduce, Scalar, buffers, reads
-from ..ir.size import capacity
+from ..ir.size import capacity, typical
 from ..ir.view import View
 from .unroll import is_short
 
@@ -20,6 +20,7 @@ _MAX_READERS = 8  # a value that more nodes read, such as a rotary table, is wor
 _MAX_REDUCTION_RESULTS = 1024  # they stay in the arena
 _MAX_REDUCTION_WORK = 1 << 18  # each SM may have to repeat it all
 _MAX_REPEATED_ELEMENTS = 4096
+_BROADCAST, _MAX_BROADCAST_OPERATIONS = 1 << 15, 16
 
 
 class Inliner:
@@ -34,7 +35,17 @@ class Inliner:
             if isinstance(node, Map) and node.result not in settled:
                 if readers[node.result] > _MAX_READERS:
                     self.stored.add(node.result)
+                self._store_broadcast(node)
                 self._weights[node.result] = self.lighten(node.value.element)
+
+    def _store_broadcast(self, node: Map) -> None:
+        """A few numbers that were hard to come by are not worth finding again on every SM of a large map."""
+        for source in buffers(node.value.element):
+            if (
+                typical(node.value.size) >= _BROADCAST * source.size
+                and self._weight(source)[0] > _MAX_BROADCAST_OPERATIONS
+            ):
+                self.stored.add(source)
 
     def _weight(self, source: object) -> tuple[int, frozenset[object]]:
         """The operations that a read of `source` turns into, and the buffers that they read."""

@@ -14,7 +14,7 @@ from ..ir.expr import E, Expr, rewrite, substitute, walk
 from ..ir.index import Index, Var, affine, fixed, flatten, padded, round_up
 from ..ir.program import MAX_OPERANDS
 from ..ir.routines import PART, STEP, Guard, Loop, Loops, Routine, operands_of
-from ..ir.scalar import Buffer, Cast, Local, Read, Reduce, Scalar, buffers, folded, reads
+from ..ir.scalar import Apply, Buffer, Cast, Local, Read, Reduce, Scalar, buffers, folded, reads, uncast
 from ..ir.size import Extent, capacity, typical, varies
 from ..ir.target import COMPUTE_WARPS, CONTROL_BYTES, Target
 from .unroll import in_bands, is_short, runs_down_columns, unrolled, with_few_reads_unrolled
@@ -108,16 +108,35 @@ class Script:
         return bool(self.awaited and buffers(value))
 
     def _fetch_early(self, value: Scalar, guards: Sequence[Guard]) -> Scalar:
-        if isinstance(value, Reduce) and _needs_a_warp(value):
-            return Reduce(value.op, value.var, self._fetch_early(value.body, guards))
-
         def rule(expr: Scalar) -> Scalar | None:
+            if isinstance(expr, Index):
+                return expr
+            if isinstance(expr, Reduce):
+                return self._fetch_factors(expr, guards)
             widens = isinstance(expr, Cast) and expr.dtype.itemsize > expr.value.dtype.itemsize
             if expr not in self._hoisted and not widens and self._is_early(expr) and self._can_spare(expr):
                 self._hoisted[expr] = self._hoist(expr, guards, self._early)
-            return self._hoisted.get(expr, expr if isinstance(expr, Read | Reduce | Index) else None)
+            return self._hoisted.get(expr, expr if isinstance(expr, Read) else None)
 
         return rewrite(value, rule)
+
+    def _fetch_factors(self, reduce: Reduce, guards: Sequence[Guard]) -> Reduce:
+        """Of a small product. Where warps sum it, its weight comes early. Where threads do, their input comes once."""
+        body, by_warps = reduce.body, _needs_a_warp(reduce)
+        if not (isinstance(body, Apply) and body.op == "mul" and len(set(body.args)) > 1):
+            return reduce
+
+        def fetched(factor: Scalar) -> Scalar:
+            own = uncast(factor)
+            if by_warps:
+                pays = isinstance(own, Read) and self._is_early(own)
+            else:
+                pays = _points(own) < _points(body) and bool(buffers(own)) and not _reduces(own)
+            if own not in self._hoisted and pays and self._can_spare(own):
+                self._hoisted[own] = self._hoist(own, guards, self._early if by_warps else self._pending)
+            return self._hoisted.get(own, own).to(factor.dtype)
+
+        return Reduce(reduce.op, reduce.var, fetched(body.args[0]) * fetched(body.args[1]))
 
     def _fetch_once(self, value: Scalar) -> Scalar:
         """Copy this part's window of an awaited buffer if a reduction reads it: the result's user reads it again."""
@@ -195,6 +214,10 @@ def _reductions(value: Scalar) -> list[Reduce]:
     return [expr for expr in walk(value) if isinstance(expr, Reduce) and _needs_a_warp(expr)]
 
 
+def _reduces(expr: Expr) -> bool:
+    return any(isinstance(own, Reduce) for own in walk(expr))
+
+
 def _needs_a_warp(reduce: Reduce) -> bool:
     return _points(reduce) < _THREAD_POINTS or not is_short(reduce)
 
@@ -213,7 +236,7 @@ def _window(offsets: Sequence[Index]) -> tuple[Index, int]:
 
 
 def _is_of_part(index: Index) -> bool:
-    return all(var.name == PART for var in index.free) and not any(isinstance(own, Reduce) for own in walk(index))
+    return all(var.name == PART for var in index.free) and not _reduces(index)
 
 
 def _loop_vars(variables: Collection[Var]) -> list[Var]:

@@ -2,7 +2,7 @@
 
 from ..ir.expr import Expr, rewrite, substitute, walk
 from ..ir.index import Index, Var, fixed
-from ..ir.scalar import Cast, Read, Reduce, Scalar, folded, reads
+from ..ir.scalar import Read, Reduce, Scalar, folded, reads, uncast
 
 _FEW_READS = 8
 _SHORT_TERMS, _SHORT_EXPRESSIONS = 64, 2048
@@ -16,11 +16,8 @@ def unrolled(reduce: Reduce) -> Scalar:
 
 def with_few_reads_unrolled(value: Scalar) -> Scalar:
     def rule(expr: Expr) -> Scalar | None:
-        if not (isinstance(expr, Reduce) and isinstance(expr.var.extent, int) and expr.var.extent <= _FEW_READS):
-            return None
-        return (
-            unrolled(expr) if isinstance(expr.body.value if isinstance(expr.body, Cast) else expr.body, Read) else None
-        )
+        few = isinstance(expr, Reduce) and isinstance(expr.var.extent, int) and expr.var.extent <= _FEW_READS
+        return unrolled(expr) if isinstance(expr, Reduce) and few and isinstance(uncast(expr.body), Read) else None
 
     return rewrite(value, rule)
 

@@ -104,11 +104,12 @@ DEVICE void run_load_engine(const Launch& launch, u32 turn) {
   engine.for_tiles([&](const Tile& tile) {
     if (issued++ % LOADERS != turn) return true;
     if (!engine.passes(control().freed[next.slot], next.parity ^ 1, SLOT_TIMEOUT)) return false;
-    ptx::fence_shared_for_bulk();  // the compute engine's reads of the slot, before its refill
+    const bool gathers = GATHERS && tile.pages;
+    if (!gathers) ptx::fence_shared_for_bulk();  // the compute engine's reads of the slot, before its refill
     if (in_flight == cap && !await_oldest()) return false;
     ptx::Barrier& landed = control().landed[next.slot];
     const u32 slot = engine.slot(next.slot);
-    if (GATHERS && tile.pages) gather(tile, slot, landed, policy);
+    if (gathers) gather(tile, slot, landed, policy);
     else if (engine.leads()) {
       landed.arrive_expecting(tile.bytes);
       for_pieces(tile,

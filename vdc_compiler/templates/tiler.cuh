@@ -43,6 +43,18 @@ DEVICE void for_key_tiles(const Launch& launch, const Decoded<LoadInstruction>& 
     }
 }
 
+// Reads a share's page numbers, well before the load engine does: it then finds them in L1, and need not wait.
+DEVICE bool warm_pages(const Launch& launch, const Decoded<LoadInstruction>& load) {
+  constexpr int SECTOR = 32 / sizeof(int);
+  const Share share = load.operand<Share>(2)[load.part() / (load.row_blocks * load.heads)];
+  const int* pages = load.operand<int>(3) + share.request * resolved(launch, load.pages);
+  const int shift = __ffs(load.page_keys) - 1, last = (share.end - 1) >> shift;
+  int any = 0;
+  for (int page = (share.first >> shift) + lane() * SECTOR; page < last + SECTOR; page += 32 * SECTOR)
+    any |= share.first < share.end ? pages[min(page, last)] : 0;
+  return any >= 0;  // always, but a read that nothing depends on would be dropped
+}
+
 DEVICE void run_tiler(const Launch& launch) {
   Engine engine{launch};
   Cursor next;  // of the elected lane
@@ -64,6 +76,7 @@ DEVICE void run_tiler(const Launch& launch) {
       ptx::fence_global_for_bulk();  // what other SMs stored, before our copies of it
       if (!engine.warp_is_sound()) return;
     }
+    if (GATHERS && load.page_keys) engine.failed |= !warm_pages(launch, load);
     if (ptx::elected()) {
       if (!RUN_AHEAD && load.opcode != WAIT)
         engine.await([&] { return __nanosleep(20), control().computing > load.op; }, QUEUE_TIMEOUT);

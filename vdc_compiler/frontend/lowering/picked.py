@@ -18,8 +18,12 @@ from .table import Context
 _MIN_MATRIX_BYTES = 4096
 _MIN_ROW_BYTES, _MIN_ROW_BYTES_IN_PLACE = 64, 512  # a weight that no index picks spares no gather
 _MAX_ENTRIES = 1024
-# So do they for so few columns that most SMs would get no tile, while a few fell behind.
-_FEW_COLUMNS, _SPREAD_BYTES = 64, 4 << 20
+_SPREAD_BYTES = 4 << 20  # so do they for slender weights of up to this size in all
+
+
+def is_slender(columns: int, depth: int) -> bool:
+    """If such a weight were streamed, most SMs would get no tile, while a few fell behind."""
+    return columns <= 64 and depth >= 1024
 
 
 def ungathered(cx: Context, x: View) -> View:
@@ -35,7 +39,7 @@ def picked_product(cx: Context, x: View, weight: View) -> View | None:
         0 < entries <= _MAX_ENTRIES and 0 < rows <= MAX_PRODUCT_ROWS and columns * depth * itemsize >= _MIN_MATRIX_BYTES
     ):
         return None
-    if columns <= _FEW_COLUMNS and weight.size * itemsize <= _SPREAD_BYTES:
+    if is_slender(columns, depth) and weight.size * itemsize <= _SPREAD_BYTES:
         return None
     weight = ungathered(cx, weight)
     element, (entry, *inner) = weight.element, axes(weight.shape)

@@ -14,12 +14,12 @@ from ...ir.view import View
 from ..capture import ATTENTION
 from .library import library_is_faster
 from .packed import packed_product
-from .picked import picked_product, ungathered
+from .picked import is_slender, picked_product, ungathered
 from .pointwise import lower_triangle
 from .table import SMALL_WORK, CannotLower, Context, aten, check_rows, lowers, widened
 
 _MAX_HEAD_SIZE = 256
-_DEEP, _FEW_COLUMNS, _DEPTH_SPLITS = 1024, 64, 4
+_DEPTH_SPLITS = 4
 
 
 def _pairs(a: View, b: View) -> tuple[View, View]:
@@ -38,13 +38,7 @@ def _dots(cx: Context, a: View, b: View) -> View:
     left, right = _pairs(widened(a), widened(b))
     terms = View(left.shape, left.element * right.element)
     *outer, columns, depth = terms.shape
-    if (
-        varies(*terms.shape)
-        or depth < _DEEP
-        or depth % _DEPTH_SPLITS
-        or columns > _FEW_COLUMNS
-        or not _lies_transposed(cx, b)
-    ):
+    if varies(*terms.shape) or depth % _DEPTH_SPLITS or not (is_slender(columns, depth) and _lies_transposed(cx, b)):
         return _summed(cx, terms)
     # An SM should read whole rows of such a weight, so SMs divide its depth.
     splits = _summed(

@@ -7,9 +7,10 @@ from typing import Any
 
 import torch
 
-from ...ir.index import row_major, strided_offset
-from ...ir.scalar import Position, Scalar, apply, is_nan
-from ...ir.size import greater
+from ...ir.builder import LONG_ROW, ROW_CHUNK, chunked
+from ...ir.index import Checked, fixed, row_major, strided_offset
+from ...ir.scalar import Position, Scalar, apply, is_nan, neutral
+from ...ir.size import greater, varies
 from ...ir.view import View
 from .table import Context, aten, filled, lowers, math_type, widened
 
@@ -79,15 +80,32 @@ _spread(partial(apply, "sqrt"), aten.std.correction, aten.std_mean.correction)
 def _extreme(cx: Context, op: str, x: View, dim: int | None) -> tuple[View, View]:
     """The extreme value and its first position. NaN beats every number."""
     x, axes = widened(x), _axes(x, dim)
+    kept = [axis for axis in range(x.rank) if axis not in axes]
+    rows = x.permute([*kept, *axes]).reshape([*(x.shape[axis] for axis in kept), prod(x.shape[axis] for axis in axes)])
+    if varies(rows.shape[-1]) or rows.shape[-1] <= LONG_ROW:
+        best = cx.reduce(op, x, axes)
+        return cx.as_result(best), cx.as_result(_first_of(cx, x, best, axes), -1)
+    # Only the chunk that holds it is read again. What pads the last chunk comes too late to be first.
+    chunks, last = chunked(rows, ROW_CHUNK, neutral(op, x.dtype)), [len(kept)]
+    champions = cx.reduce(op, chunks, [rows.rank]).reshape(chunks.shape[:-1])
+    best = cx.reduce(op, champions, last)
+    chunk = _first_of(cx, champions, best, last)
+    inside = View.of(
+        (*rows.shape[:-1], ROW_CHUNK),
+        lambda *i: chunks.at(*i[:-1], Checked(chunk.at(*i[:-1], fixed(0)), chunks.shape[-2]), i[-1]),
+    )
+    first = cx.map(lambda chunk, at: chunk * ROW_CHUNK + at, chunk, _first_of(cx, inside, best, last))
+    return cx.as_result(best), cx.as_result(first, -1)
+
+
+def _first_of(cx: Context, x: View, best: View, axes: Sequence[int]) -> View:
     extents = [x.shape[axis] for axis in axes]
     positions = View.of(x.shape, lambda *i: Position(strided_offset([i[axis] for axis in axes], row_major(extents))))
 
     def candidate(value: Scalar, best: Scalar, position: Scalar) -> Scalar:
         return apply("where", apply("eq", value, best) | is_nan(value), position, prod(extents))
 
-    best = cx.reduce(op, x, axes)
-    first = cx.reduce("minimum", cx.map(candidate, x, best, positions), axes)
-    return cx.as_result(best), cx.as_result(first, -1)
+    return cx.reduce("minimum", cx.map(candidate, x, best, positions), axes)
 
 
 def _selection(op: str, position_op: Any, pair_op: Any) -> None:

@@ -11,12 +11,13 @@ from ...ir.view import View
 from .table import Context, aten, from_rows, lowers, rows_of, widened
 
 _CHUNK = 32  # a lane for each term
+_DIRECT_PAIRS = 1 << 18  # cost less than the two further stages that chunks take
 
 
 def _scan(cx: Context, op: str, rows: View) -> View:
     cx.allow_pairs(rows.size * min(rows.shape[-1], _CHUNK))
     last, length, nothing = rows.rank - 1, rows.shape[-1], neutral(op, rows.dtype)
-    if length <= _CHUNK:
+    if length <= _CHUNK or rows.size * length <= _DIRECT_PAIRS:
         terms = View.of(
             (*rows.shape, length),
             lambda *i: apply("where", apply("le", Position(i[-1] - i[-2]), 0), rows.at(*i[:-2], i[-1]), nothing),

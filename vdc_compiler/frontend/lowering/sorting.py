@@ -23,9 +23,13 @@ def _less(a: Scalar, b: Scalar) -> Scalar:
     return apply("lt", a, b) | (is_nan(b) & ~is_nan(a)) if a.dtype.is_floating_point else apply("lt", a, b)
 
 
+def _number(index: Index) -> Scalar:
+    return Position(index).to(torch.int32)
+
+
 def _taken(cx: Context, rows: View, positions: View) -> View:
     def element(*i: Index) -> Scalar:
-        return rows.at(*i[:-1], Checked(positions.at(*i), rows.shape[-1]))
+        return rows.at(*i[:-1], Checked(positions.at(*i).to(torch.int64), rows.shape[-1]))
 
     return cx.define(View.of(positions.shape, element))
 
@@ -33,12 +37,12 @@ def _taken(cx: Context, rows: View, positions: View) -> View:
 def _first(cx: Context, rows: View, count: int, descending: bool) -> View:
     """Where the first `count` elements of each row's order lie."""
     if rows.shape[-1] <= max(_SHORT_ROW, 2 * _GROUP * count):
-        return _by_counting(cx, rows, View.of(rows.shape, lambda *i: Position(i[-1])), count, descending)
+        return _by_counting(cx, rows, View.of(rows.shape, lambda *i: _number(i[-1])), count, descending)
     # They lie in the groups whose champions come first. What pads the last group loses every tie, since it comes last.
     greatest = const(nan, rows.dtype) if rows.dtype.is_floating_point else neutral("minimum", rows.dtype)
     groups = chunked(rows, _GROUP, neutral("maximum", rows.dtype) if descending else greatest)
     chosen = _first(cx, _champions(cx, groups, descending), count, descending)
-    positions = View.of((*chosen.shape, _GROUP), lambda *i: chosen.at(*i[:-1]) * _GROUP + Position(i[-1]))
+    positions = View.of((*chosen.shape, _GROUP), lambda *i: chosen.at(*i[:-1]) * _GROUP + _number(i[-1]))
     positions = positions.reshape([*rows.shape[:-1], count * _GROUP])
     members = _taken(cx, groups.reshape([*rows.shape[:-1], groups.shape[-2] * _GROUP]), positions)
     return _by_counting(cx, members, positions, count, descending)
@@ -69,7 +73,7 @@ def _by_counting(cx: Context, rows: View, positions: View, count: int, descendin
     places = cx.reduce("add", View.of((*rows.shape, length), goes_before), [rows.rank]).reshape(rows.shape)
 
     def if_placed(*i: Index) -> Scalar:
-        here = apply("eq", places.at(*i[:-2], i[-1]), Position(i[-2]).to(torch.int32))
+        here = apply("eq", places.at(*i[:-2], i[-1]), _number(i[-2]))
         return apply("where", here, positions.at(*i[:-2], i[-1]), 0)
 
     return cx.reduce("maximum", View.of((*outer, count, length), if_placed), [rows.rank]).reshape([*outer, count])

@@ -1,0 +1,58 @@
+"""Each example runs. Those that name a model get a small one of random weights in its place."""
+
+import runpy
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+from support import TINY, decoder
+from tokenizers import Tokenizer, models, pre_tokenizers
+
+from vdc_compiler.cli.main import main
+
+EXAMPLES = sorted((Path(__file__).parents[1] / "examples").glob("*.py"))
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("model")
+    words = Tokenizer(models.WordLevel({f"w{number}": number for number in range(TINY.vocab_size)}, "w0"))
+    words.pre_tokenizer = pre_tokenizers.Whitespace()
+    template = "{% for message in messages %}w7 {{ message.content }} w8{% endfor %}"
+    transformers.PreTrainedTokenizerFast(tokenizer_object=words, chat_template=template).save_pretrained(folder)
+    decoder(TINY).save_pretrained(folder)
+    return folder
+
+
+@pytest.mark.parametrize("path", EXAMPLES, ids=lambda path: path.stem)
+def test_examples(device, launches, path, folder, monkeypatch, capsys):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: device == "cuda")
+    for kind in (transformers.AutoTokenizer, transformers.AutoModelForCausalLM):
+        load = kind.from_pretrained
+        monkeypatch.setattr(kind, "from_pretrained", lambda _, load=load, **settings: load(folder, **settings))
+    try:
+        runpy.run_path(str(path))
+    finally:
+        torch.set_default_device(None), torch.set_default_dtype(torch.float32)
+    assert launches and capsys.readouterr().out.strip()
+
+
+def test_run_streams_text_and_ends_with_its_speed(device, folder, monkeypatch, capsys):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: device == "cuda")
+    command = ["run", str(folder), "--prompt", "w3 w4", "--tokens", "6", "--temperature", "2", "--seed", "5"]
+    assert main(command) == 0
+    text, progress = capsys.readouterr()
+    assert len(text.split()) == 6 and "Tracing the model's step" in progress
+    assert progress.splitlines()[-1].startswith("6 tokens") and progress.endswith("tokens per second\n")
+    assert main(command) == 0 and capsys.readouterr().out == text
+
+
+@pytest.mark.parametrize(
+    ("model", "prompt", "cause"),
+    [("llama-3.2-1b", "w1", "no weights"), (None, "", "no tokens"), ("bare", "w1", "cannot load")],
+)
+def test_run_names_its_mistakes(folder, tmp_path, capsys, model, prompt, cause):
+    TINY.config().save_pretrained(tmp_path)
+    assert main(["run", str({None: folder, "bare": tmp_path}.get(model, model)), "--raw", "--prompt", prompt]) == 1
+    assert cause in capsys.readouterr().err.splitlines()[-1]
