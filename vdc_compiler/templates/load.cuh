@@ -54,30 +54,32 @@ template <class Visit> DEVICE void for_pieces(const Tile& tile, Visit visit) {
 }
 
 // Eight lanes copy 128 bytes of a row. They take the same row of every piece, and each has looked up one of those.
+// Past any end a lane repeats the last copy, since a test for each would take longer.
 DEVICE void gather(const Tile& tile, u32 slot, ptx::Barrier& landed, u64 policy) {
   constexpr int AT_ONCE = 32 / PIECES, ROUNDS = MAX_PIECE_KEYS / AT_ONCE;
-  constexpr u32 NO_ROW = ~0u;
   const int seat = lane() % PIECES, team = lane() / PIECES;
+  const auto in_piece = [&](int round) { return min(round * AT_ONCE + team, tile.piece_rows - 1); };
   u32 places[ROUNDS];
 #pragma unroll
   for (int round = 0; round < ROUNDS; round++) {
-    const int in_piece = round * AT_ONCE + team, row = seat * tile.piece_rows + in_piece;
-    const u32 key = tile.first_key + row, page = key >> tile.page_shift, in_page = key - (page << tile.page_shift);
-    const bool exists = in_piece < tile.piece_rows && row < tile.rows;
-    places[round] = exists ? tile.pages[page] + in_page * u32(tile.stride_bytes / 16) : NO_ROW;
+    const u32 key = tile.first_key + min(seat * tile.piece_rows + in_piece(round), tile.rows - 1);
+    const u32 page = key >> tile.page_shift;
+    places[round] = tile.pages[page] + (key - (page << tile.page_shift)) * u32(tile.stride_bytes / 16);
   }
 #pragma unroll 1
   for (int line = 0; line < tile.row_bytes; line += 128) {
-    const int at = line + 16 * seat;
+    const u32 at = min(line + 16 * seat, tile.row_bytes - 16);
+    const u8* start = ptx::add(tile.start, at);
 #pragma unroll
     for (int round = 0; round < ROUNDS; round++) {
       if (round * AT_ONCE >= tile.piece_rows) break;
-      const u32 to = slot + (round * AT_ONCE + team) * tile.row_bytes + at;
+      const u8* rows[PIECES];
 #pragma unroll
       for (int piece = 0; piece < PIECES; piece++)
-        if (const u32 place = __shfl_sync(ALL_LANES, places[round], team * PIECES + piece);
-            place != NO_ROW && at < tile.row_bytes)
-          ptx::copy(to + piece * PITCH_BYTES, tile.start + at + u64(place) * 16, policy);
+        rows[piece] = start + u64(__shfl_sync(ALL_LANES, places[round], team * PIECES + piece)) * 16;
+#pragma unroll
+      for (int piece = 0; piece < PIECES; piece++)
+        ptx::copy(slot + in_piece(round) * tile.row_bytes + at + piece * PITCH_BYTES, rows[piece], policy);
     }
   }
   ptx::hold_for_copies(landed);
