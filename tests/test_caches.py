@@ -110,6 +110,13 @@ def test_pages_are_read_and_written_in_place(device, layout, page_keys, size, to
     assert_matches_eager(step, *inputs, device=device)
 
 
+@pytest.mark.emulated
+def test_long_contexts_are_gathered_by_two_warps(device):
+    step, inputs = paged(token_major, 16, 64, lengths=(1400, 3, 470))
+    assert plan_of(step, *inputs, sms=5).schedule.ring.loaders == 2
+    assert_matches_eager(step, *inputs, device=device, sms=5)
+
+
 def test_requests_may_share_old_pages_and_idle_ones_a_page_to_write_to(device):
     step, inputs = paged(token_major, 16, 64, lengths=(40, 35, 0))
     inputs[-2][1, :2], inputs[-2][2, 1:] = inputs[-2][0, :2], inputs[-2][0, 2]  # the last are dead entries

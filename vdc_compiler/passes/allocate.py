@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from ..ir.effects import arena_use
 from ..ir.errors import CompileError
 from ..ir.index import round_up
-from ..ir.routines import MultiplyWide, tiling
+from ..ir.routines import LoadKeys, MultiplyWide, Routine, tiling
 from ..ir.schedule import MicroOp, Ring
 from ..ir.target import CONTROL_BYTES, HELD_TILES, MAX_SLOTS, PIECE_BYTES, PIECES, SLOT_BYTES, Target
 from .levers import Levers
@@ -31,7 +31,15 @@ def allocate_slots(ops: Sequence[MicroOp], target: Target, levers: Levers) -> Ri
     cap = max(round(target.memory_latency_us / tile_us), HELD_TILES) if levers.cap else slots
     prefetch = min(int(target.l2_bytes * _PREFETCH_SHARE) // (target.sms * PIECES * PIECE_BYTES), _MAX_PREFETCH_TILES)
     pace_cycles = round(tile_us * target.clock_mhz * _PREFETCH_PACE)
-    if any(isinstance(op.routine, MultiplyWide) for op in ops):  # its narrow pieces take two warps to issue
+    if any(_needs_two_loaders(op.routine, target.sms * slots * SLOT_BYTES) for op in ops):
         slots -= slots % 2
         return Ring(start_bytes, slots, min(round_up(cap, 2), slots), 0, pace_cycles, levers.run_ahead, loaders=2)
     return Ring(start_bytes, slots, min(cap, slots), prefetch * levers.prefetch, pace_cycles, levers.run_ahead)
+
+
+def _needs_two_loaders(routine: Routine, rings_bytes: int) -> bool:
+    """One warp cannot issue short copies as fast as they arrive. That is no matter while the rings hold them all."""
+    if isinstance(routine, LoadKeys) and routine.pages:
+        blocks = routine.blocks
+        return 2 * blocks.requests * blocks.parts_of_share * blocks.keys * blocks.row_bytes > rings_bytes
+    return isinstance(routine, MultiplyWide)
