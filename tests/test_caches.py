@@ -158,6 +158,29 @@ def test_each_request_writes_at_its_own_position(device, order):
     assert_matches_eager(step, *inputs, device=device)
 
 
+@pytest.mark.parametrize("axis", [0, 1], ids=["[half, page]", "[page, half]"])
+def test_pools_that_are_slices_of_one_tensor(device, axis):
+    attend, (query, keys, values, *rest) = paged(token_major, 16, 64)
+
+    def layers(query, pools, *rest):
+        for layer in range(2):
+            query = attend(query, *pools[layer].unbind(axis), *rest)
+        return query
+
+    inputs = query, torch.stack([torch.stack([keys, values], axis), torch.stack([values, keys], axis)]), *rest
+    assert plan_of(layers, *inputs).program.scratch_bytes < keys.nbytes / 2
+    assert_matches_eager(layers, *inputs, device=device)
+
+
+def test_a_page_that_is_copied_is_no_fresh_rows(device):
+    def step(query, keys, values, table, pages):
+        keys[pages[:1]], values[pages[:1]] = keys[pages[1:]], values[pages[1:]]
+        return sdpa(query, *(pool[table].flatten(1, 2).transpose(1, 2) for pool in (keys, values)))
+
+    pools, table = (torch.randn(9, 16, 2, 64).bfloat16() for _ in range(2)), torch.tensor([[0, 1], [2, 3]])
+    assert_matches_eager(step, torch.randn(2, 2, 1, 64).bfloat16(), *pools, table, torch.tensor([1, 8]), device=device)
+
+
 def test_a_table_may_widen(device):
     step, inputs = paged(token_major, 16, 64, lengths=(150, 3, 47))
     *inputs, table, _ = (own.to(device) for own in inputs)

@@ -6,11 +6,12 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
 
+import peft
 import pytest
 import torch
 import transformers
 from support import TINY, decoder
-from test_families import ENCODER_DECODERS, FAMILIES, VOCABULARY, causal_model
+from test_families import ENCODER_DECODERS, FAMILIES, SIZES, VOCABULARY, causal_model
 
 from vdc_compiler import CompileError, LaunchError, decode, passes
 from vdc_compiler.cli.models import randomised
@@ -47,7 +48,8 @@ def assert_generates_alike(model, seed=0, **settings):
     for generate in (partial(ours, model), model.generate):
         torch.manual_seed(seed)
         listener = Listener()
-        results.append((generate(**{"max_new_tokens": 8} | settings, streamer=listener), listener.heard))
+        result = generate(**{"max_new_tokens": 8} | settings, streamer=listener)
+        results.append((result, [*listener.heard, torch.rand(1, device=model.device).item()]))
     (own, heard), (expected, expected_heard) = results
     assert type(own) is type(expected) and heard == expected_heard
     assert torch.equal(getattr(own, "sequences", own), getattr(expected, "sequences", expected))
@@ -86,6 +88,7 @@ def test_settings_that_stay_on_the_device(model, warnings, launches, monkeypatch
     drawn = {"do_sample": True, "temperature": 3.0, "top_k": 20, "top_p": 0.9, "repetition_penalty": 1.8}
     first, second = (assert_generates_alike(model, seed, **inputs, **drawn)[0] for seed in (1, 2))
     assert not torch.equal(first, second)
+    assert_generates_alike(model, 1, **inputs, **drawn, eos_token_id=first[:, 7 + 2].tolist())
     assert not warnings()
 
 
@@ -161,6 +164,10 @@ def test_faults_are_raised(model):
     with pytest.raises(LaunchError, match="index 4000"):
         ours(model, **inputs | {"pad_token_id": 4000}, eos_token_id=first, max_new_tokens=6)
     assert_generates_alike(model, **inputs)
+    alone = {name: inputs[name][:1] for name in ("input_ids", "attention_mask")}
+    assert_generates_alike(
+        model, **alone, pad_token_id=4000, eos_token_id=model.generate(**alone, max_new_tokens=2)[0, -1].item()
+    )
     model.lm_head.weight[5] = float("nan")
     with pytest.raises(LaunchError, match="NaN"):
         ours(model, **inputs, do_sample=True, top_k=0, max_new_tokens=2)
@@ -172,6 +179,18 @@ def test_families(device, warnings, name):
     model = causal_model(*FAMILIES[name]).to(device, torch.float32)
     assert_generates_alike(model, **prompts(model, 13, 4), max_new_tokens=5, return_dict_in_generate=True)
     assert not warnings()
+
+
+def test_models_whose_step_cannot_be_replayed_are_named_and_served(warnings):
+    neo = causal_model("gpt_neo", SIZES | {"attention_types": [[["local"], 1]], "window_size": 4}).float()
+    phi = causal_model("phi3", FAMILIES["phi3"][1] | {"original_max_position_embeddings": 8}).float()
+    hooked, seen = decoder(TINY, "cpu", torch.float32), []
+    hooked.lm_head.register_forward_hook(lambda *_: seen.append(1))
+    prefixes = peft.PrefixTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3)
+    for model in (neo, phi, hooked, peft.get_peft_model(decoder(TINY, "cpu", torch.float32), prefixes).eval()):
+        assert_generates_alike(model, **prompts(model, 6, 3))
+    names = ["_can_compile_fullgraph", "original_max_position_embeddings", "hook", "prompt learning"]
+    assert len(seen) == 16 and all(name in message for name, message in zip(names, warnings(), strict=True))
 
 
 def test_an_encoder_and_a_decoder(device):
@@ -207,7 +226,7 @@ def test_a_step_that_no_graph_can_hold(warnings):
 
     through_the_host.register_fake(torch.empty_like)
     model = decoder(TINY, "cuda", torch.float32)
-    model.model.norm.register_forward_hook(lambda module, args, x: through_the_host(x))
+    model.model.norm.forward = lambda x, norm=model.model.norm.forward: through_the_host(norm(x))
     assert_generates_alike(model, **prompts(model, 5), do_sample=True)
     assert any("no CUDA graph" in message for message in warnings())
     torch.cuda.empty_cache()

@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import torch
@@ -22,11 +23,30 @@ class Generated(NamedTuple):
     logits: tuple[Tensor, ...] = ()
 
 
+class _Draws:
+    """Gives back the random numbers that wasted steps have taken, unless something else has drawn in between."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._generator = torch.cuda.default_generators[device.index] if device.type == "cuda" else None
+        self._offsets: list[int] = []
+        self.note()
+
+    def note(self) -> None:
+        self._offsets.append(self._generator.get_offset() if self._generator else 0)
+
+    def keep(self, draws: int) -> None:
+        evenly = len({after - before for before, after in pairwise(self._offsets)}) == 1
+        if self._generator and evenly and self._generator.get_offset() == self._offsets[-1]:
+            self._generator.set_offset(self._offsets[draws])
+
+
 def choose_on_device(stepper: Stepper, prompt: Tensor, logits: Tensor, rules: Rules, streamer: Any) -> Generated:
     """The host only watches, for the streamer's sake and to know when to stop."""
     sampler, tokens = stepper.sampler(rules, logits), list[Tensor]()
     side = torch.cuda.Stream(logits.device) if logits.is_cuda else None
+    draws = _Draws(logits.device)
     sampler.choose(logits)
+    draws.note()
     queued = deque([_later(sampler.choices[0], side)])
     while queued:
         token, status = queued.popleft()()
@@ -39,7 +59,9 @@ def choose_on_device(stepper: Stepper, prompt: Tensor, logits: Tensor, rules: Ru
             break
         while len(queued) < (_QUEUED_STEPS if side else 1) and len(tokens) + len(queued) < rules.tokens:
             stepper.step(sampler)
+            draws.note()
             queued.append(_later(sampler.choices[(len(tokens) + len(queued)) % KEPT_CHOICES], side))
+    draws.keep(len(tokens))
     return Generated(torch.cat([prompt, torch.stack(tokens, dim=1).to(prompt.device)], dim=1))
 
 

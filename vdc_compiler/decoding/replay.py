@@ -48,7 +48,7 @@ class Compiled:
         return torch.compile(self._function, backend=backend, fullgraph=whole, dynamic=False)
 
     def __call__(self, *args: Any) -> Any:
-        with torch._dynamo.config.patch(recompile_limit=_RECOMPILES):
+        with torch._dynamo.config.patch(recompile_limit=_RECOMPILES, skip_nnmodule_hook_guards=False):
             try:
                 return self._compiled(*args)
             except (torch._dynamo.exc.Unsupported, torch._dynamo.exc.UserError) as error:

@@ -90,16 +90,33 @@ def _options(request: Request) -> Options:
 
 
 def _needs_transformers(request: Request) -> str | None:
-    config = request.config
+    model, config = request.model, request.config
+    adapter = getattr(getattr(model.prepare_inputs_for_generation, "__self__", None), "active_peft_config", None)
+    rescaled_at = getattr(model.config, "original_max_position_embeddings", None) or -1
     reasons = {
         "`disable_compile`": config.disable_compile,
         "`output_attentions`": config.output_attentions and config.return_dict_in_generate,
         "`output_hidden_states`": config.output_hidden_states and config.return_dict_in_generate,
         "`synced_gpus`": request.synced_gpus,
         "`use_cache=False`": not config.use_cache,
-        "weights on several devices": len(set(getattr(request.model, "hf_device_map", {}).values())) > 1,
+        "a model without `_can_compile_fullgraph`, which may misread a static cache": not model._can_compile_fullgraph,
+        "a forward hook, which a replayed step would not run": _has_hooks(model),
+        "PEFT's prompt learning": getattr(adapter, "is_prompt_learning", False),
+        "passing `original_max_position_embeddings`, where the cache is rebuilt": request.prompt.shape[1]
+        <= rescaled_at
+        < config.max_length,
+        "weights on several devices": len(set(getattr(model, "hf_device_map", {}).values())) > 1,
     }
     return next((name for name, holds in reasons.items() if holds), None) or unsupported_cache(request.cache)
+
+
+def _has_hooks(model: Any) -> bool:
+    """Other than those with which transformers and PEFT do their own work."""
+    hooks = (
+        hook for own in model.modules() for hook in (*own._forward_pre_hooks.values(), *own._forward_hooks.values())
+    )
+    packages = {str(getattr(getattr(hook, "func", hook), "__module__", "")).partition(".")[0] for hook in hooks}
+    return not packages <= {"transformers", "peft"}
 
 
 def _warn(message: str) -> None:

@@ -91,7 +91,7 @@ def _choose(logits: Tensor, state: SimpleNamespace, form: Form) -> None:
     if form.penalises:
         state.seen.scatter_(1, token[:, None], True)
     state.choices.index_copy_(0, state.step % KEPT_CHOICES, torch.stack([fed, status])[None])
-    state.token.copy_(fed[:, None])
+    state.token.copy_(torch.where(state.going.any(), fed, token)[:, None])  # a wasted step must not meet a bad pad
     state.going.copy_(going)
     state.step.add_(1)
 

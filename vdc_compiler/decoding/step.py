@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 from transformers import Cache, EncoderDecoderCache
 
+from ..runtime.kernel import raise_pending_fault
 from ..runtime.options import Options
 from .cache import StepCache, own_part
 from .replay import Compiled, Replay
@@ -19,6 +20,7 @@ from .sampler import Sampler
 
 log = logging.getLogger("vdc_compiler")
 
+_UNSEEN = ("output_attentions", "output_hidden_states")
 _COUNTERS = ("position_ids", "decoder_position_ids", "cache_position")
 
 
@@ -69,6 +71,7 @@ class Stepper:
         """Holding on to the model would keep it alive, and the next request may come on another stream."""
         if vars(self).pop("_turn", None) and self.token.is_cuda:
             torch.cuda.current_stream(self.token.device).synchronize()
+            raise_pending_fault()
 
     def sampler(self, rules: Rules, logits: Tensor) -> Sampler:
         key = rules.form, logits.shape, logits.device, torch.is_inference_mode_enabled()
@@ -108,7 +111,8 @@ class Stepper:
         if self._cache is None:
             log.info("Tracing the model's step")
         ids = torch.cat([turn.prompt, self.token.to(turn.prompt.device)], dim=1)
-        inputs = turn.inputs = turn.model.prepare_inputs_for_generation(ids, next_sequence_length=1, **turn.given)
+        prepared = turn.model.prepare_inputs_for_generation(ids, next_sequence_length=1, **turn.given)
+        inputs = turn.inputs = {name: own for name, own in prepared.items() if own is not None and name not in _UNSEEN}
         inputs[turn.name("input_ids")] = self.token
         for name in (name for name in _COUNTERS if name in inputs):
             counter = inputs[name]

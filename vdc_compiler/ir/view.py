@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from itertools import zip_longest
+from itertools import pairwise, zip_longest
 from typing import Any
 
 import torch
@@ -155,14 +155,12 @@ class Strided:
         return View(self.shape, Read(self.buffer, self.offset_of(axes(self.shape))))
 
     @property
-    def is_dense(self) -> bool:
-        """Whether it shows each element of a run of memory once, in whatever order."""
+    def is_distinct(self) -> bool:
+        """Whether it is sure to show no element twice."""
         if varies(*self.shape, *self.strides):
             return False
-        laid_out = sorted(
-            ((stride, n) for stride, n in zip(self.strides, self.shape, strict=True) if n > 1), reverse=True
-        )
-        return tuple(stride for stride, _ in laid_out) == row_major([n for _, n in laid_out])
+        laid_out = sorted((stride, n) for stride, n in zip(self.strides, self.shape, strict=True) if n > 1)
+        return all(outer >= stride * n for (stride, n), (outer, _) in pairwise([(1, 1), *laid_out]))
 
     @property
     def streams(self) -> bool:

@@ -34,8 +34,8 @@ def find_cache(builder: Builder, key: View, value: View, mask: View | None, defi
     if key_update and value_update and key_update.base.strided:
         old = seen_in(rows[0], key_update.base), seen_in(rows[1], value_update.base)
         fresh = same_rows(key, key_update, value_update) if old == (key_update.base, value_update.base) else None
-        if not fresh and (paging := _pagings(*old)) and paging[0].first.offset == paging[1].first.offset:
-            fresh = own_rows(builder, paging[0], mask, key_update, value_update)
+        if not fresh and (paging := _pagings(*old)):
+            fresh = own_rows(builder, paging, mask, key_update, value_update)
         if fresh:
             return _in_memory(builder, *old, fresh)
     return _in_memory(builder, *(rows if _pagings(*rows) else (key, value)))

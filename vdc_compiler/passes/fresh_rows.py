@@ -38,10 +38,13 @@ def same_rows(cache: View, key: Scatter, value: Scatter) -> FreshRows | None:
     return FreshRows(_of_rows(View(shape, Position(position).to(torch.int32))), key.source, value.source)
 
 
-def own_rows(builder: Builder, paging: Paging, mask: View | None, key: Scatter, value: Scatter) -> FreshRows | None:
+def own_rows(
+    builder: Builder, pagings: tuple[Paging, Paging], mask: View | None, key: Scatter, value: Scatter
+) -> FreshRows | None:
     """If both updates replace a few whole rows for each request, wherever data puts them."""
+    paging = pagings[0]
     (requests, heads, _, size), (_, head_stride, key_stride, _) = paging.first.shape, paging.first.strides
-    places, value_places = _places(key), _places(value)
+    places, value_places = map(_places, (key, value), pagings)
     if not places or places != value_places or varies(places.size) or head_stride % size:
         return None
     tokens, left = divmod(places.size, requests * heads * size)
@@ -53,7 +56,7 @@ def own_rows(builder: Builder, paging: Paging, mask: View | None, key: Scatter, 
         in_first_head = heads == 1 or (head_stride and offset // head_stride % heads is fixed(0))
         return in_first_head and offset % size is fixed(0)
 
-    if not starts_a_row(paging.start + axes(paging.first.shape)[2] * key_stride + paging.first.offset):
+    if not starts_a_row(paging.start + axes(paging.first.shape)[2] * key_stride):
         return None
     shape = requests, heads, tokens, size
     request, head, token, column = axes(shape)
@@ -61,8 +64,9 @@ def own_rows(builder: Builder, paging: Paging, mask: View | None, key: Scatter, 
         place = arrange(places).element
         assert isinstance(place, Position)
         row = place.index - head * head_stride - column
-        if row.free <= {request, token} and starts_a_row(row):
-            written = _of_rows(View(shape, Position(row - paging.first.offset)))
+        by_data = all(isinstance(atom, Checked) or (atom is request and paging.pages == 1) for atom, _ in row.terms)
+        if row.free <= {request, token} and by_data and starts_a_row(row):  # a whole page, say, may be any request's
+            written = _of_rows(View(shape, Position(row)))
             return FreshRows(_positions(builder, paging, written, mask), arrange(key.source), arrange(value.source))
     return None
 
@@ -77,10 +81,11 @@ def _arranged(shape: tuple[int, ...], order: tuple[int, ...], x: View) -> View:
     return x.reshape([*(shape[axis] for axis in order), shape[3]]).permute([*map(order.index, range(3)), 3])
 
 
-def _places(update: Scatter) -> View | None:
-    """Where in its base's memory each element goes."""
-    base = update.base.strided
-    return View(update.source.shape, Position(base.offset_of(update.coordinates))) if base and base.is_dense else None
+def _places(update: Scatter, paging: Paging) -> View | None:
+    """Where in memory each element goes, counted from the first page."""
+    if not ((base := update.base.strided) and base.is_distinct):
+        return None
+    return View(update.source.shape, Position(base.offset_of(update.coordinates) - paging.first.offset))
 
 
 def _positions(builder: Builder, paging: Paging, written: View, mask: View | None) -> View:

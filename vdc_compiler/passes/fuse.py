@@ -5,8 +5,10 @@
 3. Products that share an input are one stage.
 """
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import pairwise
 
 import networkx as nx
 
@@ -142,35 +144,44 @@ def _with_writes(stages: Sequence[Stage], writes: Sequence[MapStage]) -> tuple[S
 
 
 def _ordered_writes(writes: Sequence[MapStage]) -> list[MapStage]:
-    """A write goes after those that read its target. Where no order serves, its value is first set aside."""
-    writer = {write.loop.target: index for index, write in enumerate(writes)}
+    """A write goes after those that read its target, and after earlier ones to it.
+
+    Where no order serves, its value is first set aside.
+    """
+    writers = defaultdict[object, list[int]](list)
+    for index, write in enumerate(writes):
+        writers[write.loop.target].append(index)
+    in_turn = [edge for own in writers.values() for edge in pairwise(own)]
     order = nx.DiGraph()
     order.add_nodes_from(range(len(writes)))
+    order.add_edges_from(in_turn)
     for index, write in enumerate(writes):
         loop = write.loop
         for read in reads(*loop.exprs):
             own_element = read.source == loop.target and read.offset is loop.offset and not buffers(loop.offset)
-            if read.source in writer and not own_element:
-                order.add_edge(index, writer[read.source])
+            order.add_edges_from(
+                (index, own) for own in writers.get(read.source, ()) if own != index or not own_element
+            )
     asides, writes = list[MapStage](), list(writes)
     for tangle in list(nx.strongly_connected_components(order)):
         for index in sorted(tangle):
             if len(tangle) > 1 or order.has_edge(index, index):
-                *aside, writes[index] = _set_aside(writes[index])
+                *aside, writes[index] = _set_aside(writes[index], index)
                 asides += aside
                 order.remove_edges_from(list(order.out_edges(index)))
+    order.add_edges_from(in_turn)
     return [
         *asides,
         *(writes[index] for generation in nx.topological_generations(order) for index in sorted(generation)),
     ]
 
 
-def _set_aside(write: MapStage) -> list[MapStage]:
+def _set_aside(write: MapStage, number: int) -> list[MapStage]:
     loop, stages = write.loop, []
     shape = tuple(axis.extent for axis in loop.axes)
 
     def kept(suffix: str, value: Scalar) -> Scalar:
-        buffer = Buffer.of(f"{loop.target}_{suffix}", Layout.dense(shape, value.dtype))
+        buffer = Buffer.of(f"{loop.target}_{suffix}{number}", Layout.dense(shape, value.dtype))
         stages.append(MapStage(_store(buffer, View(shape, value)), write.origin))
         return Read(buffer, flatten(loop.axes, shape))
 

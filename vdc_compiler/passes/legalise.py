@@ -8,14 +8,15 @@ from dataclasses import replace
 import torch
 
 from ..ir.builder import Builder
-from ..ir.graph import Attention, Graph, Product, Write
+from ..ir.graph import Attention, Graph, Product
 from ..ir.index import axes
 from ..ir.scalar import HALF_TYPES
 from ..ir.target import Target
 from ..ir.view import View
-from .caches import Definitions, find_cache, seen_in, update_behind
+from .caches import Definitions, find_cache
 from .cut import blocks_of
 from .share_keys import share_keys
+from .writes import touched_rows
 
 _NARROW_ROWS = 16
 _WIDE_SMEM_BYTES = 160 * 1024  # for the stages of the input, and a ring beside them
@@ -32,23 +33,13 @@ def legalise(graph: Graph, target: Target, balance: bool) -> Graph:
             in_memory = node.x.strided and node.x.strided.streams
             node = replace(node, x=node.x if in_memory else builder.define(node.x), wide=True)
         builder.nodes.append(node)
-    writes = tuple(_touched_rows(write, definitions) for write in graph.writes)
+    writes = tuple(own for write in graph.writes for own in touched_rows(write, definitions))
     return replace(graph, nodes=tuple(builder.nodes), writes=writes)
 
 
 def _is_wide(node: Product, target: Target) -> bool:
     plain = node.weight.dtype in HALF_TYPES and not node.picks
     return plain and node.x.shape[0] > _NARROW_ROWS and target.arch == 90 and target.smem_bytes >= _WIDE_SMEM_BYTES
-
-
-def _touched_rows(write: Write, definitions: Definitions) -> Write:
-    """An update that is copied back onto its own base writes only what it changed."""
-    update = update_behind(write.source, definitions)
-    if not (update and (base := update.base.strided) and update.base.size == write.source.size):
-        return write
-    if seen_in(write.source, update.base).element is not write.target.view.at(*write.coordinates):
-        return write
-    return _touched_rows(Write(base, update.coordinates, update.source, update.origin), definitions)
 
 
 def _streamable(

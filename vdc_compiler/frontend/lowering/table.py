@@ -1,7 +1,7 @@
 """The lowering table: one small function for each ATen overload, from views to a view."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 import torch
@@ -47,6 +47,8 @@ def check_rows(batch: Sequence[Extent], tokens: Extent = 1) -> None:
 class Context(Builder):
     hands_off: bool = False  # whether an op that we can lower may go to a library that is faster at it
     results: Any = None  # of the op being lowered: a layout, or a tuple of them
+    replaced: dict[tuple[View, int], tuple[View, Extent, View]] = field(default_factory=dict)
+    """By a `select_scatter`'s result and axis: its base, its index and its source."""
 
     @property
     def out(self) -> Layout:

@@ -70,7 +70,13 @@ def slice_(cx: Context, x: View, dim: int = 0, start: int | None = None, end: in
 
 @lowers(aten.select.int)
 def select(cx: Context, x: View, dim: int, index: int) -> View:
-    return _picked(x, dim, slice_start(index, x.shape[dim]), 1).reshape(cx.out.shape)
+    """It sees through updates of slices, so that a cache which is one slice of a tensor can be found there."""
+    start = slice_start(index, x.shape[dim])
+    while (update := cx.replaced.get((x, dim % x.rank))) and not varies(start, update[1]):
+        x, at, source = update
+        if at == start:
+            return source
+    return _picked(x, dim, start, 1).reshape(cx.out.shape)
 
 
 @lowers(aten.split.Tensor, aten.split_with_sizes.default)
