@@ -9,7 +9,7 @@ BORROW := $(shell command -v nvidia-smi >/dev/null && \
 	$(PYTHON) -c 'import importlib.util as u; assert all(map(u.find_spec, $(NEEDS)))' 2>/dev/null && echo -borrowed)
 VENV := .venv$(BORROW)
 
-.PHONY: run test test-gpu test-ops lint
+.PHONY: run test test-gpu test-ops test-programs lint
 
 run: $(VENV)/.ready
 	$(VENV)/bin/python examples/generate.py
@@ -23,6 +23,9 @@ test-gpu: $(VENV)/.ready
 
 test-ops: $(VENV)/.ready
 	$(VENV)/bin/python tests/opinfo.py $(ARGS)
+
+test-programs: $(VENV)/.ready
+	$(VENV)/bin/python tests/programs.py $(ARGS)
 
 lint: .venv/.ready
 	.venv/bin/ruff check .

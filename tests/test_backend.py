@@ -8,9 +8,12 @@ from support import TINY, assert_matches_eager, compiled, decoder
 from torch import nn
 from torch._inductor import metrics
 
-from vdc_compiler import CompileError, LaunchError, explain
+from vdc_compiler import CompileError, LaunchError, explain, passes
 from vdc_compiler.cli.gate import judge
 from vdc_compiler.cli.models import static_cache
+from vdc_compiler.frontend import capture
+from vdc_compiler.ir import program
+from vdc_compiler.runtime import driver, nvrtc
 
 
 @pytest.fixture
@@ -225,3 +228,30 @@ def test_inductor_as_the_fallback(device, launches, caplog):
     for _ in range(2):
         torch.testing.assert_close((run(x, ours), ours), (function(x, eagers), eagers))
     assert launches and metrics.generated_kernel_count and "run on Inductor" in caplog.text
+
+
+def test_an_unsupported_gpu(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda index: "T4")
+    monkeypatch.setattr(driver, "_attribute", lambda index, name: 7 if name.endswith("MAJOR") else 5)
+    with pytest.raises(CompileError, match=r"T4 is sm_75, and vdcores needs sm_\d+ or later. Use another backend"):
+        driver.target_of.__wrapped__(0)
+
+
+def test_a_missing_nvrtc(monkeypatch):
+    monkeypatch.setattr(nvrtc.nvrtc, "nvrtcVersion", None)
+    with pytest.raises(CompileError, match=r"NVRTC was not found\. Install"):
+        nvrtc.nvrtc_version.__wrapped__()
+
+
+def test_mixed_devices():
+    with pytest.raises(CompileError, match=r"a tensor on cpu \(move that to meta"):
+        explain(lambda x, y: (x + 1, y + 1), torch.ones(4, device="meta"), torch.ones(4), options={"fallback": "error"})
+
+
+def test_too_large_a_graph_is_refused_before_planning(monkeypatch):
+    monkeypatch.delattr(passes, "plan")
+    monkeypatch.setattr(program, "MAX_ARGUMENTS", 10), monkeypatch.setattr(capture, "MAX_GRAPH_OPS", 40)
+    with pytest.raises(CompileError, match="takes and gives 13 tensors"):
+        compiled(lambda xs: sum(xs))([torch.ones(2) for _ in range(12)])
+    with pytest.raises(Exception, match=r"the limit is 40\. Compile the body"):
+        compiled(lambda x: sum([x] * 50))(torch.ones(2))

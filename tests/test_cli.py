@@ -1,9 +1,11 @@
 import json
+import linecache
+import re
 
 import emulator
 import pytest
 import torch
-from support import QWEN3, compiled, explain_step
+from support import QWEN3, TINY, compiled, decoder, explain_step
 from torch import nn
 
 from vdc_compiler.cli import bench
@@ -11,6 +13,7 @@ from vdc_compiler.cli.case import Case
 from vdc_compiler.cli.main import main
 from vdc_compiler.cli.results import Row
 from vdc_compiler.cli.trace import breakdown, events
+from vdc_compiler.frontend.lowering import LOWERINGS
 from vdc_compiler.runtime.launcher import Variant
 from vdc_compiler.runtime.nvrtc import compile_cuda
 from vdc_compiler.runtime.trace import recording
@@ -114,3 +117,18 @@ def test_trace(folder, tmp_path, capsys):
     assert main(["trace", folder, "--output", str(tmp_path / "trace.json")]) == 0
     assert "streaming" in capsys.readouterr().out
     assert len(json.loads((tmp_path / "trace.json").read_text())["traceEvents"]) > 100
+
+
+def test_check_passes_and_names_a_planted_fault(device, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: device == "cuda")
+    decoder(TINY).save_pretrained(tmp_path)
+    assert main(["check", str(tmp_path), "--batch", "2"]) == 0
+    report = capsys.readouterr().out
+    assert "its own weights" in report and report.count(": pass") == 2
+
+    torch._dynamo.reset()
+    monkeypatch.setitem(LOWERINGS, torch.ops.aten.silu.default, LOWERINGS[torch.ops.aten.relu.default])
+    assert main(["check", str(tmp_path / "config.json")]) == 1
+    report = capsys.readouterr().out
+    path, line = re.search(r"ends with aten.mul.Tensor at (.+):(\d+)", report).groups()
+    assert "FAIL" in report and "first to diverge is stage" in report and "act_fn" in linecache.getline(path, int(line))

@@ -1,12 +1,10 @@
-"""The package as users get it, and the cache that it leaves on their disk."""
+"""The package as users get it."""
 
 import os
 import shutil
 import subprocess
 import sys
 from pathlib import Path
-
-from vdc_compiler.runtime import disk_cache
 
 ROOT = Path(__file__).parent.parent
 
@@ -28,22 +26,3 @@ def test_a_wheel_brings_the_backend_and_its_templates(tmp_path):
     environment = os.environ | {"PYTHONPATH": str(site)}
     printed = subprocess.check_output([sys.executable, "-c", USER], cwd=tmp_path, env=environment, text=True)
     assert Path(printed.strip()).is_relative_to(site) and list(tmp_path.glob("dump/*/4-kernel.cu"))
-
-
-def test_a_damaged_or_foreign_cache_entry_is_a_miss(tmp_path, monkeypatch):
-    monkeypatch.setenv("VDC_CACHE_DIR", str(tmp_path))
-    disk_cache.write("key", b"kernel")
-    assert (disk_cache.read("key"), disk_cache.read("other")) == (b"kernel", None)
-    with monkeypatch.context() as patch:
-        patch.setattr(disk_cache, "_VERSION", b"another")
-        assert disk_cache.read("key") is None
-    (entry,) = tmp_path.iterdir()
-    entry.write_bytes(entry.read_bytes()[:-1])
-    assert disk_cache.read("key") is None
-
-
-def test_a_cache_that_cannot_be_written_only_warns(tmp_path, monkeypatch, caplog):
-    (tmp_path / "file").touch()
-    monkeypatch.setenv("VDC_CACHE_DIR", str(tmp_path / "file"))
-    disk_cache.write("key", b"kernel")
-    assert "VDC_CACHE_DIR" in caplog.text

@@ -107,7 +107,7 @@ def test_a_second_process_neither_plans_nor_compiles(monkeypatch, tmp_path):
     assert vars(replace(second.program, streams={})) == vars(replace(first.program, streams={}, bundles=()))
     np.testing.assert_equal(second.program.streams, first.program.streams)
 
-    for entry in tmp_path.iterdir():
+    for entry in tmp_path.glob("*/*"):
         entry.write_bytes(entry.read_bytes()[:-1])
     assert replace(plan).image.cubin == first.cubin
 

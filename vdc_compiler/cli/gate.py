@@ -25,9 +25,13 @@ class Verdict:
     eager_worst: float
 
     @property
+    def is_void(self) -> bool:
+        return not self.eager_rmse <= _CHAOS
+
+    @property
     def passed(self) -> bool:
         return (
-            self.eager_rmse <= _CHAOS
+            not self.is_void
             and self.rmse <= max(_RMSE_FACTOR * self.eager_rmse, _FLOOR)
             and self.worst <= max(_WORST_FACTOR * self.eager_worst, 4 * _FLOOR)
         )

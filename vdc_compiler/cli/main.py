@@ -15,6 +15,7 @@ from ..ir.index import round_up
 from ..ir.target import TARGETS
 from . import bench, results, scenarios
 from .case import Case
+from .check import check
 from .dump import dump
 from .gate import Decoding
 from .generation import measure_generation
@@ -65,10 +66,11 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("vdc", description="Run, inspect and time the vdcores backend of torch.compile.")
     commands = parser.add_subparsers(dest="command", required=True)
     running = commands.add_parser("run", help="stream a model's answer to a prompt")
+    checking = commands.add_parser("check", help="run the accuracy gate on a model, and name the stage that fails it")
     dumping = commands.add_parser("dump", help="print the schedule of one decode step; needs no GPU and no weights")
     timing = commands.add_parser("bench", help="time one decode step against tuned Inductor and the memory's floor")
     tracing = commands.add_parser("trace", help="record every engine's timeline for one decode step on the GPU")
-    for command in (dumping, tracing):
+    for command in (checking, dumping, tracing):
         command.add_argument("--batch", type=_at_least(1), default=1, help="requests in the step (default: 1)")
 
     running.add_argument("model", metavar="MODEL", help="a name on the Hugging Face Hub, or a local folder")
@@ -81,6 +83,9 @@ def _parser() -> argparse.ArgumentParser:
     running.add_argument("--top-p", type=_within(0, 1))
     running.add_argument("--seed", type=_within(0, 1 << 63, int), help="for sampling (default: a random one)")
     running.add_argument("--raw", action="store_true", help="continue the prompt, without the model's chat template")
+
+    checking.add_argument("model", metavar="MODEL", help=_MODEL)
+    checking.add_argument("--sms", type=_at_least(1), help="the budget of SMs (default: all, or 3 on the simulator)")
 
     dumping.add_argument("model", metavar="MODEL", help=_MODEL)
     dumping.add_argument("--context", type=_at_least(1), default=1024, help="the cache's capacity (default: 1024)")
@@ -137,6 +142,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         if args.command == "run":
             run(args.model, args.prompt, args.tokens, _sampling(args), args.seed, chat=not args.raw)
             return 0
+        if args.command == "check":
+            report, passed = check(args.model, args.batch, args.sms)
+            print(report, flush=True)
+            return 0 if passed else 1
         if args.command == "dump":
             options = {"target": args.target, "sms": args.sms}
             print(dump(args.model, args.batch, args.context, options, args.format, args.sm), flush=True)

@@ -90,6 +90,20 @@ def build(config: Any, dtype: torch.dtype, device: str) -> Any:
     return model.eval().requires_grad_(False)
 
 
+def load(name: str, device: str) -> Any:
+    """With its own weights, in a half type."""
+    if name.lower() in SHAPES and not Path(name).exists():
+        raise UsageError(f"{name} is only a shape, with no weights. Give a name on the Hugging Face Hub, or a folder.")
+    dtype = torch.float16 if find_config(name).dtype == torch.float16 else torch.bfloat16
+    try:
+        model = transformers().AutoModelForCausalLM.from_pretrained(
+            str(Path(name).expanduser()), dtype=dtype, trust_remote_code=False
+        )
+    except Exception as error:  # as in `find_config`
+        raise UsageError(f"cannot load {name}: {one_line(error)}") from None
+    return model.to(device).requires_grad_(False)
+
+
 def randomised(model: Any, seed: int = 0) -> Any:
     """Weights under which a fault shows. The default ones have norms of one, no bias, and nearly uniform attention."""
     generator = torch.Generator(model.device).manual_seed(seed)

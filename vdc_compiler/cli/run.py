@@ -12,19 +12,19 @@ import torch
 from torch import Tensor
 
 from ..decoding import decode
-from .models import SHAPES, UsageError, find_config, one_line, transformers
+from .models import UsageError, load, one_line, transformers
 from .tokens import Clock
 
-_SIMULATED_SMS = 3  # a small GPU is quicker to simulate
+SIMULATED_SMS = 3  # a small GPU is quicker to simulate
 _WARM_TOKENS = 4  # enough for the step to be compiled and captured
 
 
 def run(name: str, prompt: str, tokens: int, settings: dict[str, Any], seed: int | None, chat: bool) -> None:
     """The text goes to stdout, and all else to stderr."""
     hf, on_gpu = transformers(), torch.cuda.is_available()
-    with _progress() as log:
+    with progress() as log:
         log.info("Loading %s%s", name, "" if on_gpu else ". There is no GPU, so it runs on the simulator, slowly")
-        model, tokenizer = _load(name, "cuda" if on_gpu else "cpu")
+        model, tokenizer = load(name, "cuda" if on_gpu else "cpu"), _tokenizer(name)
         if chat and tokenizer.chat_template:
             message = [{"role": "user", "content": prompt}]
             inputs = tokenizer.apply_chat_template(
@@ -34,10 +34,11 @@ def run(name: str, prompt: str, tokens: int, settings: dict[str, Any], seed: int
             inputs = tokenizer(prompt, return_tensors="pt", return_token_type_ids=False)
         if not inputs["input_ids"].numel():
             raise UsageError("the prompt has no tokens.")
-        config = hf.CompileConfig(backend="vdcores", mode=None, options={} if on_gpu else {"sms": _SIMULATED_SMS})
+        config = hf.CompileConfig(backend="vdcores", mode=None, options={} if on_gpu else {"sms": SIMULATED_SMS})
         settings = {**inputs.to(model.device), **settings, "custom_generate": decode, "compile_config": config}
         warm = min(_WARM_TOKENS if on_gpu else 2, tokens)
         model.generate(**settings, min_new_tokens=warm, max_new_tokens=warm)
+        log.info("Ready\n")
 
     class Streamer(hf.TextStreamer):  # type: ignore[name-defined]
         def put(self, tokens: Tensor) -> None:
@@ -54,21 +55,15 @@ def run(name: str, prompt: str, tokens: int, settings: dict[str, Any], seed: int
     print(f"\n{1 + len(later)} tokens: the first after {1000 * first:.0f} ms{rate}", file=sys.stderr)
 
 
-def _load(name: str, device: str) -> tuple[Any, Any]:
-    if name.lower() in SHAPES and not Path(name).exists():
-        raise UsageError(f"{name} is only a shape, with no weights. Give a name on the Hugging Face Hub, or a folder.")
-    config, hf, place = find_config(name), transformers(), str(Path(name).expanduser())
+def _tokenizer(name: str) -> Any:
     try:
-        tokenizer = hf.AutoTokenizer.from_pretrained(place, trust_remote_code=False)
-        dtype = torch.float16 if config.dtype == torch.float16 else torch.bfloat16
-        model = hf.AutoModelForCausalLM.from_pretrained(place, dtype=dtype, trust_remote_code=False)
+        return transformers().AutoTokenizer.from_pretrained(str(Path(name).expanduser()), trust_remote_code=False)
     except Exception as error:  # as in `find_config`
-        raise UsageError(f"cannot load {name}: {one_line(error)}") from None
-    return model.to(device), tokenizer
+        raise UsageError(f"cannot load the tokenizer of {name}: {one_line(error)}") from None
 
 
 @contextmanager
-def _progress() -> Iterator[logging.Logger]:
+def progress() -> Iterator[logging.Logger]:
     class Timed(logging.Formatter):
         def format(self, record: logging.LogRecord) -> str:
             return f"[{perf_counter() - start:5.1f} s] {record.getMessage()}"
@@ -80,7 +75,6 @@ def _progress() -> Iterator[logging.Logger]:
     log.setLevel(logging.INFO)
     try:
         yield log
-        log.info("Ready\n")
     finally:
         log.removeHandler(handler)
         log.setLevel(level)

@@ -11,7 +11,7 @@ import torch
 from ..ir import program as layout
 from ..ir import target as machine
 from ..ir.graph import Share
-from ..ir.program import FORMATS, LAUNCH_FIELDS, MAILBOX_FIELDS, Cause, Mark, Opcode, Program
+from ..ir.program import FORMATS, LAUNCH_FIELDS, MAILBOX_FIELDS, OUTPUT_FIELDS, Cause, Mark, Opcode, Program
 from ..ir.routines import Attend, ComputeRoutine, Loops, Multiply, MultiplyWide, operands_of
 from ..ir.scalar import Buffer, const
 from .loops import emit_loops
@@ -97,6 +97,7 @@ def _layout(program: Program, traced: bool) -> Iterator[str]:
         "Launch", [*(f"u64 {name}" for name in LAUNCH_FIELDS), f"u64 arguments[{program.argument_capacity}]"]
     )
     yield from _struct("Share", (f"int {field.name.lower()}" for field in Share))
+    yield from _struct("Output", (f"u64 {name}" for name in OUTPUT_FIELDS))
     yield from _struct("Mailbox", (f"i64 {name}" for name in MAILBOX_FIELDS))
 
 

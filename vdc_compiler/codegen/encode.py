@@ -5,6 +5,7 @@ from dataclasses import asdict, replace
 from typing import Any
 
 import numpy as np
+import torch
 
 from ..ir.errors import CompileError
 from ..ir.expr import E, Expr, rewrite
@@ -12,7 +13,6 @@ from ..ir.index import round_up
 from ..ir.program import (
     FORMATS,
     INSTRUCTION_WORDS,
-    MAX_ARGUMENTS,
     MAX_OPERANDS,
     MAX_WAITS,
     NO_SIGNAL,
@@ -22,6 +22,7 @@ from ..ir.program import (
     Bundle,
     Opcode,
     Program,
+    check_arguments,
 )
 from ..ir.routines import Attend, ComputeRoutine, LoadRoutine, LoadWeights, Loop, Loops, MultiplyWide, operands_of
 from ..ir.scalar import Buffer, Read
@@ -53,9 +54,11 @@ def encode(schedule: Schedule) -> Program:
             {"opcode": opcode, "step": ops[first].step, "signal": NO_SIGNAL if signal is None else signal},
             operands,
         )
+    outputs = tuple(map(memory.output, schedule.outputs))
     return Program(
         {engine: np.array(streams[engine], np.uint32).reshape(-1, INSTRUCTION_WORDS) for engine in ENGINES},
         tuple(bundles),
+        outputs,
         schedule.sms,
         schedule.ring,
         tuple(map(tree, memory.sizes)),
@@ -100,12 +103,7 @@ class _Memory:
 
     @property
     def arguments(self) -> int:
-        if (count := self._first_size + len(self.sizes)) > MAX_ARGUMENTS:
-            raise CompileError(
-                f"This graph takes and gives {count} tensors and sizes, and one launch has room for {MAX_ARGUMENTS}. "
-                "Compile it in parts, or split it with torch._dynamo.graph_break()."
-            )
-        return count
+        return check_arguments(self._first_size + len(self.sizes))
 
     def _place(self, buffers: Iterable[Buffer]) -> None:
         for buffer in buffers:
@@ -116,13 +114,34 @@ class _Memory:
     def word(self, units: Extent) -> int:
         """For an offset or a stride, in units of 16 bytes."""
         if isinstance(units, Size):
-            return SIZE_BIT | self.sizes.setdefault(units, self._first_size + len(self.sizes))
+            return SIZE_BIT | self._argument(units)
         if units >= SIZE_BIT:
             raise CompileError("This graph's intermediate values, or a cache, take over 16 GB. Compile it in parts.")
         return units
 
+    def _argument(self, size: Size) -> int:
+        return self.sizes.setdefault(size, self._first_size + len(self.sizes))
+
+    def output(self, buffer: Buffer) -> tuple[int, ...]:
+        size_bytes = buffer.size_bytes
+        varies = isinstance(size_bytes, Size)
+        return (
+            self._operands[buffer],
+            int(varies),
+            self._argument(size_bytes) if varies else size_bytes,
+            _poison(buffer.dtype),
+        )
+
     def operand(self, buffer: Buffer) -> int:
         return self._operands[self._homes.get(buffer, buffer)]
+
+
+def _poison(dtype: torch.dtype) -> int:
+    """Eight bytes of NaN, of the integer furthest from zero, or of True."""
+    if dtype.is_floating_point:
+        return (1 << 64) - 1
+    value = 1 if dtype == torch.bool else torch.iinfo(dtype).min or torch.iinfo(dtype).max
+    return int.from_bytes(abs(value).to_bytes(dtype.itemsize, "little") * (8 // dtype.itemsize), "little")
 
 
 def _with_waits(index: int, op: MicroOp, fields: Fields) -> Iterator[Fields]:

@@ -1,5 +1,6 @@
 """From Dynamo's graph to a functional ATen graph that is the same on every device."""
 
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,6 +9,9 @@ from torch import Tensor, fx
 from torch._dynamo.backends.common import aot_autograd
 from torch.nn.functional import scaled_dot_product_attention
 from torch.utils._pytree import tree_leaves
+
+from ..ir.errors import CompileError, LaunchError
+from ..ir.program import MAX_GRAPH_OPS
 
 AtenGraph = fx.GraphModule
 Boxed = Callable[[list[Any]], Sequence[Any]]
@@ -21,14 +25,22 @@ def needs_gradients(module: fx.GraphModule) -> bool:
 
 def capture(module: fx.GraphModule, inputs: Sequence[Any], compiler: Callable[[fx.GraphModule], Boxed]) -> Any:
     """Trace to ATen with no decompositions, so that every op keeps the name that the user knows it by."""
+    if (ops := len(module.graph.nodes)) > MAX_GRAPH_OPS:
+        raise CompileError(
+            f"This graph has {ops:,} ops and inputs, and the limit is {MAX_GRAPH_OPS:,}. Compile the body of a long "
+            "loop and not the loop, or split the graph with torch._dynamo.graph_break()."
+        )
     for node in module.graph.find_nodes(op="call_function", target=scaled_dot_product_attention):
         example = node.meta["example_value"]
         node.target = _whole_attention
         node.kwargs = {**node.kwargs, "dtype": example.dtype, "order": example.dim_order()}
     module.recompile()
 
-    def compile_aten(aten: fx.GraphModule, _: Sequence[Any]) -> Boxed:
-        compiled = compiler(aten)
+    merged = False
+
+    def compile_aten(aten: fx.GraphModule, own_inputs: Sequence[Any]) -> Boxed:
+        nonlocal merged
+        compiled, merged = compiler(aten), len(own_inputs) != len(inputs)
 
         def call(args: list[Any]) -> Sequence[Any]:
             return compiled(args)
@@ -36,7 +48,35 @@ def capture(module: fx.GraphModule, inputs: Sequence[Any], compiler: Callable[[f
         call._boxed_call = True  # type: ignore[attr-defined]
         return call
 
-    return aot_autograd(fw_compiler=compile_aten, keep_inference_input_mutations=True)(module, inputs)
+    traced = aot_autograd(fw_compiler=compile_aten, keep_inference_input_mutations=True)(module, inputs)
+    return _with_same_overlaps(traced, inputs) if merged else traced
+
+
+def _with_same_overlaps(traced: Callable[..., Any], examples: Sequence[Any]) -> Callable[..., Any]:
+    """AOTAutograd makes one input of those that overlap and are written to, and never looks at their places again."""
+    groups: dict[int, list[int]] = defaultdict(list)
+    for place, example in enumerate(examples):
+        if type(example) in (Tensor, torch.nn.Parameter):
+            groups[example.untyped_storage()._cdata].append(place)
+    shared = [group for group in groups.values() if len(group) > 1]
+
+    def places(args: Sequence[Any]) -> list[tuple[bool, int]]:
+        return [
+            (args[own].untyped_storage() is args[group[0]].untyped_storage(), args[own].storage_offset())
+            for group in shared
+            for own in group
+        ]
+
+    def call(*args: Any) -> Any:
+        if places(args) != expected:
+            raise LaunchError(
+                "Some inputs of this call, which writes in place, shared memory when the function was compiled, and "
+                "now lie otherwise. Nothing was written. Pass their common base, and slice it in the function."
+            )
+        return traced(*args)
+
+    expected = places(examples)
+    return call if shared else traced
 
 
 def _whole_attention(

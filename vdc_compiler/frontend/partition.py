@@ -55,12 +55,25 @@ class Segment:
     output_nodes: tuple[fx.Node, ...]
 
     def lower(self, misaligned: Collection[int]) -> Graph:
+        return self._translated(misaligned).graph(list(zip(self.output_nodes, self.outputs, strict=True)))
+
+    def holders(self) -> dict[str, fx.Node]:
+        """By a buffer's name, the first op whose result it is, or else the one that writes to it."""
+        translator = self._translated(())
+        held = (
+            (translator.buffer(node.all_input_nodes[0] if _mutates(node) else node), node)
+            for node in reversed(self.nodes)
+            if not is_view(node)
+        )
+        return {buffer.name: node for buffer, node in held if buffer}
+
+    def _translated(self, misaligned: Collection[int]) -> Translator:
         translator = Translator(self.sizes)
         for position, (node, layout) in enumerate(zip(self.input_nodes, self.inputs, strict=True)):
             translator.bind(node, layout, aligned=position not in misaligned)
         for node in self.nodes:
             translator.lower(node)
-        return translator.graph(list(zip(self.output_nodes, self.outputs, strict=True)))
+        return translator
 
 
 class Partition:
@@ -87,6 +100,12 @@ class Partition:
     @property
     def segments(self) -> tuple[Segment, ...]:
         return tuple(self.by_level.values())
+
+    @property
+    def mutated(self) -> list[int]:
+        """Of the graph's arguments."""
+        written = {_base(node.all_input_nodes[0]) for node in self._calls if _mutates(node)}
+        return [place for place, node in enumerate(self.module.graph.find_nodes(op="placeholder")) if node in written]
 
     def _try_lowering(self, hands_off: bool) -> dict[fx.Node, CannotLower]:
         translator, on_aten = Translator(self.sizes, hands_off), dict[fx.Node, CannotLower]()
@@ -118,7 +137,9 @@ class Partition:
         """A launch sees a tensor as elements at an address, and no more."""
         for value in tree_leaves([other.meta.get("val") for other in (node, *node.all_input_nodes)]):
             if isinstance(value, torch.Tensor) and value.device != self.device:
-                raise CannotLower(f"it has a tensor that is not on {self.device}")
+                raise CannotLower(
+                    f"it has a tensor on {value.device} (move that to {self.device}, where the launch is)"
+                )
             if isinstance(value, torch.Tensor) and (value.is_neg() or value.is_conj()):
                 raise CannotLower("it has a tensor that is negated or conjugated lazily")
         if node.target in _KEEP_STORAGE and any("as_strided" in str(user.target) for user in node.users):

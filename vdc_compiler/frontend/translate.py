@@ -56,7 +56,8 @@ def is_constant(node: fx.Node, sizes: Sizes) -> bool:
     except (Unknown, Varies):
         return False
     if is_empty(value):
-        return node.op != "call_function" or node.target in LOWERINGS
+        widened = any(is_view(user) and not is_constant(user, sizes) for user in node.users)  # by `as_strided`
+        return not widened and (node.op != "call_function" or node.target in LOWERINGS)
     return isinstance(value, int | float | Size)
 
 
@@ -120,6 +121,11 @@ class Translator:
                 return View.empty(value.shape, value.dtype)
             self.bind(node, value)
         return self._values[node]
+
+    def buffer(self, node: fx.Node) -> Buffer | None:
+        """The one that holds the node's value, and no more."""
+        value = self._values.get(node)
+        return value.buffer if isinstance(value, View) else None
 
     def graph(self, outputs: Sequence[tuple[fx.Node, Layout]]) -> Graph:
         cx, results = self._context, []

@@ -23,6 +23,9 @@ MAX_OPERANDS = 19
 MAX_ARGUMENTS = 4064
 """Sizes and pointers are kernel parameters, of which there are 32 KB."""
 
+MAX_GRAPH_OPS = 50_000
+"""In Dynamo's graph. Planning takes minutes at that size."""
+
 SCRATCH_BIT = 1 << 31
 """An operand is the number of an argument or, with this bit, an offset into scratch memory in units of 16 bytes."""
 SIZE_BIT = 1 << 30
@@ -74,13 +77,23 @@ class Fault:
         what = {
             Cause.BAD_INDEX: f"met the index {self.detail}, which is out of range",
             Cause.SHARED_ROW: "found that a request attends to a cache row which this call writes for another request, "
-            "or twice to one of its own (give each request its own page to write to)",
+            "or twice to one of its own (give each request its own page to write to, "
+            "or break the graph before attention)",
             Cause.SIGNAL_TIMEOUT: f"gave up waiting for signal {self.detail}",
             Cause.DATA_TIMEOUT: "gave up waiting for another SM's data",
             Cause.SLOT_TIMEOUT: "gave up waiting for a slot of the ring",
             Cause.QUEUE_TIMEOUT: "gave up waiting for its next instruction",
         }[self.cause]
         return f"The {self.engine} engine of SM {self.sm} {what}, in micro-op {self.op}, of the stage for {origin}."
+
+
+def check_arguments(count: int) -> int:
+    if count > MAX_ARGUMENTS:
+        raise CompileError(
+            f"This graph takes and gives {count} tensors and sizes, and one launch has room for {MAX_ARGUMENTS}. "
+            "Compile it in parts, or split it with torch._dynamo.graph_break()."
+        )
+    return count
 
 
 @dataclass(frozen=True)
@@ -135,10 +148,13 @@ FORMATS: dict[Engine, Format] = {
 
 LAUNCH_FIELDS = (
     "scratch", "marks", "mailbox", "kernel", "deadline_cycles",
-    "load_stream", "load_length", "compute_stream", "compute_length",
+    "load_stream", "load_length", "compute_stream", "compute_length", "outputs_table", "outputs_length",
     "ring_start_bytes", "slots", "in_flight", "prefetch", "pace_cycles",
 )  # fmt: skip
 """The kernel's parameter: these 64-bit words, then the arguments: symbols, inputs, outputs and sizes."""
+
+OUTPUT_FIELDS = ("argument", "varies", "bytes", "poison")
+"""The 64-bit words from which a failed launch learns what to overwrite. A size that varies is an argument's number."""
 
 MAILBOX_FIELDS = ("cause", "kernel", "sm", "loading", "op", "detail")
 """The 64-bit words, in host memory, through which a launch reports its fault."""
@@ -158,6 +174,7 @@ class Program:
 
     streams: Mapping[Engine, np.ndarray]  # [instruction, word]
     bundles: tuple[Bundle, ...]  # each distinct one once
+    outputs: tuple[tuple[int, ...], ...]  # each one's `OUTPUT_FIELDS`
     sms: int
     ring: Ring
     sizes: tuple[Tree, ...]  # the last arguments: what the instructions' words that vary stand for

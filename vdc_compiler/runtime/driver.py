@@ -1,7 +1,8 @@
 """The CUDA driver: what a GPU can do, and a loaded kernel to launch on it."""
 
-from collections.abc import Callable
-from ctypes import addressof, c_char_p
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from ctypes import CDLL, addressof, c_char_p, c_void_p, cast
 from functools import cache, lru_cache, partial
 from typing import Any
 from weakref import finalize
@@ -13,6 +14,7 @@ from ..ir.errors import CompileError, LaunchError
 from ..ir.target import Target
 from .nvrtc import MIN_ARCH
 
+_SEMAPHORE_BYTES = 64
 _SUSTAINED = 0.925  # of the memory's peak speed, which is what a plain read reaches on an H100
 
 
@@ -62,13 +64,45 @@ def make_current(index: int) -> None:
     _checked(driver.cuCtxSetCurrent(_primary_context(index)))
 
 
+@contextmanager
+def _on(index: int) -> Iterator[None]:
+    _checked(driver.cuCtxPushCurrent(_primary_context(index)))
+    try:
+        yield
+    finally:
+        driver.cuCtxPopCurrent()
+
+
+def synchronise(index: int) -> None:
+    with _on(index):
+        _checked(driver.cuCtxSynchronize())
+
+
+class Module:
+    """Machine code on one GPU."""
+
+    def __init__(self, cubin: bytes, index: int) -> None:
+        with _on(index):
+            self.index, self.handle = index, _checked(driver.cuModuleLoadData(cubin))
+        self.unload = partial(_unload, self.handle, index)  # for after this object has gone
+
+
+def _unload(handle: Any, index: int) -> None:
+    synchronise(index)
+    with _on(index):
+        _checked(driver.cuModuleUnload(handle))
+
+
 class Function:
     """A kernel on one GPU, which must be the current one at a launch. It takes one parameter, by value."""
 
-    def __init__(self, cubin: bytes, name: str, index: int, blocks: int, threads: int, smem_bytes: int = 0) -> None:
-        self._launch = partial(
-            driver.cuLaunchCooperativeKernel, _load(cubin, name, index), blocks, 1, 1, threads, 1, 1, smem_bytes
-        )
+    def __init__(self, module: Module, name: str, blocks: int, threads: int, smem_bytes: int = 0) -> None:
+        with _on(module.index):
+            function = _checked(driver.cuModuleGetFunction(module.handle, name.encode()))
+            limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+            _checked(driver.cuFuncSetAttribute(function, limit, target_of(module.index).smem_bytes))
+        self._module = module
+        self._launch = partial(driver.cuLaunchCooperativeKernel, function, blocks, 1, 1, threads, 1, 1, smem_bytes)
 
     def launch(self, stream: int, parameter: bytes, ones: int = 0, ones_bytes: int = 0) -> None:
         """After filling some memory with ones. Every block is resident, or the launch is refused."""
@@ -103,15 +137,31 @@ class Replay:
 
 
 _stream = lru_cache(maxsize=64)(driver.CUstream)
+_libc = cache(partial(CDLL, None))
 
 
-@cache
-def _load(cubin: bytes, name: str, index: int) -> Any:
-    _checked(driver.cuCtxPushCurrent(_primary_context(index)))
-    try:
-        function = _checked(driver.cuModuleGetFunction(_checked(driver.cuModuleLoadData(cubin)), name.encode()))
-        limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-        _checked(driver.cuFuncSetAttribute(function, limit, target_of(index).smem_bytes))
-    finally:
-        driver.cuCtxPopCurrent()
-    return function
+class GraphWatch:
+    """Tells when the graph that a stream is capturing, and all that was made of it, has been destroyed.
+
+    The driver says so from a thread of its own, which must not wait for Python. So it posts a semaphore.
+    """
+
+    def __init__(self, stream: int) -> None:
+        libc = _libc()
+        libc.malloc.restype = c_void_p
+        self._semaphore = c_void_p(libc.malloc(_SEMAPHORE_BYTES))  # not Python's memory, which goes at exit
+        libc.sem_init(self._semaphore, 0, 0)
+        graph, post = driver.cuStreamGetCaptureInfo(_stream(stream))[3], cast(libc.sem_post, c_void_p).value
+        unsynchronised = driver.CUuserObject_flags.CU_USER_OBJECT_NO_DESTRUCTOR_SYNC.value
+        own = _checked(driver.cuUserObjectCreate(self._semaphore.value, driver.CUhostFn(post), 1, unsynchronised))
+        _checked(
+            driver.cuGraphRetainUserObject(
+                graph, own, 1, driver.CUuserObjectRetain_flags.CU_GRAPH_USER_OBJECT_MOVE.value
+            )
+        )
+
+    def has_ended(self) -> bool:
+        """Not to be asked again once it has."""
+        if ended := _libc().sem_trywait(self._semaphore) == 0:
+            _libc().free(self._semaphore)
+        return ended

@@ -14,6 +14,7 @@ from ..frontend.stitch import Stitched, stitch
 from ..ir.errors import CompileError
 from .launcher import Launcher
 from .options import FALLBACKS, Options
+from .overlap import refusing_overlaps
 
 _MAX_PLANS = 8  # with sizes pinned: a graph whose rows change on every call would otherwise spend its life in NVRTC
 _KEPT_PLANS = 64
@@ -43,6 +44,8 @@ class Executable:
             lambda segment: Launcher(segment, partition.device, self._options).run,
             _inductor if self._options.fallback == "inductor" else None,
         )
+        if partition.on_aten and (mutated := partition.mutated) and partition.device.type != "meta":
+            stitched = refusing_overlaps(stitched, mutated)
         self._plans.append((partition.sizes, stitched))
         return stitched(args, partition.sizes.values(given) or ())
 

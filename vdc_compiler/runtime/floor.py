@@ -1,6 +1,7 @@
 """The yardstick of the benchmarks: a kernel that only reads."""
 
 import struct
+from functools import cache
 
 import torch
 
@@ -11,10 +12,13 @@ from .nvrtc import compile_cuda
 _THREADS, _BLOCKS_PER_SM = 512, 4  # its launch bounds
 
 
-def read_once(memory: torch.Tensor) -> None:
-    index = memory.device.index
+@cache
+def _function(index: int) -> driver.Function:
     target = driver.target_of(index)
     cubin = compile_cuda(standalone("floor.cuh"), target.arch).cubin
-    function = driver.Function(cubin, "read_once", index, target.sms * _BLOCKS_PER_SM, _THREADS)
-    stream = torch.cuda.current_stream(index).cuda_stream
-    function.launch(stream, struct.pack("2Q", memory.data_ptr(), memory.nbytes // 16))
+    return driver.Function(driver.Module(cubin, index), "read_once", target.sms * _BLOCKS_PER_SM, _THREADS)
+
+
+def read_once(memory: torch.Tensor) -> None:
+    stream = torch.cuda.current_stream(memory.device).cuda_stream
+    _function(memory.device.index).launch(stream, struct.pack("2Q", memory.data_ptr(), memory.nbytes // 16))

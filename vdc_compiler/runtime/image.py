@@ -15,7 +15,7 @@ import numpy as np
 from ..ir.program import INSTRUCTION_WORDS, Program
 from ..ir.schedule import ENGINES, Ring
 
-_SIZES = ("sms", "sizes", "symbols", "arguments", "scratch_bytes", "reset_bytes")
+_SIZES = ("outputs", "sms", "sizes", "symbols", "arguments", "scratch_bytes", "reset_bytes")
 
 
 @cache

@@ -25,7 +25,7 @@ from ..ir.program import LAUNCH_FIELDS, MAILBOX_FIELDS, Cause, Fault, Program
 from ..ir.schedule import Engine
 from ..ir.size import Values, evaluator
 from ..ir.target import THREADS
-from . import driver
+from . import driver, lifetime
 from .image import Image
 
 _CALLS_BEFORE_REPLAY = 4  # with the same arguments; recording takes as long as several launches
@@ -33,7 +33,6 @@ _KEPT_CALLS = 64
 
 _numbers = count(1)
 _reporters: WeakValueDictionary[int, Kernel] = WeakValueDictionary()
-_captured: set[Kernel] = set()  # a CUDA graph holds their streams' addresses, and we cannot see when it dies
 
 
 @cache
@@ -62,10 +61,10 @@ def raise_pending_fault() -> None:
 class Parameter:
     """The kernel's parameter. Of its fields, only the first two differ from call to call."""
 
-    def __init__(self, program: Program, streams: Mapping[str, torch.Tensor], **fields: int) -> None:
+    def __init__(self, program: Program, tables: Mapping[str, torch.Tensor], **fields: int) -> None:
         fields |= asdict(program.ring) | {"ring_start_bytes": program.ring.start_bytes}
-        for name, stream in streams.items():
-            fields |= {f"{name}_stream": stream.data_ptr(), f"{name}_length": len(stream)}
+        for name, table in tables.items():
+            fields |= {name: table.data_ptr(), f"{name.partition('_')[0]}_length": len(table)}
         assert LAUNCH_FIELDS[:2] == ("scratch", "marks")
         self._fixed = np.array([fields[name] for name in LAUNCH_FIELDS[2:]], np.uint64).tobytes()
         self._pack = Struct(f"2Q{len(self._fixed)}s{8 * program.argument_capacity}s").pack
@@ -78,7 +77,9 @@ class Parameter:
 
 
 def upload(program: Program, device: torch.device) -> dict[str, torch.Tensor]:
-    return {name: torch.from_numpy(words.view(np.int32)).to(device) for name, words in program.streams.items()}
+    tables = {f"{engine}_stream": words for engine, words in program.streams.items()}
+    tables["outputs_table"] = np.array(program.outputs, np.uint64)
+    return {name: torch.from_numpy(words.view(np.int32)).to(device) for name, words in tables.items()}
 
 
 class _Recent(local):
@@ -101,16 +102,16 @@ class Kernel:
             raise LaunchError("A kernel cannot be loaded during CUDA graph capture. Make the same call once before it.")
         program, self.origins = image.program, image.origins
         self._index, self._reset_bytes, self._mailbox = device.index, program.reset_bytes, _mailbox()[1].data
-        self._function = driver.Function(
-            image.cubin, "vdcores", device.index, program.sms, THREADS, program.ring.stop_bytes
-        )
+        module = lifetime.load(image.cubin, device.index)
+        self._function = driver.Function(module, "vdcores", program.sms, THREADS, program.ring.stop_bytes)
         self._scratch_bytes = evaluator([program.scratch_bytes])
         self._recent = _Recent(device.index)
-        self._streams = upload(program, device)
+        tables = upload(program, device)
+        lifetime.keep_for(self, tables, device.index)
         number, cycles = next(_numbers), int(deadline_us * driver.target_of(device.index).clock_mhz)
         _reporters[number] = self
         mailbox = _mailbox()[0].data_ptr()
-        self._parameter = Parameter(program, self._streams, mailbox=mailbox, kernel=number, deadline_cycles=cycles)
+        self._parameter = Parameter(program, tables, mailbox=mailbox, kernel=number, deadline_cycles=cycles)
 
     def launch(self, inputs: bytes, outputs: bytes, values: Values, marks: int = 0) -> None:
         """Scratch memory is freed at once, as a tensor's would be: the allocator hands it on in stream order."""
@@ -121,7 +122,7 @@ class Kernel:
         try:
             replay = recent.replays.get(call := (inputs, outputs, values, marks, scratch))
             if stream and _C._cuda_isCurrentStreamCapturing():  # the default stream cannot be captured
-                _captured.add(self)
+                lifetime.keep_while_captured(self, stream)
             elif replay:
                 return replay.launch(stream)
             elif recent.has_recurred(call):

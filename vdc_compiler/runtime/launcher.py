@@ -13,6 +13,7 @@ from torch import Tensor
 
 from ..frontend.partition import Segment
 from ..ir.errors import LaunchError
+from ..ir.program import check_arguments
 from ..ir.scalar import Layout
 from ..ir.size import Values, evaluator, tree
 from ..ir.target import TARGETS, Target
@@ -85,6 +86,7 @@ def _at_sizes(layouts: Sequence[Layout]) -> Callable[[Values], Sequence[Layout]]
 
 class Launcher:
     def __init__(self, segment: Segment, device: torch.device, options: Options) -> None:
+        check_arguments(len(segment.inputs) + len(segment.outputs))  # now, and not after planning
         self._segment, self._device, self._options = segment, device, options
         self._on_gpu, self._allocate = device.type == "cuda", _allocator(device)
         self._inputs, self._outputs = _at_sizes(segment.inputs), _at_sizes(segment.outputs)

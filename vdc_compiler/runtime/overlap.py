@@ -2,11 +2,15 @@
 
 from collections.abc import Sequence
 from types import SimpleNamespace
+from typing import Any
 
 import numpy as np
+from torch import Tensor
 
+from ..frontend.stitch import Stitched
 from ..ir.errors import LaunchError
 from ..ir.scalar import Layout
+from ..ir.size import Values
 
 
 class OverlapCheck:
@@ -23,7 +27,7 @@ class OverlapCheck:
                 if other != written and np.shares_memory(self._array(written, starts), self._array(other, starts)):
                     raise LaunchError(
                         "A tensor that this call writes in place overlaps another of its inputs, which it did not when "
-                        "the function was compiled. Nothing was written by this launch. Pass a clone of one of them."
+                        "the function was compiled. Nothing was written. Pass a clone of one of them."
                     )
 
     def _array(self, position: int, starts: np.ndarray) -> np.ndarray:
@@ -38,3 +42,22 @@ class OverlapCheck:
             "typestr": f"|V{itemsize}",
         }
         return np.asarray(SimpleNamespace(__array_interface__=interface | {"version": 3}))
+
+
+def refusing_overlaps(call: Stitched, mutated: Sequence[int]) -> Stitched:
+    """For a call of several parts. A launch sees only its own inputs, and only after earlier parts have written."""
+    accepted = None
+
+    def checked(args: list[Any], values: Values) -> Sequence[Any]:
+        nonlocal accepted
+        places = [place for place, arg in enumerate(args) if isinstance(arg, Tensor) and arg.numel()]
+        starts = [args[place].data_ptr() for place in places]
+        if (starts, values) != accepted:
+            layouts = [Layout(args[place].shape, args[place].stride(), args[place].dtype) for place in places]
+            OverlapCheck(layouts, [places.index(own) for own in mutated if own in places]).check(
+                np.array(starts, np.int64)
+            )
+            accepted = starts, values
+        return call(args, values)
+
+    return checked

@@ -1,6 +1,6 @@
 // The compute engine, and the warp that serves it by decoding its instructions and raising its signals.
 #pragma once
-#include "machine.cuh"
+#include "poison.cuh"
 
 // Over each run of LANES lanes, always in the same order.
 template <int LANES, class T, class Fold> DEVICE T fold_lanes(T value, Fold fold) {
@@ -68,7 +68,7 @@ DEVICE void run_compute_engine(const Launch& launch) {
       engine.await_signals(instruction, threadIdx.x);
     }
     // This barrier passes on the arena and the signals, and the threads agree whether to stop.
-    if (ptx::sync_threads_or<COMPUTE_THREADS>(engine.failed)) return;
+    if (ptx::sync_threads_or<COMPUTE_THREADS>(engine.failed)) return depart(launch), poison_outputs();
     const u32 opcode = instruction.opcode;
     if (opcode >= RUN) {
       engine.begin();
@@ -77,7 +77,7 @@ DEVICE void run_compute_engine(const Launch& launch) {
     }
     __syncwarp();
     if (engine.warp_is_sound() && lane() == 0) control().finished[queue.slot].arrive();  // no signal follows a fault
-    if (opcode == HALT) return;
+    if (opcode == HALT) return depart(launch);
   }
 }
 

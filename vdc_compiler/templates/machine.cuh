@@ -68,7 +68,8 @@ struct Cursor {
   }
 };
 
-// The stop word, signals and tickets all start a launch at -1.
+// The stop word, the two that follow it, signals and tickets all start a launch at -1.
+enum { DEPARTURES = 1, POISONER };
 DEVICE int* stop_word(const Launch& launch) { return reinterpret_cast<int*>(launch.scratch); }
 DEVICE int* signal_word(const Launch& launch, u32 signal) {
   return reinterpret_cast<int*>(launch.scratch + u64(signal + 1) * SIGNAL_BYTES);

@@ -1,0 +1,235 @@
+"""Random programs, budgets and interleavings, against eager. Run this file for a long search: `--help` says how.
+
+All values are -1, 0 or 1 before each sum, so every order of summing is exact, and results must be equal bit for bit.
+"""
+
+import argparse
+import multiprocessing
+import os
+import warnings
+from contextlib import nullcontext
+from dataclasses import dataclass
+from functools import partial
+from math import prod
+from unittest.mock import patch
+
+import torch
+from hypothesis import HealthCheck, Phase, given, reject, seed, settings
+from hypothesis import strategies as st
+from stress import stressed
+
+from vdc_compiler import CompileError
+from vdc_compiler.runtime import launcher
+from vdc_compiler.runtime.kernel import raise_pending_fault
+
+SMALL = st.sampled_from([1, 2, 3, 5, 7, 8, 9, 16, 17, 33])
+EDGES = st.sampled_from([8, 15, 16, 24, 31, 32, 65, 72, 255, 256, 264, 520, 1016, 1024, 1032, 2049, 2056])
+MAX_ELEMENTS = 150_000
+
+
+def fold(x):
+    return (x.float() % 3 - 1).to(x.dtype)
+
+
+SCOPE = {"torch": torch, "fold": fold, "F": torch.nn.functional}
+
+
+@dataclass
+class Program:
+    source: str
+    inputs: list  # how each is made
+    options: dict
+    interleaving: int
+
+    def __repr__(self):
+        return "\n".join(["", self.source, *self.inputs, f"{self.options}, interleaving {self.interleaving}"])
+
+    def arguments(self, device):
+        return [make(text, number, device) for number, text in enumerate(self.inputs)]
+
+
+def make(text, number, device):
+    generator = torch.Generator().manual_seed(number)
+    makers = {
+        "values": lambda dtype, *shape: torch.randint(-1, 2, shape, generator=generator).to(device, dtype),
+        "indices": lambda below, *shape: torch.randint(below, shape, generator=generator).to(device),
+        "distinct": lambda below, count: torch.randperm(below, generator=generator)[:count].to(device),
+    }
+    return eval(text, SCOPE | makers)
+
+
+class Writer:
+    """Runs each line as it writes it, so that it knows every shape."""
+
+    def __init__(self, draw):
+        self.draw, self.lines, self.inputs, self.names, self.scope = draw, [], [], [], dict(SCOPE)
+        self.dtype = self.pick(torch.float32, torch.bfloat16, torch.float16)
+
+    def pick(self, *choices):
+        return self.draw(st.sampled_from(choices))
+
+    def below(self, limit):
+        return self.draw(st.integers(0, limit - 1))
+
+    def given(self, text):
+        name = f"in{len(self.inputs)}"
+        self.scope[name] = make(text, len(self.inputs), "cpu")
+        self.inputs.append(text)
+        return name
+
+    def values(self, *shape):
+        layouts = [f"values({self.dtype}, *{shape})"] * 3
+        layouts += [
+            f"values({self.dtype}, {prod(shape) + 8})[{start}:][:{prod(shape)}].view({shape})" for start in (3, 8)
+        ]
+        layouts += [f"values({self.dtype}, *{shape[::-1]}).permute({tuple(reversed(range(len(shape))))})"]
+        return self.given(self.pick(*layouts))
+
+    def like(self, x):
+        """An earlier value or a new input that broadcasts to it."""
+        shape = tuple(self.scope[x].shape)
+        earlier = [name for name in self.names if self.scope[name].shape == shape]
+        if self.pick(True, False):
+            return self.pick(*earlier)
+        self.names.append(self.values(*(self.pick(extent, extent, 1) for extent in shape)))
+        return self.names[-1]
+
+    def write(self, text):
+        name = f"v{len(self.lines)}"
+        try:
+            value = eval(text, self.scope)
+        except RuntimeError:  # such as a write to an expanded tensor
+            return
+        self.lines.append(f"{name} = {text}")
+        self.scope[name] = value
+        if value.dim() and value.numel() <= MAX_ELEMENTS:
+            self.names.append(name)
+
+    def step(self):
+        x = self.pick(*self.names[-3:], self.pick(*self.names))
+        shape = tuple(self.scope[x].shape)
+        kind = self.pick(self.view, self.pointwise, self.reduction, self.product, self.gather, *[self.mutation] * 2)
+        self.write(kind(x, shape, self.below(len(shape))))
+
+    def view(self, x, shape, dim):
+        start, before = self.below(shape[dim]), ":, " * dim
+        return self.pick(
+            f"{x}.transpose({dim}, -1)", f"{x}[{before}{start}::{self.pick(1, 2, 3)}]", f"{x}[{before}:{start + 1}]",
+            f"{x}.select({dim}, {start})", f"{x}.unsqueeze({dim}).expand({(*shape[:dim], 3, *shape[dim:])})",
+            f"{x}.reshape({shape[::-1]})", f"{x}.flatten()", f"{x}.flip({dim})", f"{x}.roll({start}, {dim})",
+            f"torch.cat([{x}, -{x}], {dim})", f"F.pad({x}, (1, 2), value=1)",
+        )  # fmt: skip
+
+    def pointwise(self, x, shape, dim):
+        y = self.like(x)
+        return self.pick(f"fold({x} + {y})", f"{x} * {y}", f"torch.where({x} > {y}, {y}, -{x})", f"{x}.maximum({y})")
+
+    def reduction(self, x, shape, dim):
+        reduced = self.pick(
+            f"{x}.float().sum({dim})", f"{x}.float().sum({dim}, keepdim=True) + {x}", f"{x}.amax({dim})",
+            f"{x}.argmax({dim})", f"{x}.float().cumsum({dim})", f"({x} * {x}.flip({dim})).float().sum({dim})",
+        )  # fmt: skip
+        return f"fold({reduced}).to({self.dtype})"
+
+    def product(self, x, shape, dim):
+        rows, depth = prod(shape[:-1]), shape[-1]
+        columns = min(self.draw(EDGES | SMALL), max(4 * MAX_ELEMENTS // max(depth, rows), 1))
+        if depth > 4096:  # its sums could be rounded
+            return self.reduction(x, shape, len(shape) - 1)
+        kind = self.pick("linear", "linear", "transposed", "gated", "picked" if rows <= 8 else "linear")
+        if kind == "picked":
+            weights, ids = self.values(3, columns, depth), self.given(f"indices(3, {rows})")
+            return f"fold(torch.bmm({x}.reshape({rows}, 1, -1), {weights}[{ids}].mT))"
+        if kind == "transposed":
+            return f"fold({x} @ {self.values(depth, columns)})"
+        return " * ".join(f"fold(F.linear({x}, {self.values(columns, depth)}))" for _ in range(1 + (kind == "gated")))
+
+    def gather(self, x, shape, dim):
+        if self.pick(True, False):
+            return f"{x}.gather({dim}, {self.given(f'indices({shape[dim]}, *{shape})')})"
+        return f"{x}.index_select({dim}, {self.given(f'indices({shape[dim]}, {self.draw(SMALL)})')})"
+
+    def mutation(self, x, shape, dim):
+        if self.pick(True, False):
+            source = self.pick(
+                x, f"{x}.flip({dim})", f"{x}.roll(1, {dim})", f"{x}.mT" if shape[-2:] == shape[-1:] * 2 else x
+            )
+            return f"{x}.copy_(fold({source} + {self.like(x)}))"
+        if len(shape) > 1 and self.pick(True, False):
+            return f"{x}.select({dim}, {self.below(shape[dim])}).copy_(-{x}.select({dim}, {self.below(shape[dim])}))"
+        count = 1 + self.below(min(shape[dim], 9))
+        at = self.given(f"distinct({shape[dim]}, {count})")
+        return f"{x}.index_copy_({dim}, {at}, -{x}.narrow({dim}, 0, {count}))"
+
+
+@st.composite
+def programs(draw, most_sms):
+    writer = Writer(draw)
+    writer.names.append(
+        writer.values(
+            *draw(st.lists(SMALL, min_size=1, max_size=2).filter(lambda own: prod(own) <= 72)), draw(EDGES | SMALL)
+        )
+    )
+    for _ in range(draw(st.integers(2, 9))):
+        writer.step()
+    if not writer.lines:
+        reject()
+    results = dict.fromkeys([f"v{len(writer.lines) - 1}", *writer.names[-2:], writer.pick(*writer.names)])
+    head = f"def program({', '.join(f'in{number}' for number in range(len(writer.inputs)))}):"
+    source = "\n    ".join([head, *writer.lines, f"return {', '.join(results)},"])
+    budgets = {"sms": writer.pick(1, 2, 3, 7, most_sms, most_sms), "smem": writer.pick(None, None, 101_376, 70_000)}
+    return Program(source, writer.inputs, budgets | {"fallback": "error"}, draw(st.integers(0, 1000)))
+
+
+def assert_agrees(program, device):
+    exec(program.source, scope := dict(SCOPE))
+    eager, ours = program.arguments("cpu"), program.arguments(device)
+    torch._dynamo.reset()
+    with torch.no_grad(), patch.object(launcher, "count", lambda: iter(range(program.interleaving, 1 << 30))):
+        expected = scope["program"](*eager)
+        try:
+            results = torch.compile(scope["program"], backend="vdcores", options=program.options)(*ours)
+        except CompileError as error:
+            if "bytes of shared memory" in str(error):
+                reject()
+            raise
+    torch.testing.assert_close([own.cpu() for own in (*results, *ours)], [*expected, *eager], rtol=0, atol=0)
+    if device == "cuda":
+        raise_pending_fault()
+
+
+def search(number, count, device, conditions=(nullcontext,), shrink=True):
+    """Gives the programs that agreed."""
+    agreed, phases = set(), [Phase.generate, *[Phase.shrink] * shrink]
+
+    @seed(number)
+    @settings(max_examples=count, deadline=None, database=None, phases=phases, suppress_health_check=list(HealthCheck))
+    @given(programs(torch.cuda.get_device_properties().multi_processor_count if device == "cuda" else 12))
+    def agrees(program):
+        for condition in conditions:
+            with condition():
+                assert_agrees(program, device)
+        agreed.add(repr(program))
+
+    agrees()
+    return agreed
+
+
+def _job(count, shrink, number):
+    torch.set_num_threads(1)
+    warnings.simplefilter("ignore")
+    on_gpu = torch.cuda.is_available()
+    return search(number, count, "cuda" if on_gpu else "cpu", (nullcontext, stressed)[: 1 + on_gpu], shrink)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description="On the simulator, or on a GPU both as it is and under stress.")
+    parser.add_argument("--count", type=int, default=1000)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--jobs", type=int, default=len(os.sched_getaffinity(0)))
+    parser.add_argument("--no-shrink", action="store_true", help="report a failing program as it was found")
+    args = parser.parse_args()
+    numbers = range(args.seed * args.jobs, (args.seed + 1) * args.jobs)
+    with multiprocessing.get_context("spawn").Pool(args.jobs) as pool:
+        found = pool.imap_unordered(partial(_job, -(-args.count // args.jobs), not args.no_shrink), numbers)
+        print(f"{len(set().union(*found))} distinct programs agree with eager")

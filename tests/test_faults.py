@@ -1,0 +1,125 @@
+"""A launch that meets a bad index or a lost hand-over stops, says where, and leaves nothing that looks right."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from support import TINY, compiled, decoder
+from torch import nn
+
+from vdc_compiler import LaunchError, passes
+from vdc_compiler.cli.models import static_cache
+from vdc_compiler.runtime import launcher
+from vdc_compiler.runtime.kernel import raise_pending_fault
+
+
+def fault_of(call, device):
+    """The simulator raises at once. A GPU cannot: its fault is raised by the first call after it has happened."""
+    with pytest.raises(LaunchError) as raised:
+        call()
+        if device == "cuda":
+            torch.cuda.synchronize()
+            call()
+    return str(raised.value)
+
+
+@pytest.mark.emulated
+def test_a_bad_index_is_reported_and_nothing_is_written(device):
+    def update(cache, at, rows):
+        cache.index_copy_(0, at, rows)
+
+    run, cache, rows = compiled(update, device), torch.zeros(4, 8, device=device), torch.ones(1, 8, device=device)
+    message = fault_of(lambda: run(cache, torch.tensor([-1], device=device), rows), device)
+    assert "index -1" in message and "index_copy" in message and "test_faults.py" in message
+    assert not cache.any()
+    run(cache, torch.tensor([3], device=device), rows)
+    assert cache.sum(1).tolist() == [0, 0, 0, 8]
+
+
+@pytest.mark.emulated
+def test_a_bad_pick_of_a_weight_is_reported(device):
+    run = compiled(lambda x, weights, ids: x @ weights[ids].mT, device)
+    x, weights = torch.ones(2, 1, 64, device=device), torch.ones(3, 32, 64, device=device)
+    assert "index 3" in fault_of(lambda: run(x, weights, torch.tensor([0, 3], device=device)), device)
+    assert (run(x, weights, torch.tensor([2, -3], device=device)) == 64).all()
+
+
+@pytest.mark.emulated
+@pytest.mark.parametrize(("polled_bytes", "awaited"), [(0, "signal"), (1 << 16, "another SM's data")])
+def test_a_lost_store_is_a_report_and_not_a_hang(device, outputs, monkeypatch, tmp_path, polled_bytes, awaited):
+    plan = passes.plan
+
+    def lose_store(*arguments):
+        fused, schedule = plan(*arguments)
+        lost = next(op for op in schedule.ops if op.kind == "store")
+        ops = tuple(replace(op, sms=op.sms[1:], parts=op.parts[1:]) if op is lost else op for op in schedule.ops)
+        return fused, replace(schedule, ops=ops)
+
+    model = nn.Sequential(*(nn.Linear(2048, 2048) for _ in range(4))).to(device)  # more weights than the rings hold
+    x = torch.randn(1, 2048, device=device)
+    with monkeypatch.context() as patch:
+        patch.setenv("VDC_CACHE_DIR", str(tmp_path))  # nothing else may find this plan
+        patch.setattr(passes, "plan", lose_store)
+        patch.setattr(passes.hand_over, "_MAX_POLLED_BYTES", polled_bytes)
+        patch.setattr(launcher, "_MIN_DEADLINE_US", 2e5)
+        broken = compiled(model, device)
+        message = fault_of(lambda: broken(x), device)
+        assert f"gave up waiting for {awaited}" in message and "engine of SM" in message and "micro-op" in message
+        assert outputs is None or outputs[0].isnan().all()
+    torch._dynamo.reset()
+    torch.testing.assert_close(compiled(model, device)(x), model(x))
+
+
+@pytest.fixture
+def outputs(request, device, monkeypatch):
+    """Those of the first launch. The simulator has none to show: it raises before the call returns."""
+    if request.node.callspec.params["device"] == "cpu":
+        return None
+    made, allocator = [], launcher._allocator
+    monkeypatch.setattr(launcher, "_allocator", lambda on: lambda *args: made.append(allocator(on)(*args)) or made[-1])
+    return made
+
+
+@pytest.mark.emulated
+def test_every_output_of_a_failed_launch_is_poisoned(device, outputs):
+    def function(table, ids, other):
+        return table[ids], other.half(), other.long(), other.to(torch.int8), other.to(torch.uint8), other > 9
+
+    table, other = torch.ones(4, 3, device=device), torch.ones(20_001, device=device)
+    torch._dynamo.mark_dynamic(other, 0)
+    fault_of(lambda: compiled(function, device)(table, torch.tensor([4], device=device), other), device)
+    if outputs is not None:
+        assert outputs[0].isnan().all() and outputs[1].isnan().all()
+        assert [own.unique().tolist() for own in outputs[2:6]] == [[-(2**63)], [-128], [255], [True]]
+
+
+@pytest.mark.parametrize(("token", "length", "index"), [(333, 3, 333), (1, 16, 16)], ids=["token", "past the cache"])
+def test_a_decoders_bad_step(device, token, length, index):
+    model = decoder(TINY, device)
+    step, cache = compiled(model, device), static_cache(model, 1, 16)
+
+    def call(token, length):
+        cache.layers[0].cumulative_length.fill_(length)
+        return step(torch.tensor([[token]], device=device), past_key_values=cache).logits
+
+    good = call(1, 3)
+    message = fault_of(lambda: call(token, length), device)
+    assert f"index {index}," in message and "/transformers/" in message
+    assert torch.equal(call(1, 3), good)
+
+
+@pytest.mark.gpu
+def test_a_fault_under_graph_replay():
+    table, ids = torch.ones(4, 3, device="cuda"), torch.zeros(1, dtype=torch.int64, device="cuda")
+    run, graph = compiled(lambda table, ids: table[ids] * 2, "cuda"), torch.cuda.CUDAGraph()
+    run(table, ids)
+    with torch.cuda.graph(graph):
+        result = run(table, ids)
+    for index, expected in [(9, float("nan")), (7, float("nan")), (1, 2.0)]:
+        ids.fill_(index)
+        graph.replay()
+        torch.testing.assert_close(result, torch.full_like(result, expected), equal_nan=True)
+    with pytest.raises(LaunchError, match="index 9"):
+        run(table, ids)
+    assert run(table, ids).sum() == 6
+    raise_pending_fault()
