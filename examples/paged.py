@@ -15,7 +15,7 @@ def step(query, key, value, keys, values):
     page, row = table.gather(1, lengths[:, None] // PAGE)[:, 0], lengths % PAGE
     keys[page, row], values[page, row] = key, value
     keys, values = (pool[table].flatten(1, 2).transpose(1, 2) for pool in (keys, values))
-    live = torch.arange(keys.shape[2]) <= lengths[:, None, None, None]
+    live = torch.arange(keys.shape[2], device=keys.device) <= lengths[:, None, None, None]
     return scaled_dot_product_attention(query, keys, values, live, enable_gqa=True)
 
 

@@ -36,6 +36,7 @@ class Inliner:
                 if readers[node.result] > _MAX_READERS:
                     self.stored.add(node.result)
                 self._store_broadcast(node)
+                self._store_nested(node)
                 self._weights[node.result] = self.lighten(node.value.element)
 
     def _store_broadcast(self, node: Map) -> None:
@@ -46,6 +47,17 @@ class Inliner:
                 and self._weight(source)[0] > _MAX_BROADCAST_OPERATIONS
             ):
                 self.stored.add(source)
+
+    def _store_nested(self, node: Map) -> None:
+        """A reduction that gives another its terms is never inlined, and so should not count as its weight."""
+        for read in reads(node.value.element):
+            inner = self._maps.get(read.source)
+            if (
+                inner
+                and isinstance(inner.value.element, Reduce)
+                and any(own.name == REDUCED for own in read.offset.free)
+            ):
+                self.stored.add(inner.result)
 
     def _weight(self, source: object) -> tuple[int, frozenset[object]]:
         """The operations that a read of `source` turns into, and the buffers that they read."""

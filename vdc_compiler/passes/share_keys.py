@@ -40,8 +40,9 @@ def share_keys(builder: Builder, blocks: Blocks, keys: Extent, mask: View | None
         return Shares(_balanced(builder, spans, blocks, count, sms), count - requests + 1, balanced=True)
 
     def share(request: Index, split: Index, field: Index) -> Scalar:
-        each = apply("maximum", _ceil_div(_live_blocks(spans, blocks, request), blocks.splits), blocks.split_blocks)
-        return _share(spans, blocks, request, _number(split), each, field)
+        live = _live_blocks(spans, blocks, request)
+        each = apply("maximum", _ceil_div(live, blocks.splits), blocks.split_blocks)
+        return _share(spans, blocks, request, _number(split), _splits(live, each), field)
 
     table = builder.define(View.of((requests, blocks.splits, len(Share)), share))
     return Shares(table.reshape((requests * blocks.splits, len(Share))), blocks.splits, balanced=False)
@@ -76,30 +77,26 @@ def _balanced(builder: Builder, spans: _Spans, blocks: Blocks, count: int, sms: 
     shortest = apply("maximum", fair, blocks.split_blocks)
     longest = apply("maximum", _ceil_div(total, count - requests), shortest)
 
-    def each(choice: Scalar) -> Scalar:
-        return shortest + (longest - shortest) * choice / (_CHOICES - 1)
-
     def splits_before(choice: Index, request: Index, other: Index) -> Scalar:
-        splits = _splits(_live_blocks(spans, blocks, other), each(_number(choice)))
+        each = shortest + (longest - shortest) * _number(choice) / (_CHOICES - 1)
+        splits = _splits(_live_blocks(spans, blocks, other), each)
         return apply("where", below(other - request, 0), splits, 0)
 
     starts = summed((_CHOICES, requests + 1, requests), splits_before)
     choice = summed((_CHOICES,), lambda own: apply("lt", count, starts.at(own, fixed(requests)))).element
-    chosen = View.of([requests], lambda request: starts.at(Checked(choice.to(torch.int64), _CHOICES), request))
+    chosen = View.of([requests + 1], lambda request: starts.at(Checked(choice.to(torch.int64), _CHOICES), request))
     begun = summed((count, requests), lambda share, request: apply("le", chosen.at(request), _number(share)))
 
     def share(number: Index, field: Index) -> Scalar:
         request = Checked((begun.at(number) - 1).to(torch.int64), requests)
-        return _share(spans, blocks, request, _number(number) - chosen.at(request), each(choice), field)
+        start = chosen.at(request)
+        return _share(spans, blocks, request, _number(number) - start, chosen.at(request + 1) - start, field)
 
     return builder.define(View.of((count, len(Share)), share))
 
 
-def _share(spans: _Spans, blocks: Blocks, request: Index, split: Scalar, each: Scalar, field: Index) -> Scalar:
-    """A field of a split, if none may have more than `each` blocks."""
-    live = _live_blocks(spans, blocks, request)
-    splits = _splits(live, each)
-    length = _ceil_div(live, splits) * blocks.block_keys
+def _share(spans: _Spans, blocks: Blocks, request: Index, split: Scalar, splits: Scalar, field: Index) -> Scalar:
+    length = _ceil_div(_live_blocks(spans, blocks, request), splits) * blocks.block_keys
     first = spans.first.at(request) + apply("minimum", split, splits) * length
     fields = {
         Share.REQUEST: _number(request),
