@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable, Sequence
 from ..ir.builder import REDUCED
 from ..ir.expr import E, Expr, rewrite, walk
 from ..ir.graph import Map, Node
-from ..ir.index import Division, Index, padded, unflatten, volume
+from ..ir.index import Checked, Division, Index, padded, unflatten, volume
 from ..ir.scalar import Buffer, Read, Reduce, Scalar, buffers, reads
 from ..ir.size import capacity, typical
 from ..ir.view import View
@@ -20,6 +20,7 @@ _MAX_READERS = 8  # a value that more nodes read, such as a rotary table, is wor
 _MAX_REDUCTION_RESULTS = 1024  # they stay in the arena
 _MAX_REDUCTION_WORK = 1 << 18  # each SM may have to repeat it all
 _MAX_REPEATED_ELEMENTS = 4096
+_MAX_GATHERS = 64  # of one element
 _BROADCAST, _MAX_BROADCAST_OPERATIONS = 1 << 15, 16
 
 
@@ -36,7 +37,7 @@ class Inliner:
                 if readers[node.result] > _MAX_READERS:
                     self.stored.add(node.result)
                 self._store_broadcast(node)
-                self._store_nested(node)
+                self._store_terms(node)
                 self._weights[node.result] = self.lighten(node.value.element)
 
     def _store_broadcast(self, node: Map) -> None:
@@ -48,16 +49,16 @@ class Inliner:
             ):
                 self.stored.add(source)
 
-    def _store_nested(self, node: Map) -> None:
-        """A reduction that gives another its terms is never inlined, and so should not count as its weight."""
-        for read in reads(node.value.element):
-            inner = self._maps.get(read.source)
-            if (
-                inner
-                and isinstance(inner.value.element, Reduce)
-                and any(own.name == REDUCED for own in read.offset.free)
-            ):
-                self.stored.add(inner.result)
+    def _store_terms(self, node: Map) -> None:
+        """Of a reduction: other reductions, which are never inlined there, and gathers that it reads over and over."""
+        if not isinstance(element := node.value.element, Reduce):
+            return
+        for read in reads(element):
+            if (inner := self._maps.get(read.source)) and element.var in read.offset.free:
+                repeated = typical(node.value.size * element.var.extent) >= _MAX_GATHERS * typical(inner.value.size)
+                gathers = any(isinstance(expr, Checked) for expr in walk(inner.value.element))
+                if isinstance(inner.value.element, Reduce) or (repeated and gathers):
+                    self.stored.add(inner.result)
 
     def _weight(self, source: object) -> tuple[int, frozenset[object]]:
         """The operations that a read of `source` turns into, and the buffers that they read."""
