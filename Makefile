@@ -12,7 +12,7 @@ VENV := .venv$(BORROW)
 .PHONY: run test test-gpu test-ops test-programs lint
 
 run: $(VENV)/.ready
-	$(VENV)/bin/python examples/generate.py
+	$(VENV)/bin/python examples/decode.py
 
 test: $(VENV)/.ready $(if $(BORROW),,.venv/for-tests/torchao)
 	PYTHONPATH=$(CURDIR)/.venv/for-tests $(VENV)/bin/python -m pytest -n $(JOBS) $(ARGS)

@@ -147,7 +147,8 @@ inline u32 __byte_perm(u32 low, u32 high, u32 picks) {
   for (int i = 0; i < 4; i++) result |= u32(u8((u64(high) << 32 | low) >> 8 * (picks >> 4 * i & 7))) << 8 * i;
   return result;
 }
-inline int atomicExch(int* at, int value) { return std::exchange(*at, value); }
+template <class T> T atomicExch(T* at, int value) { return std::exchange(*at, value); }
+inline u32 atomicCAS(u32* at, u32 old, u32 value) { return std::exchange(*at, *at == old ? value : *at); }
 inline i64 clock64() { return host::cycles; }
 inline int __float_as_int(float x) { return host::bits<int>(x); }
 inline void __syncwarp() { host::exchange(); }
@@ -194,10 +195,10 @@ template <class T> T narrow(float value) {
 template <class T> u32 narrow_pair(float low, float high) { return narrow<T>(low).bits | narrow<T>(high).bits << 16; }
 
 struct Barrier {
-  u8 arrivals, pending, phase;
+  u32 arrivals : 15, pending : 15, phase : 1;
   int bytes;
 
-  void init(u32 count) { *this = {u8(count), u8(count), 0, 0}; }
+  void init(u32 count) { *this = {count, count, 0, 0}; }
   void settle() {
     if (!pending && !bytes) pending = arrivals, phase ^= 1;
   }
@@ -245,8 +246,7 @@ inline void copy_or_zero(u32 address, const void* from, bool copies) {
   host::fibre->copy_groups.back().push_back([=] { copies ? memcpy(to, from, 16) : memset(to, 0, 16); });
 }
 inline void copy(u32 address, const void* from, u64) { copy_or_zero(address, from, true); }
-inline void hold_for_copies(Barrier& landed) {
-  landed.pending++;
+inline void arrive_once_copied(Barrier& landed) {
   for (const auto& copy : std::exchange(host::fibre->copy_groups.back(), {})) host::copies.push_back(copy);
   host::copies.push_back([&landed] { landed.arrive(); });
 }

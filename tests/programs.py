@@ -25,6 +25,7 @@ from vdc_compiler.runtime.kernel import raise_pending_fault
 SMALL = st.sampled_from([1, 2, 3, 5, 7, 8, 9, 16, 17, 33])
 EDGES = st.sampled_from([8, 15, 16, 24, 31, 32, 65, 72, 255, 256, 264, 520, 1016, 1024, 1032, 2049, 2056])
 MAX_ELEMENTS = 150_000
+SEARCH = 25  # programs from one seed
 
 
 def fold(x):
@@ -215,11 +216,11 @@ def search(number, count, device, conditions=(nullcontext,), shrink=True):
     return agreed
 
 
-def _job(count, shrink, number):
+def _job(shrink, number):
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")
     on_gpu = torch.cuda.is_available()
-    return search(number, count, "cuda" if on_gpu else "cpu", (nullcontext, stressed)[: 1 + on_gpu], shrink)
+    return search(number, SEARCH, "cuda" if on_gpu else "cpu", (nullcontext, stressed)[: 1 + on_gpu], shrink)
 
 
 if __name__ == "__main__":
@@ -229,7 +230,10 @@ if __name__ == "__main__":
     parser.add_argument("--jobs", type=int, default=len(os.sched_getaffinity(0)))
     parser.add_argument("--no-shrink", action="store_true", help="report a failing program as it was found")
     args = parser.parse_args()
-    numbers = range(args.seed * args.jobs, (args.seed + 1) * args.jobs)
     with multiprocessing.get_context("spawn").Pool(args.jobs) as pool:
-        found = pool.imap_unordered(partial(_job, -(-args.count // args.jobs), not args.no_shrink), numbers)
-        print(f"{len(set().union(*found))} distinct programs agree with eager")
+        agreed = set()
+        for found in pool.imap_unordered(partial(_job, not args.no_shrink), range(args.seed, args.seed + args.count)):
+            agreed |= found
+            print(f"{len(agreed)} distinct programs agree with eager", flush=True)
+            if len(agreed) >= args.count:
+                break

@@ -31,7 +31,7 @@ struct Compute : Engine {
     return !failed;
   }
 
-  // Every warp pops and frees every tile, in the order of the load stream. A tile is named by its slot.
+  // Every thread pops and frees every tile, in the order of the load stream. A tile is named by its slot.
   DEVICE u32 pop_tile() {
     const u32 tile = ring.slot;
     const u64 start = TRACED ? ptx::nanoseconds() : 0;
@@ -41,8 +41,8 @@ struct Compute : Engine {
     return tile;
   }
   DEVICE void free_tiles(u32 first, u32 second) {
-    __syncwarp();
-    if (lane() <= (first != second)) control().freed[lane() ? second : first].arrive();
+    control().freed[first].arrive();
+    if (second != first) control().freed[second].arrive();
   }
 
   // An index that is data. A bad one stops the launch, and stands in as zero until then.
@@ -75,8 +75,7 @@ DEVICE void run_compute_engine(const Launch& launch) {
       run_bundle(engine, opcode - RUN);
       if (TRACED) engine.sync(), engine.mark(ENDED);
     }
-    __syncwarp();
-    if (engine.warp_is_sound() && lane() == 0) control().finished[queue.slot].arrive();  // no signal follows a fault
+    if (!engine.failed) control().finished[queue.slot].arrive();  // no signal follows a fault
     if (opcode == HALT) return depart(launch);
   }
 }
@@ -97,6 +96,6 @@ DEVICE void run_sequencer(const Launch& launch) {
     }
     if (!more) continue;
     more = reader.read(instruction);
-    if (lane() == 0) control().decoded[queue.slot].arrive();
+    control().decoded[queue.slot].arrive();
   }
 }

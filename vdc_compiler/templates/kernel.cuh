@@ -11,9 +11,10 @@ template <int N> DEVICE void init(int own_warp, ptx::Barrier (&barriers)[N], u32
 }
 
 extern "C" __global__ __launch_bounds__(THREADS, 1) void vdcores(const __grid_constant__ Launch launch) {
-  init(1, control().landed, 1), init(2, control().freed, COMPUTE_WARPS);
-  init(3, control().listed, 1), init(4, control().taken, LOADERS + bool(launch.prefetch));
-  init(5, control().decoded, 1), init(6, control().finished, COMPUTE_WARPS);
+  constexpr int LOAD_THREADS = GATHERS ? 32 : 1;  // each thread arrives for its own accesses
+  init(1, control().landed, LOAD_THREADS), init(2, control().freed, COMPUTE_THREADS);
+  init(3, control().listed, 1), init(4, control().taken, LOADERS * LOAD_THREADS + bool(launch.prefetch));
+  init(5, control().decoded, 32), init(6, control().finished, COMPUTE_THREADS);
   if (threadIdx.x == 0) {
     control().launch = &launch, control().start_cycles = clock64();
     control().zeros = {}, control().tiles_issued = 0, control().computing = 0;

@@ -22,8 +22,7 @@ template <bool WHOLE_WARP> struct Mover : Engine {
     u32 marked = ~0u;
     for (Cursor next; passes(control().listed[next.slot], next.parity, QUEUE_TIMEOUT); next.advance(LISTED_TILES)) {
       const Tile tile = control().tiles[next.slot];
-      if (WHOLE_WARP) __syncwarp();
-      if (leads()) control().taken[next.slot].arrive();
+      control().taken[next.slot].arrive();
       if (!tile.bytes) return;
       op = tile.op;
       if (tile.op != marked) marked = tile.op, mark(BEGUN), mark(SIGNALLED);
@@ -82,9 +81,7 @@ DEVICE void gather(const Tile& tile, u32 slot, ptx::Barrier& landed, u64 policy)
         ptx::copy(slot + in_piece(round) * tile.row_bytes + at + piece * PITCH_BYTES, rows[piece], policy);
     }
   }
-  ptx::hold_for_copies(landed);
-  __syncwarp();
-  if (ptx::elected()) landed.arrive();
+  ptx::arrive_once_copied(landed);
 }
 
 // Runs ahead of the compute engine, across micro-ops, as far as the ring allows.
@@ -116,8 +113,8 @@ DEVICE void run_load_engine(const Launch& launch, u32 turn) {
       landed.arrive_expecting(tile.bytes);
       for_pieces(tile,
                  [&](int at, const u8* from, u32 bytes) { ptx::bulk_load(slot + at, from, bytes, landed, policy); });
-    }
-    control().tiles_issued = issued;
+    } else landed.arrive();
+    if (LOADERS == 1 && engine.leads()) atomicExch(&control().tiles_issued, issued);
     return advance(next), in_flight++, true;
   });
 
@@ -135,7 +132,7 @@ DEVICE void run_prefetch_engine(const Launch& launch) {
   engine.for_tiles([&](const Tile& tile) {
     u32 issued;
     const auto overtaken_or_due = [&] {
-      issued = control().tiles_issued;
+      issued = atomicCAS(&control().tiles_issued, 0, 0);
       const bool ready = index < issued || (index < issued + lead && clock64() >= due);
       if (!ready) __nanosleep(20);
       return ready;

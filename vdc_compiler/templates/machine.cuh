@@ -45,7 +45,7 @@ struct Control {
   uint4 zeros;
   const Launch* launch;  // for the functions that are not inlined
   i64 start_cycles;
-  volatile u32 tiles_issued;
+  u32 tiles_issued;
   volatile u32 computing;  // the micro-op, if loads may not run ahead of it
 };
 static_assert(sizeof(Control) <= CONTROL_BYTES);
