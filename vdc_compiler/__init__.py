@@ -2,6 +2,7 @@
 
 from .decoding import decode
 from .ir.errors import CompileError, LaunchError
+from .micro_ops import micro_op
 from .report import explain
 
-__all__ = ["CompileError", "LaunchError", "decode", "explain"]
+__all__ = ["CompileError", "LaunchError", "decode", "explain", "micro_op"]

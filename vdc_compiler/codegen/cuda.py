@@ -12,8 +12,9 @@ from ..ir import program as layout
 from ..ir import target as machine
 from ..ir.graph import Share
 from ..ir.program import FORMATS, LAUNCH_FIELDS, MAILBOX_FIELDS, OUTPUT_FIELDS, Cause, Mark, Opcode, Program
-from ..ir.routines import Attend, ComputeRoutine, Loops, Multiply, MultiplyWide, operands_of
+from ..ir.routines import Attend, ComputeRoutine, Loops, Multiply, MultiplyWide, RunSnippet, operands_of
 from ..ir.scalar import Buffer, const
+from . import snippets
 from .loops import emit_loops
 from .scalars import C_TYPES, literal, pointer, size
 
@@ -22,7 +23,13 @@ _CONSTANTS = {
     "MAX_SLOTS MAX_PIECE_KEYS CONTROL_BYTES",
     layout: "MAX_WAITS SIGNAL_BYTES SCRATCH_BIT SIZE_BIT NO_SIGNAL",
 }
-_HEADERS = {Loops: "loops.cuh", Multiply: "multiply.cuh", MultiplyWide: "multiply_wide.cuh", Attend: "attend.cuh"}
+_HEADERS = {
+    Loops: "loops.cuh",
+    RunSnippet: "snippet.cuh",
+    Multiply: "multiply.cuh",
+    MultiplyWide: "multiply_wide.cuh",
+    Attend: "attend.cuh",
+}
 
 
 def emit_cuda(program: Program, traced: bool = False) -> str:
@@ -42,7 +49,9 @@ def emit_cuda(program: Program, traced: bool = False) -> str:
             lines.append(f"      routine_{numbers[routine]}(engine);")
         lines.append("      return;")
     lines += ["  }", "}"]
-    return _with_includes("\n".join(lines) + "\n", {"layout.cuh": "\n".join(_layout(program, traced)) + "\n"})
+    source = _with_includes("\n".join(lines) + "\n", {"layout.cuh": "\n".join(_layout(program, traced)) + "\n"})
+    users = (snippets.definition(own, f"snippet_{n}") for own, n in numbers.items() if isinstance(own, RunSnippet))
+    return source + "".join(f"{line}\n" for own in users for line in own)
 
 
 def standalone(template: str) -> str:
@@ -110,6 +119,8 @@ def _routine(number: int, routine: ComputeRoutine) -> list[str]:
         parameters, body = _multiply(routine, f"Shape{number}")
     elif isinstance(routine, MultiplyWide):
         parameters, body = _multiply_wide(routine, f"Shape{number}")
+    elif isinstance(routine, RunSnippet):
+        parameters, body = snippets.call(routine, f"snippet_{number}")
     else:
         parameters, body = _attend(routine, f"Shape{number}")
     body = [*_operands(operands_of(routine)), *body]

@@ -27,12 +27,16 @@ from .sizes import Sizes, Unknown, is_empty
 aten = torch.ops.aten
 
 _FRAME = re.compile(r'File "([^"]+)", line (\d+)')
+_LAYER = re.compile(r"(?:^|[.'])(\d+)\b")
 _LIBRARIES = (f"{Path(torch.__file__).parent}{os.sep}", f"{Path(__file__).parents[1]}{os.sep}")
 
 
 def origin(node: fx.Node) -> Origin:
     name = str(node.target) if isinstance(node.target, torch._ops.OpOverload) else getattr(node.target, "__name__", "")
-    return Origin(name.removesuffix(".default").replace("vdcores.", "aten."), _users_line(node.meta.get("stack_trace")))
+    modules = [path for path, _ in node.meta.get("nn_module_stack", {}).values()]
+    layer = _LAYER.search(modules[-1]) if modules else None
+    line = _users_line(node.meta.get("stack_trace"))
+    return Origin(name.removesuffix(".default").replace("vdcores.", "aten."), line, int(layer[1]) if layer else None)
 
 
 @lru_cache(maxsize=1024)

@@ -11,7 +11,19 @@ import torch
 
 from .expr import substitute, walk
 from .index import Checked, Index, Var, fixed
-from .routines import PART, STEP, Attend, LoadKeys, LoadWeights, Loops, Multiply, MultiplyWide, Routine, tiling
+from .routines import (
+    PART,
+    STEP,
+    Attend,
+    LoadKeys,
+    LoadWeights,
+    Loops,
+    Multiply,
+    MultiplyWide,
+    Routine,
+    RunSnippet,
+    tiling,
+)
 from .scalar import HALF_TYPES, Buffer, Local, buffers, reads
 from .schedule import MicroOp, Schedule, Wait
 from .size import Size, capacity
@@ -117,6 +129,8 @@ def arena_use(routine: Routine) -> tuple[set[Local], set[Local]]:
             return set(), {staging, sums}
         case Attend(query=query, share=share, fresh=fresh, work=work):
             return {query, share, *(fresh or ())}, {work}
+        case RunSnippet(inputs=inputs, result=result):
+            return set(inputs), {result}
     return set(), set()
 
 

@@ -1,6 +1,6 @@
 """What can go wrong, and where in the user's program it did."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True)
@@ -9,6 +9,7 @@ class Origin:
 
     op: str
     line: str
+    layer: int | None = field(default=None, compare=False)  # the first number in its module's path
 
     def __str__(self) -> str:
         return f"{self.op} at {self.line}"

@@ -1,4 +1,4 @@
-"""The tensor graph: four kinds of node, each defining one buffer, and the writes that mutate inputs.
+"""The tensor graph: five kinds of node, each defining one buffer, and the writes that mutate inputs.
 
 Norms, RoPE, activations and masks are not node kinds. They are maps, some of whose elements are reductions.
 """
@@ -167,6 +167,34 @@ class Scatter:
 
 
 @dataclass(frozen=True)
+class Snippet:
+    """A user's CUDA C for one tile, and the names that it may use."""
+
+    op: str  # the custom op that has the same meaning
+    cuda: str
+    file: str
+    line: int
+    tensors: tuple[tuple[str, bool], ...] = ()  # and whether each is tiled
+    sizes: tuple[tuple[str, int], ...] = ()
+    numbers: tuple[tuple[str, bool | int | float], ...] = ()
+
+
+@dataclass(frozen=True)
+class Tiled:
+    """`result[tile] = snippet(input[tile], ...)`. An input of one tile serves all."""
+
+    result: Buffer
+    inputs: tuple[View, ...]
+    tiles: int
+    snippet: Snippet
+    origin: Origin
+
+    @property
+    def exprs(self) -> tuple[Expr, ...]:
+        return tuple(view.element for view in self.inputs)
+
+
+@dataclass(frozen=True)
 class Write:
     """`target[coordinates[i]] = source[i]`, on an input. Every read in the graph sees the input as it was before."""
 
@@ -180,7 +208,7 @@ class Write:
         return *self.coordinates, self.source.element
 
 
-Node = Map | Product | Attention | Scatter
+Node = Map | Product | Attention | Scatter | Tiled
 
 
 @dataclass(frozen=True)

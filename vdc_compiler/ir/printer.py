@@ -5,9 +5,9 @@ from collections.abc import Iterator, Mapping
 
 from .effects import accesses, hand_overs
 from .expr import Expr, walk
-from .graph import Attention, Graph, Map, Node, Product
+from .graph import Graph, Map, Node, Tiled
 from .index import ceil_div
-from .routines import Attend, LoadKeys, LoadWeights, Loop, Multiply, MultiplyWide, Panel, tiling
+from .routines import Attend, LoadKeys, LoadWeights, Loop, Multiply, MultiplyWide, Panel, RunSnippet, tiling
 from .scalar import Apply, Buffer, Cast, Reduce, type_name
 from .schedule import Engine, MicroOp, Schedule, Wait
 from .stages import Fused, MapStage, ProductStage
@@ -45,7 +45,7 @@ def _loop(loop: Loop) -> str:
 def _node(node: Node) -> str:
     if isinstance(node, Map):
         return f"map {list(node.value.shape)} {_formula(node.value.element)}"
-    kind = "product" if isinstance(node, Product) else "attention" if isinstance(node, Attention) else "scatter"
+    kind = node.snippet.op if isinstance(node, Tiled) else type(node).__name__.lower()
     return f"{kind}({'; '.join(map(_formula, node.exprs))})"
 
 
@@ -87,6 +87,8 @@ def summary(op: MicroOp) -> str:
             return f"multiply {sums}[{rows}, {panel.share}] = {x.buffer} @ tiles"
         case Attend(most_splits=splits, query=query, result=result, rows=rows):
             return f"attend {result} = {rows} rows of {query} over tiles, in up to {splits} splits"
+        case RunSnippet(snippet, tiles, inputs, result=result):
+            return f"{snippet.op} {result} = {tiles} tiles of {', '.join(map(str, inputs))}"
     sources = dict.fromkeys(str(access.region.buffer) for access in accesses(op) if not access.writes)
     targets = (
         f"{'reduce' if isinstance(own.value, Reduce) else 'map'} {own.target}[{own.points}]" for own in op.routine.loops

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from .expr import Expr
-from .graph import Pages, Picks
+from .graph import Pages, Picks, Snippet
 from .index import Index, Var, ceil_div, volume
 from .scalar import Buffer, Local, Reduce, Scalar, buffers
 from .size import Extent, typical
@@ -206,8 +206,20 @@ class Attend:
         return min(self.group * self.tokens, MAX_QUERY_ROWS)
 
 
+@dataclass(frozen=True)
+class RunSnippet:
+    """A user's micro-op on some tiles in the arena, where half types are widened."""
+
+    snippet: Snippet
+    tiles: int
+    inputs: tuple[Local, ...]
+    shapes: tuple[tuple[int, ...], ...]  # of each, `[tile, ...]`
+    types: tuple[torch.dtype, ...]  # before they were widened
+    result: Local
+
+
 LoadRoutine = LoadWeights | LoadKeys
-ComputeRoutine = Loops | Multiply | MultiplyWide | Attend
+ComputeRoutine = Loops | Multiply | MultiplyWide | Attend | RunSnippet
 Routine = LoadRoutine | ComputeRoutine
 
 
@@ -215,7 +227,7 @@ def tiling(routine: Routine) -> Panel | Blocks | None:
     """The tiles that a routine pushes into the ring or pops from it."""
     if isinstance(routine, LoadWeights | Multiply | MultiplyWide):
         return routine.panel
-    return None if isinstance(routine, Loops) else routine.blocks
+    return None if isinstance(routine, Loops | RunSnippet) else routine.blocks
 
 
 def operands_of(routine: ComputeRoutine) -> list[Buffer]:

@@ -284,6 +284,10 @@ def _typed(args: tuple[Scalar | Number, ...]) -> tuple[Scalar, ...]:
     return tuple(arg if isinstance(arg, Scalar) else const(arg, dtype) for arg in args)
 
 
+def math_type(dtype: torch.dtype) -> torch.dtype:
+    return torch.float32 if dtype in HALF_TYPES else dtype
+
+
 def uncast(value: Scalar) -> Scalar:
     return value.value if isinstance(value, Cast) else value
 

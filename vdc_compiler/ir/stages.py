@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from .errors import Origin
 from .expr import Expr
-from .graph import Attention, Picks, Scales
+from .graph import Attention, Picks, Scales, Tiled
 from .routines import Loop
 from .scalar import Buffer
 from .view import Strided, View
@@ -51,11 +51,11 @@ class ProductStage:
         return self.x.element, *weights, *stores, *(self.picks.exprs if self.picks else ())
 
 
-Stage = MapStage | ProductStage | Attention
+Stage = MapStage | ProductStage | Attention | Tiled
 
 
 def results(stage: Stage) -> list[Buffer]:
-    if isinstance(stage, Attention):
+    if isinstance(stage, Attention | Tiled):
         return [stage.result]
     stores = [stage.loop] if isinstance(stage, MapStage) else [s for branch in stage.branches for s in branch.stores]
     return [store.target for store in stores if isinstance(store.target, Buffer)]

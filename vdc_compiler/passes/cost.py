@@ -1,14 +1,14 @@
 """The cost model: how long micro-ops take, and when each would run. Its constants are fitted to traces of an H100."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 
 import numpy as np
 
 from ..ir.effects import consumers, hand_overs
 from ..ir.index import ceil_div
-from ..ir.routines import Attend, Blocks, LoadKeys, LoadWeights, Loops, Multiply, MultiplyWide
+from ..ir.routines import Attend, Blocks, LoadKeys, LoadWeights, Loops, Multiply, MultiplyWide, RunSnippet
 from ..ir.scalar import buffers
 from ..ir.schedule import ENGINES, MicroOp, Schedule, Wait
 from ..ir.target import HELD_TILES, PIECE_BYTES, PIECES, Target
@@ -58,6 +58,8 @@ def duration_us(op: MicroOp, target: Target, full: bool = True) -> float:
         case Attend(blocks=blocks):
             keys = len(blocks.keys_of(op.parts[0], live := _live_keys(blocks, full)))
             return _DISPATCH_US + _KEY_BLOCK_US * ceil_div(keys, blocks.block_keys) + _MERGE_US * (0 < keys < live)
+        case RunSnippet(inputs=inputs, result=result):
+            return _DISPATCH_US + sum(own.size for own in (*inputs, result)) / _ELEMENTS_PER_US
         case LoadWeights(panel=panel) if panel.tile_columns > PIECES:
             return loaded_bytes(op) / len(op.sms) / (_WIDE_SPEED * target.sm_bytes_per_us)
     return loaded_bytes(op, full) / len(op.sms) / target.sm_bytes_per_us
@@ -67,6 +69,9 @@ def duration_us(op: MicroOp, target: Target, full: bool = True) -> float:
 class Prediction:
     time_us: float
     hops: int  # the longest chain of hand-overs between SMs
+    spans_us: list[tuple[np.ndarray, np.ndarray]] = field(
+        repr=False
+    )  # when each op starts and ends, on each of its SMs
 
 
 def predict(schedule: Schedule, full: bool) -> Prediction:
@@ -88,6 +93,7 @@ def _timeline(
     free = {engine: np.full(schedule.sms, LAUNCH_US) for engine in ENGINES}
     hops = np.zeros(schedule.sms, int)
     ends: list[tuple[float, int]] = []  # when each op is over, and after how many hops
+    spans = []
     for op, duration, sources in zip(schedule.ops, durations, sources_of, strict=True):
         sms = slice(op.sms.start, op.sms.stop)
         seen = (ends[source][0] + (HOP_US if wait else _POLL_US) + queue_us for source, wait in sources.items())
@@ -98,6 +104,7 @@ def _timeline(
         free[op.engine][sms] = start + duration
         if isinstance(op.routine, Multiply | MultiplyWide | Attend):
             free["compute"][sms] = np.maximum(free["compute"][sms], free["load"][sms])
+        spans.append((start, free[op.engine][sms].copy()))
         hops[sms] = np.maximum(hops[sms], max((ends[source][1] + 1 for source in sources), default=0))
         ends.append((float(free[op.engine][sms].max()), int(hops[sms].max())))
-    return Prediction(float(free["compute"].max()), int(hops.max()))
+    return Prediction(float(free["compute"].max()), int(hops.max()), spans)

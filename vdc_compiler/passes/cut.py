@@ -1,4 +1,4 @@
-"""Cuts maps and attention into equal parts, and writes the script that a part runs."""
+"""Cuts maps, attention and users' micro-ops into equal parts, and writes the script that a part runs."""
 
 from collections.abc import Collection, Sequence
 from functools import partial
@@ -7,18 +7,19 @@ from math import prod
 import torch
 
 from ..ir.expr import substitute, walk
-from ..ir.graph import Attention, Share
+from ..ir.graph import Attention, Share, Tiled
 from ..ir.index import Checked, Var, axes, ceil_div, fixed, flatten, round_up, unflatten
-from ..ir.routines import PART, Attend, Blocks, Guard, LoadKeys, Loop
-from ..ir.scalar import Buffer, Local, Reduce
+from ..ir.routines import PART, Attend, Blocks, Guard, LoadKeys, Loop, RunSnippet
+from ..ir.scalar import Buffer, Local, Read, Reduce, math_type
 from ..ir.size import capacity, typical, varies
 from ..ir.target import COMPUTE_WARPS, MAX_PIECE_KEYS, MAX_QUERY_ROWS, PIECE_BYTES, PIECES, Target
 from ..ir.view import Strided, View
-from .script import Script, guarded
+from .script import SPARE_SHARE, Script, guarded
 from .unroll import is_short
 
 _PART_WORK = 2048  # elements of a map that are worth an SM
-_MAP_SPARE_SHARE = 0.19  # of shared memory, for a reduction
+_REDUCTION_SHARE = 0.19  # of shared memory, for what a reduction fetches early
+_TILES_SHARE = 1 / 8  # and for the tiles of a user's micro-op
 _SPLIT_BLOCKS = 3  # merging splits costs a hop, which is about the time that one SM takes for this many blocks
 
 
@@ -50,7 +51,7 @@ def cut_map(
     inner = Var(loop.axes[cut].name, block)
     point = dict(zip(loop.axes, (*leading, which * block + inner), strict=False))
     offset, value = substitute(loop.offset, point), substitute(loop.value, point)
-    script = Script.within(target, prod(grid), awaited, _MAP_SPARE_SHARE if isinstance(value, Reduce) else 1 / 9)
+    script = Script.within(target, prod(grid), awaited, _REDUCTION_SHARE if isinstance(value, Reduce) else SPARE_SHARE)
     guards = guarded((point[loop.axes[cut]], extent))
     script.run_loops([Loop(loop.target, (inner, *loop.axes[cut + 1 :]), offset, value, guards)])
     return script
@@ -59,6 +60,33 @@ def cut_map(
 def fills(loop: Loop, target: Target) -> bool:
     """Whether it is work enough for every SM."""
     return loop.work >= target.sms * _PART_WORK
+
+
+def cut_tiled(stage: Tiled, awaited: Collection[Buffer], target: Target) -> Script:
+    """A part has a tile for each warp, or more if there are many, as far as they fit."""
+    size = int(stage.result.size) // stage.tiles
+    tile_bytes = 4 * (size + sum(own.size // stage.tiles for own in stage.inputs if own.shape[0] > 1))
+    fitting = max(int(target.smem_bytes * _TILES_SHARE) // tile_bytes, 1)
+    tiles = min(max(ceil_div(stage.tiles, target.sms), COMPUTE_WARPS), fitting, stage.tiles)
+    script = Script.within(target, ceil_div(stage.tiles, tiles), awaited)
+    first = Var(PART, script.parts) * tiles
+
+    def own_tiles(x: View) -> View:  # the last part repeats some, so that the user's code meets no garbage
+        return x if x.shape[0] == 1 else x.along(0, tiles, lambda tile: (first + tile) % stage.tiles)
+
+    views = [own_tiles(x).to(math_type(x.dtype)) for x in stage.inputs]
+    inputs, shapes = tuple(script.local(x.dtype, x.size) for x in views), tuple(x.shape for x in views)
+    script.run_loops(
+        [
+            Loop(to, axes(x.shape), flatten(axes(x.shape), x.shape), x.element)
+            for to, x in zip(inputs, views, strict=True)
+        ]
+    )
+    result, (at,) = script.local(math_type(stage.result.dtype), tiles * size), axes([tiles * size])
+    script.run(RunSnippet(stage.snippet, tiles, inputs, shapes, tuple(x.dtype for x in stage.inputs), result))
+    offset, value = first * size + at, Read(result, at + 0).to(stage.result.dtype)
+    script.run_loops([Loop(stage.result, (at,), offset, value, guarded((offset, stage.result.size)))])
+    return script
 
 
 def blocks_of(stage: Attention, target: Target) -> Blocks:

@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator, Sequence
 
-from ..ir.graph import Attention
+from ..ir.graph import Attention, Tiled
 from ..ir.scalar import Buffer, Scalar, buffers
 from ..ir.schedule import MicroOp
 from ..ir.stages import Fused, MapStage, Stage, results
 from ..ir.target import Target
-from .cut import cut_attention, cut_map, fills
+from .cut import cut_attention, cut_map, cut_tiled, fills
 from .cut_product import cut_product
 from .script import Script
 
@@ -32,6 +32,8 @@ def decompose(fused: Fused, target: Target) -> list[Round]:
             phases = [[cut_map(stage.loop, awaited(stage.loop.value), target, peers=peers[index])]]
         elif isinstance(stage, Attention):
             phases = [[cut_attention(stage, awaited(stage.query.element), target)]]
+        elif isinstance(stage, Tiled):
+            phases = [[cut_tiled(stage, awaited(stage.inputs[0].element), target)]]
         else:
             phases = list(cut_product(stage, awaited(stage.x.element), target))
         rounds += (ops for scripts in phases for ops in _rounds(index, stage, scripts, target.sms))

@@ -12,7 +12,7 @@ from itertools import pairwise
 
 import networkx as nx
 
-from ..ir.graph import Attention, FreshRows, Graph, Map, Node, Product, Scatter, Write
+from ..ir.graph import Attention, FreshRows, Graph, Map, Node, Product, Scatter, Tiled, Write
 from ..ir.index import Checked, Index, axes, flatten
 from ..ir.routines import Loop
 from ..ir.scalar import Buffer, Layout, Position, Read, Scalar, buffers, reads
@@ -40,6 +40,10 @@ def fuse(graph: Graph, enabled: bool) -> Fused:
             stages.append(_product_stage(by_first_product[node.result], inliner))
         elif isinstance(node, Attention):
             stages.append(_attention_stage(node, inliner))
+        elif isinstance(node, Tiled):
+            for expr in node.exprs:
+                inliner.lighten(expr)
+            stages.append(replace(node, inputs=tuple(map(inliner.view, node.inputs))))
         elif isinstance(node, Scatter):
             inliner.lighten(*node.exprs)
             offset = inliner.expand(flatten(node.coordinates, node.base.shape))

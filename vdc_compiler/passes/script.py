@@ -21,7 +21,7 @@ from .unroll import in_bands, is_short, runs_down_columns, unrolled, with_few_re
 
 _WARP_REDUCTION = 256  # the fewest elements that are worth a warp of their own
 _THREAD_POINTS = 64  # the fewest for which a short reduction is left to one thread each
-_SPARE_SHARE = 1 / 9  # of the SM's shared memory
+SPARE_SHARE = 1 / 9  # of the SM's shared memory
 
 
 @dataclass
@@ -42,7 +42,7 @@ class Script:
     _used_bytes: int = 0
 
     @staticmethod
-    def within(target: Target, parts: int, awaited: Collection[Buffer], share: float = _SPARE_SHARE) -> Script:
+    def within(target: Target, parts: int, awaited: Collection[Buffer], share: float = SPARE_SHARE) -> Script:
         return Script(parts, awaited, int(target.smem_bytes * share))
 
     @property

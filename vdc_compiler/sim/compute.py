@@ -4,6 +4,7 @@ from collections.abc import Callable, Generator, Sequence
 from functools import partial
 from itertools import chain
 from math import inf, nan
+from operator import attrgetter
 from types import SimpleNamespace
 
 import numpy as np
@@ -11,7 +12,7 @@ import torch
 from torch import Tensor
 
 from ..ir.program import NO_SIGNAL, Opcode
-from ..ir.routines import PART, STEP, Attend, Loops, Multiply, MultiplyWide
+from ..ir.routines import PART, STEP, Attend, Loops, Multiply, MultiplyWide, RunSnippet
 from ..ir.scalar import Buffer, Local
 from ..ir.size import Values, value_of
 from ..ir.target import PIECES
@@ -42,11 +43,20 @@ class ComputeEngine(StreamEngine):
                 yield from self._multiply(routine, part)
             elif isinstance(routine, MultiplyWide):
                 yield from self._multiply_wide(routine, part, instruction.step, elements)
+            elif isinstance(routine, RunSnippet):
+                self._run_reference(routine)
             else:
                 yield from self._attend(routine, part, elements)
             yield _GO_ON
         if instruction.signal != NO_SIGNAL:
             self.memory.signals[instruction.signal] += 1
+
+    def _run_reference(self, routine: RunSnippet) -> None:
+        snippet, tiles = routine.snippet, zip(routine.inputs, routine.shapes, routine.types, strict=True)
+        inputs = [self.sm.local(local).view(shape).to(dtype) for local, shape, dtype in tiles]
+        tensors = (own if tiled else own[0] for own, (_, tiled) in zip(inputs, snippet.tensors, strict=True))
+        op = attrgetter(snippet.op.replace("::", "."))(torch.ops)
+        self.sm.local(routine.result).copy_(op(*tensors, **dict(snippet.numbers)).flatten())
 
     def _pop(self, pair: Sequence[np.ndarray]) -> Steps:
         """Neither tile is freed before both have landed."""

@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from ...ir.scalar import Scalar, apply
+from ...ir.scalar import Scalar, apply, math_type
 from ...ir.view import View
 from .pointwise import pointwise
-from .table import Context, Operand, aten, in_type, lowers, math_type
+from .table import Context, Operand, aten, in_type, lowers
 
 
 def _truncated(a: Scalar, b: Scalar) -> Scalar:

@@ -8,7 +8,7 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map
 
 from ...ir.builder import Builder
-from ...ir.scalar import DTYPES, HALF_TYPES, PACKED_TYPES, Layout, Number, const, type_name
+from ...ir.scalar import DTYPES, PACKED_TYPES, Layout, Number, const, math_type, type_name
 from ...ir.size import Extent, varies
 from ...ir.view import View
 from ..sizes import is_empty
@@ -102,10 +102,6 @@ def lowers(*ops: Any) -> Callable[[F], F]:
         return function
 
     return register
-
-
-def math_type(dtype: torch.dtype) -> torch.dtype:
-    return torch.float32 if dtype in HALF_TYPES else dtype
 
 
 def widened(view: View) -> View:

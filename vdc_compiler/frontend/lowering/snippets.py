@@ -1,0 +1,95 @@
+"""A user's own micro-op: what its axes mean, and its node."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from inspect import Signature
+from math import prod
+from typing import Any
+
+import torch
+
+from ...ir.graph import Snippet, Tiled
+from ...ir.size import Varies, varies
+from ...ir.view import View
+from .table import CannotLower, Context, check_rows
+
+_TERM = re.compile(r"\s*(\.\.\.)?((?:\s*[A-Za-z]\w*)*)\s*", re.ASCII)
+
+
+@dataclass(frozen=True)
+class Axes:
+    inputs: tuple[tuple[bool, tuple[str, ...]], ...]  # whether each is tiled, and the axes of its tile
+    result: tuple[str, ...]
+
+    @staticmethod
+    def parse(text: str, tensors: Sequence[str]) -> Axes:
+        left, arrow, right = text.partition("->")
+        terms = [_TERM.fullmatch(term) for term in (*left.split(","), right)]
+        *inputs, (tiled, result) = [(bool(term and term[1]), tuple(term[2].split() if term else ())) for term in terms]
+        axes = Axes(tuple(inputs), result)
+        if not (arrow and all(terms) and len(inputs) == len(tensors) and tiled and set(result) <= set(axes.names)):
+            raise ValueError(
+                f"`axes` must be like '... n, n -> ... n', not {text!r}: a term for each of {', '.join(tensors)}, "
+                "and one for the result, which starts with `...` and has no new axis."
+            )
+        return axes
+
+    @property
+    def names(self) -> list[str]:
+        return list(dict.fromkeys(name for _, own in self.inputs for name in own))
+
+    def sizes(self, shapes: Sequence[Sequence[Any]]) -> dict[str, Any]:
+        sizes: dict[str, Any] = {}
+        for (tiled, names), shape in zip(self.inputs, shapes, strict=True):
+            fits = len(shape) >= len(names) if tiled else len(shape) == len(names)
+            if not fits or any(sizes.setdefault(*own) != own[1] for own in zip(names[::-1], shape[::-1], strict=False)):
+                raise ValueError(
+                    f"A tensor of shape {list(shape)} does not fit the axes {' '.join(names)!r}, given {sizes}."
+                )
+        return sizes
+
+    def result_shape(self, shapes: Sequence[Sequence[Any]]) -> tuple[Any, ...]:
+        sizes = self.sizes(shapes)
+        leading = (shape[: len(shape) - len(names)] for (_, names), shape in zip(self.inputs, shapes, strict=True))
+        return (*torch.broadcast_shapes(*leading), *(sizes[name] for name in self.result))
+
+
+def lower_snippet(
+    snippet: Snippet,
+    axes: Axes,
+    signature: Signature,
+    types: Mapping[str, type],
+    cx: Context,
+    *args: Any,
+    **kwargs: Any,
+) -> View:
+    bound = signature.bind(*args, **kwargs)
+    bound.apply_defaults()
+    tensors = {name: own for name, own in bound.arguments.items() if isinstance(own, View)}
+    numbers = {name: own for name, own in bound.arguments.items() if name not in tensors}
+    leading, sizes = (
+        cx.out.shape[: len(cx.out.shape) - len(axes.result)],
+        axes.sizes([own.shape for own in tensors.values()]),
+    )
+    check_rows(leading)
+    if varies(*sizes.values(), *numbers.values()):
+        raise Varies
+    if 0 in sizes.values():
+        raise CannotLower("it has a tile with no elements")
+
+    def in_tiles(x: View, tiled: bool, names: Sequence[str]) -> View:
+        tile = [sizes[name] for name in names]
+        return x.broadcast([*leading, *tile]).reshape([prod(leading), *tile]) if tiled else x.reshape([1, *tile])
+
+    inputs = tuple(in_tiles(x, *own) for x, own in zip(tensors.values(), axes.inputs, strict=True))
+    tiled = tuple((name, own) for name, (own, _) in zip(tensors, axes.inputs, strict=True))
+    snippet = replace(
+        snippet,
+        tensors=tiled,
+        sizes=tuple(sizes.items()),
+        numbers=tuple((name, types[name](own)) for name, own in numbers.items()),
+    )
+    return cx.add(cx.out.shape, cx.out.dtype, lambda result: Tiled(result, inputs, prod(leading), snippet, cx.origin))
