@@ -2,6 +2,7 @@
 PYTHON ?= python3
 TORCH ?= torch==2.13.0
 JOBS ?= auto
+SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 
 # A GPU machine often has its own build of torch, and no network. If all we need is there, we borrow it.
 NEEDS := "torch transformers cuda.bindings setuptools xdist hypothesis".split()
@@ -9,12 +10,12 @@ BORROW := $(shell command -v nvidia-smi >/dev/null && \
 	$(PYTHON) -c 'import importlib.util as u; assert all(map(u.find_spec, $(NEEDS)))' 2>/dev/null && echo -borrowed)
 VENV := .venv$(BORROW)
 
-.PHONY: run test test-gpu test-ops test-programs lint
+.PHONY: run test test-gpu test-ops test-programs lint browser
 
 run: $(VENV)/.ready
-	$(VENV)/bin/python examples/decode.py
+	$(VENV)/bin/python examples/2_decode.py
 
-test: $(VENV)/.ready $(if $(BORROW),,.venv/for-tests/torchao)
+test: $(VENV)/.ready $(if $(BORROW),,.venv/for-tests/torchao browser)
 	PYTHONPATH=$(CURDIR)/.venv/for-tests $(VENV)/bin/python -m pytest -n $(JOBS) $(ARGS)
 
 test-gpu: $(VENV)/.ready
@@ -38,6 +39,10 @@ lint: .venv/.ready
 	$(PYTHON) -m venv .venv
 	.venv/bin/python -m pip install --quiet '$(TORCH)' --editable '.[dev,models,nvrtc]'
 	touch $@
+
+browser:
+	@command -v chromium >/dev/null || command -v google-chrome >/dev/null || \
+		{ $(SUDO) apt-get -qq update && $(SUDO) apt-get -qq install --no-install-recommends chromium >/dev/null; }
 
 # Apart from the rest, because transformers imports it wherever it finds it, and it warns beside a CPU build of torch.
 .venv/for-tests/torchao: | .venv/.ready

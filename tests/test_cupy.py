@@ -23,8 +23,8 @@ def test_arrays_are_not_copied_and_keep_their_stream(monkeypatch):
         seen[:] = {own.data_ptr() for own in (*inputs, *outputs)}, torch.cuda.current_stream().cuda_stream
         return outputs
 
-    on_cupy = runpy.run_path(str(Path(__file__).parents[1] / "examples" / "cupy_arrays.py"))["on_cupy"]
     monkeypatch.setattr(Launcher, "run", watched)
+    on_cupy = runpy.run_path(str(Path(__file__).parents[1] / "examples" / "3_cupy_arrays.py"))["on_cupy"]
     with cupy.cuda.Stream(non_blocking=True) as stream:
         x, total = cupy.zeros((4, 256), cupy.float32), cupy.ones((4, 256), cupy.float32)
         with torch.cuda.stream(torch.cuda.ExternalStream(stream.ptr)):

@@ -1,38 +1,107 @@
-"""`vdc dump`: the schedule of one decode step, with no GPU and no weights."""
+"""`vdc dump`: what the compiler makes of a model, with no GPU and no weights."""
 
 import json
+import sys
 from collections.abc import Iterator
+from contextlib import redirect_stdout
+from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 import torch
 
+from .. import passes
 from ..ir import printer
-from ..ir.schedule import ENGINES
+from ..ir.errors import Origin
+from ..ir.schedule import ENGINES, MicroOp
 from ..report import Report, explain
 from ..runtime.options import Options
-from .models import UsageError, build, find_config, static_cache
+from ..runtime.plan import Plan
+from .dot import dot
+from .models import UsageError, one_line
+from .page import page
+from .subjects import find_call, is_decoder
+from .timeline import predicted
+
+STAGES = ("lower", "legalise", "fuse", "decompose", "place", "synchronise", "allocate")
 
 
-def dump(model_name: str, batch: int, context: int, options: dict[str, Any], form: str, sm: int) -> str:
+@dataclass(frozen=True)
+class Filter:
+    layer: int | None = None
+    sm: int | None = None
+    engine: str | None = None
+
+    def has_origin(self, origin: Origin) -> bool:
+        return self.layer in (None, origin.layer)
+
+    def has_op(self, op: MicroOp) -> bool:
+        return (
+            self.has_origin(op.origin) and self.engine in (None, op.engine) and (self.sm is None or self.sm in op.sms)
+        )
+
+
+def dump(
+    name: str, batch: int, context: int, options: dict[str, Any], form: str, stage: str | None, only: Filter
+) -> str:
     Options.parse(options)  # before the seconds that building a model takes
-    model = build(find_config(model_name), torch.bfloat16, "meta")
-    token = torch.zeros(batch, 1, dtype=torch.int64, device="meta")
-    report = explain(model, token, past_key_values=static_cache(model, batch, context), options=options)
+    _check_choices(form, stage, only)
+    with redirect_stdout(sys.stderr):  # what a user's code prints is not the dump
+        module, args, kwargs = find_call(name, batch, context)
+        try:
+            report = explain(module, *args, options=options, **kwargs)
+        except (torch._dynamo.exc.TorchDynamoException, TypeError) as error:
+            raise UsageError(f"cannot trace {name}: {one_line(error)}") from None
+    plans, title = report._plans, f"{name}, batch {batch}, cache of {context}" if is_decoder(name) else name
+    _check_filter(report, only)
+    if stage:
+        return "\n".join(f"launch {number}\n{_after(stage, plan, only)}" for number, plan in enumerate(plans))
     if form == "json":
         return json.dumps(report.to_dict(), indent=1)
     if form == "cuda":
-        return "\n// The next kernel, a file of its own.\n".join(dict.fromkeys(plan.cuda for plan in report._plans))
-    return "\n".join(
-        [f"{'model':<10} {model_name}, batch {batch}, cache of {context}", str(report), *_streams(report, sm)]
-    )
+        return "\n// The next kernel, a file of its own.\n".join(dict.fromkeys(plan.cuda for plan in plans))
+    if form == "dot":
+        return dot([plan.schedule for plan in plans], only.has_op, folded=only.layer is None)
+    if form == "html":
+        return page(title, "predicted", [predicted(plan.schedule) for plan in plans])
+    return "\n".join([f"{'model':<10} {title}", str(report), *_streams(report, only)])
 
 
-def _streams(report: Report, sm: int) -> Iterator[str]:
+def _check_choices(form: str, stage: str | None, only: Filter) -> None:
+    if stage and form != "text":
+        raise UsageError("--stage prints text, and takes no --format.")
+    if only != Filter() and form not in ("text", "dot"):
+        raise UsageError("--layer, --sm and --engine are for the formats text and dot.")
+    if stage in STAGES[:3] and only != Filter(only.layer):
+        raise UsageError(f"after {stage} there are no SMs and no engines yet.")
+
+
+def _check_filter(report: Report, only: Filter) -> None:
+    layers = {op.origin.layer for plan in report._plans for op in plan.schedule.ops} - {None}
+    if only.layer is not None and only.layer not in layers:
+        raise UsageError(f"--layer {only.layer} is none of the model's {len(layers)} numbered modules.")
+    for plan in report._plans:
+        if (only.sm or 0) >= plan.target.sms:
+            raise UsageError(f"--sm {only.sm} is past the last of the {plan.target.sms} SMs.")
+
+
+def _after(stage: str, plan: Plan, only: Filter) -> str:
+    if stage == "allocate":
+        return printer.schedule(plan.schedule, only.has_op)
+    programs: dict[str, Any] = {"lower": plan.graph}
+    passes.plan(plan.graph, plan.target, plan.levers, after=programs.setdefault)
+    program = programs[stage]
+    if stage in ("lower", "legalise"):
+        return printer.graph(program, only.has_origin)
+    if stage == "fuse":
+        return printer.stages(program, only.has_origin)
+    return printer.micro_ops(list(chain(*program)) if stage == "decompose" else program, only.has_op)
+
+
+def _streams(report: Report, only: Filter) -> Iterator[str]:
     for number, plan in enumerate(report._plans):
-        schedule, ring = plan.schedule, plan.schedule.ring
-        if sm >= schedule.target.sms:
-            raise UsageError(f"--sm {sm} is past the last of the {schedule.target.sms} SMs.")
+        schedule, ring, sm = plan.schedule, plan.schedule.ring, only.sm or 0
         yield f"\nlaunch {number}: {ring.slots} slots, {ring.in_flight} in flight, an arena of {ring.arena_bytes} bytes"
-        for engine in ENGINES:
+        for engine in (own for own in ENGINES if only.engine in (None, own)):
             yield f"\n{engine} engine of SM {sm}"
-            yield from (f"  {line}" for line in printer.stream(schedule, engine, sm))
+            yield from (f"  {line}" for line in printer.stream(schedule, engine, sm, only.has_op))

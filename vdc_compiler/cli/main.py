@@ -12,11 +12,12 @@ from typing import Any, TypeVar
 
 from ..ir.errors import CompileError, LaunchError
 from ..ir.index import round_up
+from ..ir.schedule import ENGINES
 from ..ir.target import TARGETS
 from . import bench, results, scenarios
 from .case import Case
 from .check import check
-from .dump import dump
+from .dump import STAGES, Filter, dump
 from .gate import Decoding
 from .generation import measure_generation
 from .models import SHAPES, UsageError
@@ -87,12 +88,15 @@ def _parser() -> argparse.ArgumentParser:
     checking.add_argument("model", metavar="MODEL", help=_MODEL)
     checking.add_argument("--sms", type=_at_least(1), help="the budget of SMs (default: all, or 3 on the simulator)")
 
-    dumping.add_argument("model", metavar="MODEL", help=_MODEL)
+    dumping.add_argument("model", metavar="MODEL", help=f"{_MODEL}; or file.py:function, or an exported .pt2")
     dumping.add_argument("--context", type=_at_least(1), default=1024, help="the cache's capacity (default: 1024)")
     dumping.add_argument("--target", choices=TARGETS, default="h100", help="the GPU to plan for (default: h100)")
     dumping.add_argument("--sms", type=_at_least(1), help="the budget of SMs (default: all)")
-    dumping.add_argument("--sm", type=_at_least(0), default=0, help="the SM whose streams the text shows (default: 0)")
-    dumping.add_argument("--format", choices=("text", "json", "cuda"), default="text")
+    dumping.add_argument("--format", choices=("text", "json", "cuda", "dot", "html"), default="text")
+    dumping.add_argument("--stage", choices=STAGES, help="show the program after this pass")
+    dumping.add_argument("--layer", type=_at_least(0), help="show only this layer")
+    dumping.add_argument("--sm", type=_at_least(0), help="show only this SM (default for the streams: 0)")
+    dumping.add_argument("--engine", choices=ENGINES, help="show only this engine")
 
     timing.add_argument("models", metavar="MODEL", nargs="*", default=["llama-3.2-1b", "llama-3.1-8b"], help=_MODEL)
     timing.add_argument("--batch", type=_several(_at_least(1)), help="such as 1,8 (default: 1; 8 if requests differ)")
@@ -113,7 +117,10 @@ def _parser() -> argparse.ArgumentParser:
     timing.add_argument("--json", action="store_true", help="print the raw figures, and not a table")
 
     tracing.add_argument("model", metavar="MODEL", help=_MODEL)
-    tracing.add_argument("--output", type=Path, default="trace.json", help="for Perfetto (default: trace.json)")
+    tracing.add_argument(
+        "--format", choices=("json", "html"), default="json", help="for Perfetto, or a page of its own"
+    )
+    tracing.add_argument("--output", type=Path, help="(default: trace.json or trace.html)")
     return parser
 
 
@@ -148,10 +155,14 @@ def main(argv: Sequence[str] | None = None) -> int:
             return 0 if passed else 1
         if args.command == "dump":
             options = {"target": args.target, "sms": args.sms}
-            print(dump(args.model, args.batch, args.context, options, args.format, args.sm), flush=True)
+            only = Filter(args.layer, args.sm, args.engine)
+            print(dump(args.model, args.batch, args.context, options, args.format, args.stage, only), flush=True)
             return 0
         if args.command == "trace":
-            print(trace(Case(args.model, args.batch), args.output), flush=True)
+            print(
+                trace(Case(args.model, args.batch), args.output or Path(f"trace.{args.format}"), args.format),
+                flush=True,
+            )
             return 0
         rows = _bench(args)
         print(results.as_json(rows) if args.json else results.as_tables(rows), flush=True)

@@ -16,11 +16,13 @@ from ..ir.schedule import ENGINES, MicroOp
 from ..runtime.trace import Recording, recording
 from .case import Case, Decoder, require_gpu
 from .models import UsageError, find_config
+from .page import page
+from .timeline import Timeline
 
 _SHOWN_HOPS = 8
 
 
-def trace(case: Case, output: Path) -> str:
+def trace(case: Case, output: Path, form: str) -> str:
     find_config(case.model)
     require_gpu()
     try:
@@ -30,6 +32,11 @@ def trace(case: Case, output: Path) -> str:
     with torch.no_grad(), recording() as recordings:
         decoder = Decoder.prefilled(case)
         decoder.step(torch.compile(decoder.model, backend="vdcores", dynamic=False, options={"fallback": "error"}))
+    if form == "html":
+        output.write_text(
+            page(f"{case.model}, batch {case.batch}", "measured", [measured(recordings[-1])]), encoding="utf-8"
+        )
+        return f"{breakdown(recordings[-1])}\n\nOpen {output} in a browser."
     output.write_text(json.dumps({"traceEvents": list(events(recordings[-1]))}), encoding="utf-8")
     return f"{breakdown(recordings[-1])}\n\nOpen {output} at https://ui.perfetto.dev."
 
@@ -41,6 +48,11 @@ def _microseconds(recorded: Recording) -> Iterator[tuple[MicroOp, np.ndarray]]:
     moments -= moments[moments > 0].min()  # a load with no tiles leaves no marks, and is now before the start
     for op, own in zip(recorded.schedule.ops, marks, strict=True):
         yield op, own[op.sms.start : op.sms.stop].T / 1000
+
+
+def measured(recorded: Recording) -> Timeline:
+    spans = (np.where(marks[Mark.BEGUN] < 0, np.nan, marks) for _, marks in _microseconds(recorded))
+    return Timeline(recorded.schedule, [(own[Mark.SIGNALLED], own[Mark.ENDED]) for own in spans])
 
 
 def events(recorded: Recording) -> Iterator[dict[str, Any]]:

@@ -13,6 +13,8 @@ from torch.utils._pytree import tree_leaves
 from ..ir.errors import CompileError, LaunchError
 from ..ir.program import MAX_GRAPH_OPS
 
+_ATTENTIONS = scaled_dot_product_attention, torch.ops.aten.scaled_dot_product_attention.default  # as exported
+
 AtenGraph = fx.GraphModule
 Boxed = Callable[[list[Any]], Sequence[Any]]
 
@@ -30,7 +32,7 @@ def capture(module: fx.GraphModule, inputs: Sequence[Any], compiler: Callable[[f
             f"This graph has {ops:,} ops and inputs, and the limit is {MAX_GRAPH_OPS:,}. Compile the body of a long "
             "loop and not the loop, or split the graph with torch._dynamo.graph_break()."
         )
-    for node in module.graph.find_nodes(op="call_function", target=scaled_dot_product_attention):
+    for node in [node for node in module.graph.nodes if node.op == "call_function" and node.target in _ATTENTIONS]:
         example = node.meta["example_value"]
         node.target = _whole_attention
         node.kwargs = {**node.kwargs, "dtype": example.dtype, "order": example.dim_order()}

@@ -1,16 +1,19 @@
 """Each level of the IR as stable text."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from .effects import accesses, hand_overs
+from .errors import Origin
 from .expr import Expr, walk
 from .graph import Graph, Map, Node, Tiled
 from .index import ceil_div
 from .routines import Attend, LoadKeys, LoadWeights, Loop, Multiply, MultiplyWide, Panel, RunSnippet, tiling
-from .scalar import Apply, Buffer, Cast, Reduce, type_name
+from .scalar import Apply, Buffer, Cast, Reduce, buffers, type_name
 from .schedule import Engine, MicroOp, Schedule, Wait
 from .stages import Fused, MapStage, ProductStage
+
+Sources = Mapping[int, Wait | None]
 
 
 def _typed(buffer: Buffer) -> str:
@@ -49,16 +52,30 @@ def _node(node: Node) -> str:
     return f"{kind}({'; '.join(map(_formula, node.exprs))})"
 
 
-def graph(graph: Graph) -> str:
-    lines = [f"input {_typed(buffer)}" for buffer in graph.inputs]
-    lines += [f"{_typed(node.result)} = {_node(node)}  # {node.origin}" for node in graph.nodes]
-    lines += [f"write {w.target.buffer}({'; '.join(map(_formula, w.exprs))})  # {w.origin}" for w in graph.writes]
+def _all(_: object) -> bool:
+    return True
+
+
+def graph(graph: Graph, shown: Callable[[Origin], bool] = _all) -> str:
+    nodes, writes = (
+        [own for own in graph.nodes if shown(own.origin)],
+        [own for own in graph.writes if shown(own.origin)],
+    )
+    used = {
+        *buffers(*(expr for own in (*nodes, *writes) for expr in own.exprs)),
+        *(own.target.buffer for own in writes),
+    }
+    lines = [f"input {_typed(buffer)}" for buffer in graph.inputs if buffer in used]
+    lines += [f"{_typed(node.result)} = {_node(node)}  # {node.origin}" for node in nodes]
+    lines += [f"write {w.target.buffer}({'; '.join(map(_formula, w.exprs))})  # {w.origin}" for w in writes]
     return "\n".join([*lines, f"output {', '.join(map(str, graph.outputs))}", ""])
 
 
-def stages(fused: Fused) -> str:
+def stages(fused: Fused, shown: Callable[[Origin], bool] = _all) -> str:
     lines = []
     for number, stage in enumerate(fused.stages):
+        if not shown(stage.origin):
+            continue
         lines.append(f"stage {number}  # {stage.origin}")
         if isinstance(stage, MapStage):
             lines.append(f"  {_loop(stage.loop)}")
@@ -96,23 +113,29 @@ def summary(op: MicroOp) -> str:
     return ", ".join(targets) + (f" from {', '.join(sources)}" if sources else "")
 
 
-def _line(index: int, op: MicroOp, sources: Mapping[int, Wait | None], detail: str) -> str:
+def _line(index: int, op: MicroOp, sources: Sources, detail: str) -> str:
     ways = (f"#{source} ({f's{wait.signal} = {wait.count}' if wait else 'polled'})" for source, wait in sources.items())
     waits = f"; after {', '.join(ways)}" if sources else ""
     signal = "" if op.signal is None else f"; raises s{op.signal}"
     return f"#{index:<5} stage {op.stage:<4} {op.kind:<8} {summary(op)}{detail}{waits}{signal}"
 
 
-def schedule(schedule: Schedule) -> str:
-    sources = hand_overs(schedule)
-    lines = [str(schedule.target), str(schedule.ring)]
-    for index, op in enumerate(schedule.ops):
-        lines.append(_line(index, op, sources[index], f"; parts {_range(op.parts)} on SMs {_range(op.sms)}"))
-        lines += [f"         {_loop(loop)}" for loop in getattr(op.routine, "loops", ())]
+def micro_ops(ops: Sequence[MicroOp], shown: Callable[[MicroOp], bool], sources: Sequence[Sources] = ()) -> str:
+    """Without `sources`, waits are shown by their signals."""
+    raisers, lines = {op.signal: index for index, op in enumerate(ops)}, []
+    for index, op in enumerate(ops):
+        if shown(op):
+            own = sources[index] if sources else {raisers[wait.signal]: wait for wait in op.waits}
+            lines.append(_line(index, op, own, f"; parts {_range(op.parts)} on SMs {_range(op.sms)}"))
+            lines += [f"         {_loop(loop)}" for loop in getattr(op.routine, "loops", ())]
     return "\n".join([*lines, ""])
 
 
-def stream(schedule: Schedule, engine: Engine, sm: int) -> Iterator[str]:
+def schedule(schedule: Schedule, shown: Callable[[MicroOp], bool] = _all) -> str:
+    return f"{schedule.target}\n{schedule.ring}\n{micro_ops(schedule.ops, shown, hand_overs(schedule))}"
+
+
+def stream(schedule: Schedule, engine: Engine, sm: int, shown: Callable[[MicroOp], bool] = _all) -> Iterator[str]:
     """One SM's view. Slots are numbered as if every key were live: the real count is known only on the device."""
     sources, tiles = hand_overs(schedule), 0
     for index, op in enumerate(schedule.ops):
@@ -128,4 +151,5 @@ def stream(schedule: Schedule, engine: Engine, sm: int) -> Iterator[str]:
                 f"; {'' if isinstance(cut, Panel) else 'up to '}{count} tiles from slot {tiles % schedule.ring.slots}"
             )
             tiles += count
-        yield _line(index, op, sources[index], detail)
+        if shown(op):
+            yield _line(index, op, sources[index], detail)

@@ -8,7 +8,7 @@ import vdc_compiler
 CUDA = """for (int k : each(n)) {
   float sum = 0;
   for (int j = 0; j < n; j++) sum += x[j] * cosf(6.2831853f * (j * k % n) / n);
-  out[k] = sum * rsqrtf(n); }"""
+  out[k] = sum / sqrtf(n); }"""
 
 
 @vdc_compiler.micro_op("example::fourier", axes="... n -> ... n", cuda=CUDA)
@@ -22,8 +22,9 @@ model = LlamaForCausalLM(config).to(device).requires_grad_(False)
 for layer in model.model.layers:
     layer.mlp.act_fn.forward = lambda x: fourier(x.unflatten(-1, (-1, 32))).flatten(-2)
 
+caches, token = [StaticCache(config, 16) for _ in range(2)], torch.tensor([[7]], device=device)
+for cache in caches:
+    model(token + 1, past_key_values=cache)
 compiled = torch.compile(model, backend="vdcores", options={"fallback": "error"})  # one launch, or an error
-token = torch.tensor([[7]], device=device)
-ours, eager = (step(token, past_key_values=StaticCache(config, 16)).logits for step in (compiled, model))
-torch.testing.assert_close(ours, eager)
-print("matches eager")
+ours, eager = compiled(token, past_key_values=caches[0]).logits, model(token, past_key_values=caches[1]).logits
+torch.testing.assert_close(ours, eager), print("matches eager")
