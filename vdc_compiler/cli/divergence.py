@@ -68,21 +68,16 @@ def first_divergence(
 
         inputs = [eager.values[node] for node in segment.input_nodes]
         for place in segment.mutated:
-            inputs[place] = (
-                inputs[place].new_empty_strided(inputs[place].shape, inputs[place].stride()).copy_(inputs[place])
-            )
+            own = inputs[place]
+            inputs[place] = own.new_empty_strided(own.shape, own.stride()).copy_(own)
         shown = tuple(dict.fromkeys(node for _, _, node in stages if not _is_write(node)))
-        opened = replace(
-            segment, output_nodes=shown, outputs=tuple(segment.sizes.of(node.meta["val"]) for node in shown)
-        )
+        layouts = tuple(segment.sizes.of(node.meta["val"]) for node in shown)
+        opened = replace(segment, output_nodes=shown, outputs=layouts)
         ours = dict(zip(shown, Launcher(opened, partition.device, options).run(inputs, values), strict=True))
         ours |= dict(zip(segment.input_nodes, inputs, strict=True))
         for stage, first, node in stages:
-            three = (
-                ours[node.all_input_nodes[0] if _is_write(node) else node],
-                eager.values[node],
-                reference.values[node],
-            )
+            holder = node.all_input_nodes[0] if _is_write(node) else node
+            three = ours[holder], eager.values[node], reference.values[node]
             verdict = judge(*tree_map_only(Tensor, lambda own: own.double().clamp(-1e30, 1e30), three))
             if not verdict.passed:
                 return Divergence(launch, stage, first, origin(node), verdict)

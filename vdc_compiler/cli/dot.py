@@ -21,11 +21,9 @@ def dot(schedules: Sequence[Schedule], shown: Callable[[MicroOp], bool], folded:
 
 
 def _launch(name: str, schedule: Schedule, shown: Callable[[MicroOp], bool], folded: bool) -> Iterator[str]:
-    ops, layers, alike = (
-        schedule.ops,
-        defaultdict[int | None, list[int]](list),
-        defaultdict[object, list[int | None]](list),
-    )
+    ops = schedule.ops
+    layers: dict[int | None, list[int]] = defaultdict(list)
+    alike: dict[object, list[int | None]] = defaultdict(list)
     for index, op in enumerate(ops):
         layers[op.origin.layer] += [index] * shown(op)
     for layer, own in layers.items():
@@ -36,19 +34,13 @@ def _launch(name: str, schedule: Schedule, shown: Callable[[MicroOp], bool], fol
     for group in (group for group in alike.values() if layers[group[0]]):
         first = layers[group[0]]
         drawn_as |= {index: own for layer in group for index, own in zip(layers[layer], first, strict=True)}
-        nodes = [
-            f'{name}_{index} [label={_label(index, ops[index])}, fillcolor="{_COLOURS[ops[index].kind]}"];'
-            for index in first
-        ]
+        nodes = [f"{name}_{index} [{_attributes(index, ops[index])}];" for index in first]
         if group[0] is None:
             yield from nodes
         else:
             title = f"layer {group[0]}" + f", and {len(group) - 1} more like it" * (len(group) > 1)
-            yield from (
-                f'subgraph cluster_{name}_{group[0]} {{ label="{title}";',
-                *(f"  {node}" for node in nodes),
-                "}",
-            )
+            yield f'subgraph cluster_{name}_{group[0]} {{ label="{title}";'
+            yield from (*(f"  {node}" for node in nodes), "}")
     edges = (
         f"{name}_{drawn_as[source]} -> {name}_{drawn_as[index]} [style={_STYLES[way]}];"
         for index, sources in enumerate(dependencies(schedule))
@@ -58,10 +50,11 @@ def _launch(name: str, schedule: Schedule, shown: Callable[[MicroOp], bool], fol
     yield from dict.fromkeys(edges)
 
 
-def _label(index: int, op: MicroOp) -> str:
+def _attributes(index: int, op: MicroOp) -> str:
     lines = [
         f"#{index} {op.kind}, SMs {op.sms[0]}-{op.sms[-1]}",
         shorten(printer.summary(op), 60, placeholder="..."),
         f"{op.origin.op} at {PurePath(op.origin.line).name}",
     ]
-    return '"' + "\\n".join(line.replace("\\", "\\\\").replace('"', '\\"') for line in lines) + '"'
+    label = "\\n".join(line.replace("\\", "\\\\").replace('"', '\\"') for line in lines)
+    return f'label="{label}", fillcolor="{_COLOURS[op.kind]}"'

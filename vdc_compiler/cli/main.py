@@ -136,10 +136,9 @@ def _bench(args: argparse.Namespace) -> list[Any]:
     cases = [Case(name, batch, live, capacity, args.weights) for name, batch, (live, capacity) in sizes]
     if args.generate:
         return bench.measure(cases, measure_generation)
-    job: Any = partial(bench.measure_step, ablate=args.ablate)
-    job = (
-        partial(scenarios.compare, scenario=args.scenario) if args.scenario else measure_tokens if args.decode else job
-    )
+    job: Any = measure_tokens if args.decode else partial(bench.measure_step, ablate=args.ablate)
+    if args.scenario:
+        job = partial(scenarios.compare, scenario=args.scenario)
     return bench.measure(cases, partial(job, inductor=not args.no_inductor))
 
 
@@ -159,10 +158,8 @@ def main(argv: Sequence[str] | None = None) -> int:
             print(dump(args.model, args.batch, args.context, options, args.format, args.stage, only), flush=True)
             return 0
         if args.command == "trace":
-            print(
-                trace(Case(args.model, args.batch), args.output or Path(f"trace.{args.format}"), args.format),
-                flush=True,
-            )
+            output = args.output or Path(f"trace.{args.format}")
+            print(trace(Case(args.model, args.batch), output, args.format), flush=True)
             return 0
         rows = _bench(args)
         print(results.as_json(rows) if args.json else results.as_tables(rows), flush=True)

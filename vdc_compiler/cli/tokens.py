@@ -72,10 +72,8 @@ def measure_tokens(case: Case, all_compiled: Any, turn: Any, inductor: bool) -> 
     loops |= {"greedy, Inductor": {"cache_implementation": "static"}} if inductor else {}
     try:
         decoder = Decoder.prefilled(case)
-        model, prompt = (
-            decoder.model,
-            torch.randint(decoder.model.config.vocab_size, (case.batch, case.prompt + 9), device="cuda"),
-        )
+        model = decoder.model
+        prompt = torch.randint(model.config.vocab_size, (case.batch, case.prompt + 9), device="cuda")
         step, _ = decoder.step(torch.compile(model, backend="vdcores", dynamic=False, options={"fallback": "error"}))
         for settings in loops.values():
             _generate(model, prompt, **settings)
@@ -83,9 +81,7 @@ def measure_tokens(case: Case, all_compiled: Any, turn: Any, inductor: bool) -> 
         all_compiled.wait()
     with turn:
         ms = {"device step": decoder.device_ms(step)}
-        prompts = [
-            prompt[:, : max(case.prompt - round, 1)].contiguous() for round in range(_ROUNDS)
-        ]  # each a new length
+        prompts = [prompt[:, : max(case.prompt - shorter, 1)].contiguous() for shorter in range(_ROUNDS)]
         for own in prompts:  # cuBLAS and cuDNN choose their kernels
             _prefill_ms(model, own)
         timed = {name: [_timed_ms(model, own, **settings) for own in prompts] for name, settings in loops.items()}

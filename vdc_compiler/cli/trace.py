@@ -33,9 +33,8 @@ def trace(case: Case, output: Path, form: str) -> str:
         decoder = Decoder.prefilled(case)
         decoder.step(torch.compile(decoder.model, backend="vdcores", dynamic=False, options={"fallback": "error"}))
     if form == "html":
-        output.write_text(
-            page(f"{case.model}, batch {case.batch}", "measured", [measured(recordings[-1])]), encoding="utf-8"
-        )
+        title = f"{case.model}, batch {case.batch}"
+        output.write_text(page(title, "measured", [measured(recordings[-1])]), encoding="utf-8")
         return f"{breakdown(recordings[-1])}\n\nOpen {output} in a browser."
     output.write_text(json.dumps({"traceEvents": list(events(recordings[-1]))}), encoding="utf-8")
     return f"{breakdown(recordings[-1])}\n\nOpen {output} at https://ui.perfetto.dev."

@@ -25,9 +25,8 @@ def unsupported_cache(cache: Any) -> str | None:
     if getattr(own_part(cache), "offloading", False):
         return "an offloaded cache"
     known = [getattr(cache_utils, name) for name in _LAYERS]
-    return next(
-        (f"a cache with a {type(own).__name__}" for own in own_part(cache).layers if type(own) not in known), None
-    )
+    unknown = [type(own) for own in own_part(cache).layers if type(own) not in known]
+    return f"a cache with a {unknown[0].__name__}" if unknown else None
 
 
 class _Layer(cache_utils.StaticLayer):

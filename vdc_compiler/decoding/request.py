@@ -73,10 +73,8 @@ def serve(request: Request) -> Any:
 
 def _options(request: Request) -> Options:
     config = request.config
-    if (mode := config.get_generation_mode(request.assistant)) not in (
-        GenerationMode.GREEDY_SEARCH,
-        GenerationMode.SAMPLE,
-    ):
+    mode = config.get_generation_mode(request.assistant)
+    if mode not in (GenerationMode.GREEDY_SEARCH, GenerationMode.SAMPLE):
         raise CompileError(
             f"vdc_compiler.decode does greedy search and sampling, not {mode.value.replace('_', ' ')}. "
             "Leave out `custom_generate`, and pass `compile_config` instead."
@@ -93,6 +91,7 @@ def _needs_transformers(request: Request) -> str | None:
     model, config = request.model, request.config
     adapter = getattr(getattr(model.prepare_inputs_for_generation, "__self__", None), "active_peft_config", None)
     rescaled_at = getattr(model.config, "original_max_position_embeddings", None) or -1
+    passes_it = request.prompt.shape[1] <= rescaled_at < config.max_length
     reasons = {
         "`disable_compile`": config.disable_compile,
         "`output_attentions`": config.output_attentions and config.return_dict_in_generate,
@@ -102,9 +101,7 @@ def _needs_transformers(request: Request) -> str | None:
         "a model without `_can_compile_fullgraph`, which may misread a static cache": not model._can_compile_fullgraph,
         "a forward hook, which a replayed step would not run": _has_hooks(model),
         "PEFT's prompt learning": getattr(adapter, "is_prompt_learning", False),
-        "passing `original_max_position_embeddings`, where the cache is rebuilt": request.prompt.shape[1]
-        <= rescaled_at
-        < config.max_length,
+        "passing `original_max_position_embeddings`, where the cache is rebuilt": passes_it,
         "weights on several devices": len(set(getattr(model, "hf_device_map", {}).values())) > 1,
     }
     return next((name for name, holds in reasons.items() if holds), None) or unsupported_cache(request.cache)

@@ -60,12 +60,11 @@ class Segment:
     def holders(self) -> dict[str, fx.Node]:
         """By a buffer's name, the first op whose result it is, or else the one that writes to it."""
         translator = self._translated(())
-        held = (
-            (translator.buffer(node.all_input_nodes[0] if _mutates(node) else node), node)
-            for node in reversed(self.nodes)
-            if not is_view(node)
-        )
-        return {buffer.name: node for buffer, node in held if buffer}
+        holders = {}
+        for node in reversed([node for node in self.nodes if not is_view(node)]):
+            if buffer := translator.buffer(node.all_input_nodes[0] if _mutates(node) else node):
+                holders[buffer.name] = node
+        return holders
 
     def _translated(self, misaligned: Collection[int]) -> Translator:
         translator = Translator(self.sizes)

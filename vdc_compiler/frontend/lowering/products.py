@@ -41,18 +41,13 @@ def _dots(cx: Context, a: View, b: View) -> View:
     if varies(*terms.shape) or depth % _DEPTH_SPLITS or not (is_slender(columns, depth) and _lies_transposed(cx, b)):
         return _summed(cx, terms)
     # An SM should read whole rows of such a weight, so SMs divide its depth.
-    splits = _summed(
-        cx,
-        terms.reshape([*outer, columns, _DEPTH_SPLITS, depth // _DEPTH_SPLITS]).permute(
-            [*range(len(outer)), -2, -3, -1]
-        ),
-    )
-    return cx.define(
-        View.of(
-            (*outer, columns),
-            lambda *i: folded("add", [splits.at(*i[:-1], fixed(n), i[-1]) for n in range(_DEPTH_SPLITS)]),
-        )
-    )
+    by_split = terms.reshape([*outer, columns, _DEPTH_SPLITS, depth // _DEPTH_SPLITS])
+    splits = _summed(cx, by_split.permute([*range(len(outer)), -2, -3, -1]))
+
+    def total(*i: Index) -> Scalar:
+        return folded("add", [splits.at(*i[:-1], fixed(split), i[-1]) for split in range(_DEPTH_SPLITS)])
+
+    return cx.define(View.of((*outer, columns), total))
 
 
 def _lies_transposed(cx: Context, weight: View) -> bool:

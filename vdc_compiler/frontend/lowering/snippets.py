@@ -70,10 +70,8 @@ def lower_snippet(
     bound.apply_defaults()
     tensors = {name: own for name, own in bound.arguments.items() if isinstance(own, View)}
     numbers = {name: own for name, own in bound.arguments.items() if name not in tensors}
-    leading, sizes = (
-        cx.out.shape[: len(cx.out.shape) - len(axes.result)],
-        axes.sizes([own.shape for own in tensors.values()]),
-    )
+    leading = cx.out.shape[: len(cx.out.shape) - len(axes.result)]
+    sizes = axes.sizes([own.shape for own in tensors.values()])
     check_rows(leading)
     if varies(*sizes.values(), *numbers.values()):
         raise Varies
