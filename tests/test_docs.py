@@ -1,7 +1,6 @@
 """The table of ops in the docs is the lowering table. Run this file as a program to write it again."""
 
 from collections import defaultdict
-from functools import partial
 from pathlib import Path
 
 import torch
@@ -15,7 +14,7 @@ MARKER = "<!-- Generated from the lowering table by `python tests/test_docs.py`.
 def op_table():
     kinds = defaultdict(set)
     for op, function in lowering.LOWERINGS.items():
-        if isinstance(op, torch._ops.OpOverload) and not isinstance(function, partial):
+        if isinstance(op, torch._ops.OpOverload):
             package, _, module = function.__module__.rpartition(".")
             kinds[module if package == lowering.__name__ else "composites"].add(op.overloadpacket.__name__)
     rows = [f"| {kind} | {', '.join(f'`{name}`' for name in sorted(kinds[kind]))} |" for kind in sorted(kinds)]

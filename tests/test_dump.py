@@ -83,6 +83,12 @@ def test_a_bad_folder_gets_one_line(tmp_path, capsys, content, cause):
     assert line.startswith("vdc: cannot read the model") and cause in line
 
 
+def test_a_bad_setting_gets_one_line(tmp_path, capsys):
+    replace(TINY, more={"hidden_act": "SILU"}).config().save_pretrained(tmp_path)
+    assert main(["dump", str(tmp_path)]) == 1
+    assert capsys.readouterr().err == "vdc: cannot build a causal language model: KeyError: 'SILU'\n"
+
+
 def test_a_configuration_as_people_save_it(tmp_path):
     older = {
         "model_type": "llama",

@@ -1,5 +1,6 @@
 """A user's own micro-op."""
 
+import gc
 import linecache
 import re
 
@@ -50,6 +51,17 @@ def test_a_tile_whose_size_varies_goes_to_aten():
     for n in (4, 5, 6):
         x, weight = torch.randn(3, n, 2), torch.randn(n)
         torch.testing.assert_close(run(x, weight), centred(x, weight, torch.tensor(0)) + 1)
+
+
+def test_an_op_that_is_defined_again_takes_its_new_code():
+    for code in ("out[0] = x[0];", "out[0] = +x[0];", "out[0] = 1 * x[0];"):
+
+        @micro_op("tests::again", axes="... -> ...", cuda=code)
+        def again(x: Tensor) -> Tensor:
+            return x
+
+        gc.collect()
+        assert code in plan_of(again, torch.ones(4)).cuda
 
 
 def test_nvrtc_points_into_the_snippet():

@@ -10,7 +10,7 @@ from typing import Any, get_type_hints
 import torch
 from torch import Tensor
 
-from .frontend.lowering import LOWERINGS
+from .frontend.lowering import MICRO_OPS
 from .frontend.lowering.snippets import Axes, lower_snippet
 from .ir.graph import Snippet
 
@@ -47,7 +47,7 @@ def micro_op(name: str, *, axes: str, cuda: str) -> Callable[[Callable[..., Tens
         op = torch.library.custom_op(name, eager, mutates_args=())
         op.register_fake(empty)
         snippet = Snippet(name, cuda, *_place_of(cuda, caller.filename, caller.lineno))
-        LOWERINGS[op._opoverload] = partial(lower_snippet, snippet, parsed, signature, types)
+        MICRO_OPS[name] = partial(lower_snippet, snippet, parsed, signature, types)
         return op
 
     return define

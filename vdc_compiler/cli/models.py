@@ -85,8 +85,8 @@ def build(config: Any, dtype: torch.dtype, device: str) -> Any:
     try:
         with torch.device(device):
             model = transformers().AutoModelForCausalLM.from_config(config, dtype=dtype, trust_remote_code=False)
-    except ValueError as error:
-        raise UsageError(f"cannot build a causal language model: {str(error).splitlines()[0]}") from None
+    except (ValueError, KeyError, TypeError, ZeroDivisionError) as error:  # a setting that the model cannot use
+        raise UsageError(f"cannot build a causal language model: {type(error).__name__}: {one_line(error)}") from None
     return model.eval().requires_grad_(False)
 
 

@@ -20,7 +20,7 @@ from ..ir.index import MAX_PADDED_SIZE, axes, flatten, row_major, strided_offset
 from ..ir.scalar import Buffer, Layout, const, reads
 from ..ir.size import Size, Varies, typical
 from ..ir.view import Strided, View, compact_offset
-from .lowering import LOWERINGS, CannotLower, Context, check_supported
+from .lowering import CannotLower, Context, check_supported, has_lowering
 from .lowering.complex_numbers import Complex, as_pairs, is_complex, lower_complex
 from .sizes import Sizes, Unknown, is_empty
 
@@ -61,7 +61,7 @@ def is_constant(node: fx.Node, sizes: Sizes) -> bool:
         return False
     if is_empty(value):
         widened = any(is_view(user) and not is_constant(user, sizes) for user in node.users)  # by `as_strided`
-        return not widened and (node.op != "call_function" or node.target in LOWERINGS)
+        return not widened and (node.op != "call_function" or has_lowering(node.target))
     return isinstance(value, int | float | Size)
 
 
@@ -93,7 +93,7 @@ class Translator:
     def _lower(self, node: fx.Node) -> None:
         examples = tree_leaves([other.meta.get("val") for other in (node, *node.all_input_nodes)])
         has_complex = any(isinstance(example, torch.Tensor) and example.is_complex() for example in examples)
-        if node.target is not aten.copy_.default and node.target not in LOWERINGS and not has_complex:
+        if node.target is not aten.copy_.default and not has_lowering(node.target) and not has_complex:
             raise CannotLower("it has no lowering")
         results = self._sizes.of(node.meta.get("val"))
         args, kwargs = cast(Any, fx.node.map_arg((node.args, node.kwargs), self._value))

@@ -14,6 +14,6 @@ from . import (
     sorting,
     views,
 )
-from .table import LOWERINGS, CannotLower, Context, RowsVary, check_supported
+from .table import LOWERINGS, MICRO_OPS, CannotLower, Context, RowsVary, check_supported, has_lowering
 
-__all__ = ["LOWERINGS", "CannotLower", "Context", "RowsVary", "check_supported"]
+__all__ = ["LOWERINGS", "MICRO_OPS", "CannotLower", "Context", "RowsVary", "check_supported", "has_lowering"]

@@ -20,6 +20,8 @@ Lowering = Callable[..., View | tuple[View, ...]]
 F = TypeVar("F", bound=Lowering)
 
 LOWERINGS: dict[Any, Lowering] = {}
+MICRO_OPS: dict[str, Lowering] = {}
+"""Users' own, by name: an op that is defined again, as in a notebook, is another object."""
 
 SMALL_WORK = 1 << 22
 """Terms of plain reductions that cost less than leaving the launch does."""
@@ -64,7 +66,7 @@ class Context(Builder):
         if is_empty(results):
             return tree_map(lambda layout: View.empty(layout.shape, layout.dtype), results)
         outer, self.results = self.results, results  # one op's lowering may lower others
-        value = LOWERINGS[op](self, *args, **kwargs)
+        value = (LOWERINGS.get(op) or MICRO_OPS[op.name()])(self, *args, **kwargs)
         self.results = outer
         return value
 
@@ -84,6 +86,10 @@ class Context(Builder):
             raise CannotLower(reason)
         if pairs > SMALL_WORK:
             self.prefer_library(reason)
+
+
+def has_lowering(op: Any) -> bool:
+    return op in LOWERINGS or (isinstance(op, torch._ops.OpOverload) and op.name() in MICRO_OPS)
 
 
 def check_supported(values: Any, more_types: Sequence[torch.dtype] = ()) -> None:
