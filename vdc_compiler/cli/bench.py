@@ -15,7 +15,7 @@ from ..passes.levers import STEP_LEVERS
 from ..runtime.ablation import ablated
 from ..runtime.executable import Executable
 from ..runtime.options import Options
-from .case import Case, Decoder, require_gpu
+from .case import Case, Decoder, require_gpu, tuned_inductor
 from .gate import Decoding, precise_type
 from .models import build, find_config, static_cache
 from .results import Row
@@ -57,7 +57,7 @@ def measure_step(case: Case, all_compiled: Any, turn: Any, inductor: bool, ablat
             for lever in levers:
                 with ablated(lever):
                     decoder.step(ours)
-            tuned = torch.compile(decoder.model, dynamic=False, options={"coordinate_descent_tuning": True})
+            tuned = tuned_inductor(decoder.model)
             baseline, inductor_first_call_s = decoder.step(tuned) if inductor else (None, None)
             torch.cuda.empty_cache()
         finally:

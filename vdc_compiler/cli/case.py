@@ -43,6 +43,14 @@ def random_model(case: Case) -> Any:
     return in_int8(model) if case.weights == "int8" else model
 
 
+def in_one_launch(model: Any) -> Callable[..., Any]:
+    return torch.compile(model, backend="vdcores", dynamic=False, options={"fallback": "error"})
+
+
+def tuned_inductor(model: Any) -> Callable[..., Any]:
+    return torch.compile(model, dynamic=False, options={"coordinate_descent_tuning": True})
+
+
 class Decoder:
     def __init__(self, case: Case, model: Any, cache: Any, **inputs: Any) -> None:
         """The cache holds the prompt already."""

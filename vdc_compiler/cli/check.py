@@ -12,7 +12,7 @@ from ..runtime.kernel import raise_pending_fault
 from ..runtime.options import Options
 from .divergence import Divergence, first_divergence
 from .gate import Decoding, Verdict, precise_type
-from .models import SHAPES, build, find_config, load, randomised
+from .models import build, find_config, is_shape, load, randomised
 from .run import SIMULATED_SMS, progress
 
 _ON_SIMULATOR = Decoding(prompt=16, steps=3, capacity=64)
@@ -56,7 +56,7 @@ def check(name: str, batch: int, sms: int | None) -> tuple[str, bool]:
 def _has_weights(name: str) -> bool:
     if (place := Path(name).expanduser()).exists():
         return place.is_dir() and any(any(place.glob(pattern)) for pattern in ("*.safetensors", "*.bin"))
-    return name.lower() not in SHAPES
+    return not is_shape(name)
 
 
 def _figures(verdict: Verdict) -> str:

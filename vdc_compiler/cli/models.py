@@ -58,9 +58,14 @@ def one_line(error: Exception) -> str:
     return " ".join(str(error).split())[:200]
 
 
+def is_shape(name: str) -> bool:
+    """A file or folder of the same name goes first."""
+    return name.lower() in SHAPES and not Path(name).exists()
+
+
 def find_config(model: str) -> Any:
     """`model` is a shape's name, a folder or file with a configuration, or a name on the Hugging Face Hub."""
-    if model.lower() in SHAPES and not Path(model).exists():
+    if is_shape(model):
         return SHAPES[model.lower()].config()
     local = Path(model).expanduser()
     try:
@@ -92,7 +97,7 @@ def build(config: Any, dtype: torch.dtype, device: str) -> Any:
 
 def load(name: str, device: str) -> Any:
     """With its own weights, in a half type."""
-    if name.lower() in SHAPES and not Path(name).exists():
+    if is_shape(name):
         raise UsageError(f"{name} is only a shape, with no weights. Give a name on the Hugging Face Hub, or a folder.")
     dtype = torch.float16 if find_config(name).dtype == torch.float16 else torch.bfloat16
     try:

@@ -1,7 +1,7 @@
 """`vdc bench --uneven`, `--lora` and `--paged`: a step with inputs that vary, beside the same step without."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from copy import deepcopy
 from dataclasses import dataclass
 from typing import Any
@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn.attention.flex_attention import create_block_mask
 
 from ..runtime.ablation import ablated
-from .case import STEPS, Case, Decoder, random_model
+from .case import STEPS, Case, Decoder, in_one_launch, random_model, tuned_inductor
 from .gate import judge, precise_type
 from .models import static_cache
 from .results import Comparison
@@ -34,14 +34,6 @@ Scenario = Callable[[Case, bool], list[Variant]]
 """Its second argument says whether to include Inductor. The first variant is the yardstick."""
 
 
-def _ours(model: Any) -> Callable[..., Any]:
-    return torch.compile(model, backend="vdcores", dynamic=False, options={"fallback": "error"})
-
-
-def _tuned(model: Any) -> Callable[..., Any]:
-    return torch.compile(model, dynamic=False, options={"coordinate_descent_tuning": True})
-
-
 def _filled(cache: Any) -> Any:
     for layer in cache.layers:
         layer.keys.normal_(0, 1.4), layer.values.normal_()
@@ -56,7 +48,7 @@ def _twin(model: Any) -> Any:
 def uneven(case: Case, inductor: bool) -> list[Variant]:
     """Padded on the left. Only the mask differs between equal and uneven requests."""
     model, keys = random_model(case), torch.arange(case.capacity, device="cuda")
-    cache, forward = _filled(static_cache(model, case.batch, case.capacity)), _ours(model)
+    cache, forward = _filled(static_cache(model, case.batch, case.capacity)), in_one_launch(model)
     lengths = [case.prompt, *[case.prompt // _SHORTER] * (case.batch - 1)]
 
     def live(lengths: Sequence[int]) -> Tensor:
@@ -76,8 +68,8 @@ def uneven(case: Case, inductor: bool) -> list[Variant]:
         blocks = create_block_mask(lambda b, h, q, key: timed[b, key], case.batch, None, 1, case.capacity, "cuda")
         flex = Decoder(case, flexible, cache, attention_mask=blocks)
         variants += [
-            Variant("uneven, Inductor", ragged, _tuned(model), ours=False),
-            Variant("uneven, flex_attention", flex, _tuned(flexible), ours=False),
+            Variant("uneven, Inductor", ragged, tuned_inductor(model), ours=False),
+            Variant("uneven, flex_attention", flex, tuned_inductor(flexible), ours=False),
         ]
     return variants
 
@@ -91,9 +83,11 @@ def lora(case: Case, inductor: bool) -> list[Variant]:
         "adapters [out, in]": with_adapters(_twin(model), ids, transposed=False),
         "adapters [in, out]": with_adapters(_twin(model), ids, transposed=True),
     }
-    variants = [Variant(name, Decoder(case, own, cache), _ours(own)) for name, own in models.items()]
+    variants = [Variant(name, Decoder(case, own, cache), in_one_launch(own)) for name, own in models.items()]
     adapted = variants[1].decoder
-    return variants + ([Variant("adapters, Inductor", adapted, _tuned(adapted.model), ours=False)] if inductor else [])
+    return variants + (
+        [Variant("adapters, Inductor", adapted, tuned_inductor(adapted.model), ours=False)] if inductor else []
+    )
 
 
 def paged(case: Case, inductor: bool) -> list[Variant]:
@@ -103,26 +97,22 @@ def paged(case: Case, inductor: bool) -> list[Variant]:
         "pages [token, head]": paged_cache(model, case.batch, case.capacity, heads_first=False),
         "pages [head, token]": paged_cache(model, case.batch, case.capacity, heads_first=True),
     }
-    variants = [Variant(name, Decoder(case, model, _filled(own)), _ours(model)) for name, own in caches.items()]
-    return variants + ([Variant("pages, Inductor", variants[1].decoder, _tuned(model), ours=False)] if inductor else [])
-
-
-@contextmanager
-def _then_wait(barrier: Any) -> Iterator[None]:
-    try:
-        yield
-    finally:
-        barrier.wait()
+    variants = [Variant(name, Decoder(case, model, _filled(own)), in_one_launch(model)) for name, own in caches.items()]
+    return variants + (
+        [Variant("pages, Inductor", variants[1].decoder, tuned_inductor(model), ours=False)] if inductor else []
+    )
 
 
 @torch.no_grad()
 def compare(case: Case, all_compiled: Any, turn: Any, scenario: Scenario, inductor: bool) -> Comparison:
-    with _then_wait(all_compiled):
+    try:
         variants, steps = scenario(case, inductor), {}
         for own in variants:
             with own.setting():
                 steps[own.name] = own.decoder.step(own.forward)[0]
         torch.cuda.empty_cache()
+    finally:
+        all_compiled.wait()
     with turn:
         ms, logits = {}, {}
         for own in variants:

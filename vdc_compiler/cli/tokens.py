@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..decoding import decode
-from .case import Case, Decoder, finish
+from .case import Case, Decoder, finish, in_one_launch
 from .gate import judge, precise_type
 from .results import Comparison
 
@@ -74,7 +74,7 @@ def measure_tokens(case: Case, all_compiled: Any, turn: Any, inductor: bool) -> 
         decoder = Decoder.prefilled(case)
         model = decoder.model
         prompt = torch.randint(model.config.vocab_size, (case.batch, case.prompt + 9), device="cuda")
-        step, _ = decoder.step(torch.compile(model, backend="vdcores", dynamic=False, options={"fallback": "error"}))
+        step, _ = decoder.step(in_one_launch(model))
         for settings in loops.values():
             _generate(model, prompt, **settings)
     finally:

@@ -14,7 +14,7 @@ from ..ir.effects import hand_overs
 from ..ir.program import Mark
 from ..ir.schedule import ENGINES, MicroOp
 from ..runtime.trace import Recording, recording
-from .case import Case, Decoder, require_gpu
+from .case import Case, Decoder, in_one_launch, require_gpu
 from .models import UsageError, find_config
 from .page import page
 from .timeline import Timeline
@@ -31,7 +31,7 @@ def trace(case: Case, output: Path, form: str) -> str:
         raise UsageError(f"cannot write the trace: {error}") from None
     with torch.no_grad(), recording() as recordings:
         decoder = Decoder.prefilled(case)
-        decoder.step(torch.compile(decoder.model, backend="vdcores", dynamic=False, options={"fallback": "error"}))
+        decoder.step(in_one_launch(decoder.model))
     if form == "html":
         title = f"{case.model}, batch {case.batch}"
         output.write_text(page(title, "measured", [measured(recordings[-1])]), encoding="utf-8")
