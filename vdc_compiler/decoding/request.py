@@ -1,13 +1,16 @@
 """One call of `generate`: which path serves it, its prompt, and what it returns."""
 
 import logging
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, fields
+from types import NoneType
 from typing import Any
 from weakref import WeakKeyDictionary
 
+import torch
 from torch import Tensor
+from torch.nn import Module, Parameter
 from transformers import Cache
 from transformers.generation import GenerateDecoderOnlyOutput, GenerateEncoderDecoderOutput, GenerationMode
 
@@ -43,14 +46,16 @@ class Request:
 
 def serve(request: Request) -> Any:
     model, config, options = request.model, request.config, _options(request)
-    if reason := _needs_transformers(request):
+    modules = list(model.modules())
+    if reason := _needs_transformers(request, modules):
         _warn(f"transformers' own loop runs, because of {reason}")
         return model._sample(
             request.prompt, request.processors, request.criteria, config, request.synced_gpus, request.streamer,
             **request.inputs,
         )  # fmt: skip
 
-    first = model._prefill(request.prompt, config, request.inputs)
+    with _without_autograd(modules):
+        first = model._prefill(request.prompt, config, request.inputs)
     logits, inputs = first.logits[:, -1], dict(request.inputs)
     inputs = model._update_model_kwargs_for_generation(first, inputs, model.config.is_encoder_decoder)
     with _stepper(model, options) as stepper, getattr(model, "_optimize_model_for_decode", nullcontext)():
@@ -87,7 +92,7 @@ def _options(request: Request) -> Options:
     return Options.parse(config.compile_config and config.compile_config.options)
 
 
-def _needs_transformers(request: Request) -> str | None:
+def _needs_transformers(request: Request, modules: Sequence[Module]) -> str | None:
     model, config = request.model, request.config
     adapter = getattr(getattr(model.prepare_inputs_for_generation, "__self__", None), "active_peft_config", None)
     rescaled_at = getattr(model.config, "original_max_position_embeddings", None) or -1
@@ -99,7 +104,7 @@ def _needs_transformers(request: Request) -> str | None:
         "`synced_gpus`": request.synced_gpus,
         "`use_cache=False`": not config.use_cache,
         "a model without `_can_compile_fullgraph`, which may misread a static cache": not model._can_compile_fullgraph,
-        "a forward hook, which a replayed step would not run": _has_hooks(model),
+        "a forward hook, which a replayed step would not run": _has_hooks(modules),
         "PEFT's prompt learning": getattr(adapter, "is_prompt_learning", False),
         "passing `original_max_position_embeddings`, where the cache is rebuilt": passes_it,
         "weights on several devices": len(set(getattr(model, "hf_device_map", {}).values())) > 1,
@@ -107,13 +112,23 @@ def _needs_transformers(request: Request) -> str | None:
     return next((name for name, holds in reasons.items() if holds), None) or unsupported_cache(request.cache)
 
 
-def _has_hooks(model: Any) -> bool:
+def _has_hooks(modules: Sequence[Module]) -> bool:
     """Other than those with which transformers and PEFT do their own work."""
     hooks = (
-        hook for own in model.modules() for hook in (*own._forward_pre_hooks.values(), *own._forward_hooks.values())
+        hook for own in modules for hook in (*own._forward_pre_hooks.values(), *own._forward_hooks.values())
     )
     packages = {str(getattr(getattr(hook, "func", hook), "__module__", "")).partition(".")[0] for hook in hooks}
     return not packages <= {"transformers", "peft"}
+
+
+def _without_autograd(modules: Sequence[Module]) -> AbstractContextManager[Any]:
+    """A short prompt is bound by the host, and autograd takes a sixth of that time even with no gradients.
+
+    Inference mode would spare it too, but would spoil for training whatever tensors the model keeps. A subclass of
+    tensors would be shown other ops than it is used to.
+    """
+    plain = {type(weight) for own in modules for weight in own._parameters.values()} <= {Parameter, NoneType}
+    return torch._C._AutoDispatchBelowADInplaceOrView() if plain else nullcontext()  # type: ignore[attr-defined]
 
 
 def _warn(message: str) -> None:

@@ -139,22 +139,16 @@ class Script:
         return Reduce(reduce.op, reduce.var, fetched(body.args[0]) * fetched(body.args[1]))
 
     def _fetch_once(self, value: Scalar) -> Scalar:
-        """Copy this part's window of an awaited buffer if a reduction reads it: the result's user reads it again."""
-        windows: dict[object, Read] = {}
+        """Copy this part's windows of an awaited buffer if a reduction reads it: the result's user reads it again."""
+        copies: dict[Expr, Read] = {}
         for source in buffers(*_reductions(value)):
-            start, size = _window([read.offset for read in reads(value) if read.source == source])
-            if source in self.awaited and not varies(source.size) and size * source.dtype.itemsize <= self.spare_bytes:
-                self.spare_bytes -= size * source.dtype.itemsize
-                offset = start + Var("element", size)
-                copy = self._hoist(Read(source, offset), guarded((offset, source.size)), self._pending)
-                windows[source] = Read(copy.source, start)
-
-        def rule(expr: Expr) -> Read | None:
-            if isinstance(expr, Read) and (window := windows.get(expr.source)):
-                return Read(window.source, expr.offset - window.offset)
-            return None
-
-        return rewrite(value, rule)
+            if source not in self.awaited or varies(source.size):
+                continue
+            for start, size, offsets in _windows([read.offset for read in reads(value) if read.source == source]):
+                if self._can_spare(element := Read(source, start + Var("element", size))):
+                    copy = self._hoist(element, guarded((element.offset, source.size)), self._pending)
+                    copies |= {Read(source, offset): Read(copy.source, offset - start) for offset in offsets}
+        return rewrite(value, copies.get)
 
     def _without_reductions(self, loop: Loop) -> Loop:
         """A loop that is one reduction stays as it is, if it has a point for every warp."""
@@ -222,17 +216,21 @@ def _needs_a_warp(reduce: Reduce) -> bool:
     return _points(reduce) < _THREAD_POINTS or not is_short(reduce)
 
 
-def _window(offsets: Sequence[Index]) -> tuple[Index, int]:
-    """Where a run of elements starts that holds all of these for any one part, and its length."""
-    by_part = [
-        affine((atom, factor) for atom, factor in offset.terms if factor > 0 and _is_of_part(atom))
-        for offset in offsets
-    ]
-    base = by_part[0] if len(set(by_part)) == 1 else fixed(0)
-    lows, highs = zip(*((offset - base).bounds for offset in offsets), strict=True)
-    if base.bounds[0] + min(lows) < 0:  # bounds are not tight
-        return fixed(0), max(offset.bounds[1] for offset in offsets) + 1
-    return base + min(lows), max(highs) + 1 - min(lows)
+def _windows(offsets: Sequence[Index]) -> list[tuple[Index, int, Sequence[Index]]]:
+    """Runs of elements that hold all of these for any one part: each one's start and length, and those that it holds."""
+
+    def window(base: Index, own: Sequence[Index]) -> tuple[Index, int, Sequence[Index]]:
+        lows, highs = zip(*((offset - base).bounds for offset in own), strict=True)
+        if base.bounds[0] + min(lows) < 0:  # bounds are not tight
+            return fixed(0), max(offset.bounds[1] for offset in own) + 1, own
+        return base + min(lows), max(highs) + 1 - min(lows), own
+
+    by_base: dict[Index, list[Index]] = {}
+    for offset in offsets:
+        base = affine((atom, factor) for atom, factor in offset.terms if factor > 0 and _is_of_part(atom))
+        by_base.setdefault(base, []).append(offset)
+    choices = [window(*own) for own in by_base.items()], [window(fixed(0), offsets)]
+    return min(choices, key=lambda windows: sum(size for _, size, _ in windows))
 
 
 def _is_of_part(index: Index) -> bool:
