@@ -12,7 +12,7 @@ model = AutoModelForCausalLM.from_pretrained(NAME, dtype=torch.bfloat16).to(devi
 
 config = CompileConfig(backend="vdcores")
 if device == "cpu":
-    config = CompileConfig(backend="vdcores", mode=None, options={"sms": 3})  # a small GPU is quicker to simulate
+    config = CompileConfig(backend="vdcores", mode=None, options={"target": "tiny"})  # quick to simulate
     config._compile_all_devices = True  # transformers compiles only on accelerators otherwise
 
 chat = [{"role": "user", "content": "What is a compiler?"}]

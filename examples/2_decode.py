@@ -13,7 +13,7 @@ model = AutoModelForCausalLM.from_pretrained(NAME, dtype=torch.bfloat16).to(devi
 
 chat = [{"role": "user", "content": "What is a compiler?"}]
 prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt", return_dict=True)
-few_sms = CompileConfig(backend="vdcores", mode=None, options={"sms": 3})  # a small GPU is quicker to simulate
+small_gpu = CompileConfig(backend="vdcores", mode=None, options={"target": "tiny"})  # quick to simulate
 model.generate(
     **prompt.to(device),
     custom_generate=vdc_compiler.decode,
@@ -22,5 +22,5 @@ model.generate(
     temperature=0.7,
     top_p=0.9,
     streamer=TextStreamer(tokenizer, skip_prompt=True),
-    compile_config=None if device == "cuda" else few_sms,
+    compile_config=None if device == "cuda" else small_gpu,
 )

@@ -13,7 +13,7 @@ def attend(query, keys, values, lengths):
     return scaled_dot_product_attention(query, keys, values, live, enable_gqa=True)
 
 
-compiled = torch.compile(attend, backend="vdcores", options={"fallback": "error", "sms": 32})
+compiled = torch.compile(attend, backend="vdcores", options={"fallback": "error"})
 for lengths in torch.tensor([[8000, 100, 30, 250], [40, 4000, 4000, 9]], device=device):  # one kernel serves both
     inputs = query, keys, values, lengths.clone()
     torch.testing.assert_close(compiled(*inputs), attend(*inputs), rtol=0.02, atol=0.02)

@@ -140,7 +140,7 @@ def run_batch(entry, calls, device, dynamic):
 
     def run(fallback):
         torch._dynamo.reset()
-        options = {"fallback": fallback} | ({"sms": 3} if device == "cpu" else {})
+        options = {"fallback": fallback} | ({"target": "tiny"} if device == "cpu" else {})
         whole = fallback == "error"  # or an op that Dynamo cannot trace would count as lowered
         return torch.compile(call_all, backend="vdcores", dynamic=dynamic, fullgraph=whole, options=options)(
             entry.op, deepcopy(calls)

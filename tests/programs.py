@@ -17,6 +17,7 @@ import torch
 from hypothesis import HealthCheck, Phase, given, reject, seed, settings
 from hypothesis import strategies as st
 from stress import stressed
+from support import gpu_of
 
 from vdc_compiler import CompileError
 from vdc_compiler.runtime import launcher
@@ -178,7 +179,9 @@ def programs(draw, most_sms):
     results = dict.fromkeys([f"v{len(writer.lines) - 1}", *writer.names[-2:], writer.pick(*writer.names)])
     head = f"def program({', '.join(f'in{number}' for number in range(len(writer.inputs)))}):"
     source = "\n    ".join([head, *writer.lines, f"return {', '.join(results)},"])
-    budgets = {"sms": writer.pick(1, 2, 3, 7, most_sms, most_sms), "smem": writer.pick(None, None, 101_376, 70_000)}
+    target = gpu_of(writer.pick(1, 2, 3, 7, most_sms, most_sms), writer.pick("h100", "h100", "a100"))
+    budgets = {"target": target, "sms": writer.pick(None, None, 1 + writer.below(target.sms))}
+    budgets |= {"smem": writer.pick(None, None, 101_376, 70_000)}
     return Program(source, writer.inputs, budgets | {"fallback": "error"}, draw(st.integers(0, 1000)))
 
 

@@ -16,7 +16,7 @@ __device__ __noinline__ void dawdle() {
 """
 WIPE_SLOT = """for (int at = 0; at < SLOT_BYTES; at += 16)
       *const_cast<uint4*>(ptx::shared_pointer<uint4>(engine.slot(next.slot) + at)) = {~0u, ~0u, ~0u, ~0u};
-    if (GATHERS) __syncwarp();
+    if (WARP_LOADS) __syncwarp();
     """
 WIPE_ALL = """for (u32 at = CONTROL_BYTES + threadIdx.x; at < launch.ring_start_bytes; at += THREADS)
     shared_memory[at] = 0xff;
@@ -53,9 +53,9 @@ def _stressed(template):
 def stressed():
     start = kernel.Kernel._start
 
-    def start_on_garbage(self, pointers, values, marks, scratch, stream):
+    def start_on_garbage(self, inputs, outputs, values, stop, marks, scratch, stream):
         driver._checked(driver.driver.cuMemsetD8Async(scratch, 0xFE, self._scratch_bytes(values)[0], stream))
-        start(self, pointers, values, marks, scratch, stream)
+        start(self, inputs, outputs, values, stop, marks, scratch, stream)
 
     with (
         TemporaryDirectory() as folder,  # nothing else may find these kernels

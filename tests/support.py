@@ -1,6 +1,7 @@
 """What the tests share: compiling strictly, comparing with eager, and small decoders."""
 
 from copy import deepcopy
+from dataclasses import replace
 
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -8,16 +9,21 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from vdc_compiler import explain
 from vdc_compiler.cli.gate import judge
 from vdc_compiler.cli.models import Shape, build, randomised, static_cache
+from vdc_compiler.ir.target import TARGETS
 
 LLAMA = Shape("llama", 576, 200, 2, 9, 3, 64, 211, True, {"attention_bias": True, "mlp_bias": True})
 QWEN3 = Shape("qwen3", 96, 1544, 2, 4, 2, 128, 333, False)
 TINY = Shape("qwen3", 32, 48, 1, 2, 1, 16, 333, False)
 
 
+def gpu_of(sms, like="h100"):
+    """Few SMs keep the simulator quick, and make large parts of small tensors. A budget would do neither."""
+    return replace(TARGETS[like], sms=sms)
+
+
 def compiled(function, device="cpu", **options):
-    """A few SMs keep the simulator quick."""
-    budget = {"sms": 7} if device == "cpu" else {}
-    return torch.compile(function, backend="vdcores", options={"fallback": "error"} | budget | options)
+    small = {"target": gpu_of(7)} if device == "cpu" else {}
+    return torch.compile(function, backend="vdcores", options={"fallback": "error"} | small | options)
 
 
 def decoder(shape, device="cpu", dtype=torch.bfloat16):

@@ -5,7 +5,7 @@ from dataclasses import replace
 import peft
 import pytest
 import torch
-from support import LLAMA, TINY, assert_matches_eager, decoder, explain_step, plan_of
+from support import LLAMA, TINY, assert_matches_eager, decoder, explain_step, gpu_of, plan_of
 from test_families import assert_decodes, with_static_cache
 
 from vdc_compiler import explain
@@ -30,7 +30,7 @@ def test_a_layer(device, rank, tokens, transposed):
         *(own.data for own in layer.parameters()),
     )
     assert isinstance(plan_of(adapted, *inputs).fused.stages[-1], ProductStage)  # `b` is in the epilogue
-    assert_matches_eager(adapted, *inputs, device=device, sms=2)
+    assert_matches_eager(adapted, *inputs, device=device, target=gpu_of(2))
 
 
 def test_ids_may_change_on_every_call(device, launches):

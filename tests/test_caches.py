@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support import assert_matches_eager, compiled, plan_of
+from support import assert_matches_eager, compiled, gpu_of, plan_of
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 
 from vdc_compiler import LaunchError
@@ -32,9 +32,9 @@ def uneven(lengths, heads=1, size=64):
 )
 def test_uneven_requests(device, lengths, heads, sms):
     inputs = uneven(lengths, heads, size=32)
-    (stage,) = (own for own in plan_of(attend, *inputs, sms=sms).fused.stages if isinstance(own, Attention))
+    (stage,) = (own for own in plan_of(attend, *inputs, target=gpu_of(sms)).fused.stages if isinstance(own, Attention))
     assert stage.shares.balanced
-    assert_matches_eager(attend, *inputs, device=device, sms=sms)
+    assert_matches_eager(attend, *inputs, device=device, target=gpu_of(sms))
 
 
 def test_the_longest_request_gets_the_most_sms_with_no_new_plan(monkeypatch):
@@ -46,7 +46,7 @@ def test_the_longest_request_gets_the_most_sms_with_no_new_plan(monkeypatch):
 
     monkeypatch.setattr(ComputeEngine, "_attend", recorded)
     monkeypatch.setattr(Variant, "simulate", lambda self, *args: plans.add(self) or simulate(self, *args))
-    function = compiled(attend, sms=8)
+    function = compiled(attend, target=gpu_of(8))
     for lengths, splits in [([4096, 100, 0, 100], [5, 1, 1, 1]), ([100, 4096, 100, 4096], [1, 3, 1, 3])]:
         shares.clear()
         function(*uneven(lengths, size=16))
@@ -113,8 +113,8 @@ def test_pages_are_read_and_written_in_place(device, layout, page_keys, size, to
 @pytest.mark.emulated
 def test_long_contexts_are_gathered_by_two_warps(device):
     step, inputs = paged(token_major, 16, 64, lengths=(1400, 3, 470))
-    assert plan_of(step, *inputs, sms=5).schedule.ring.loaders == 2
-    assert_matches_eager(step, *inputs, device=device, sms=5)
+    assert plan_of(step, *inputs, target=gpu_of(5)).schedule.ring.loaders == 2
+    assert_matches_eager(step, *inputs, device=device, target=gpu_of(5))
 
 
 def test_requests_may_share_old_pages_and_idle_ones_a_page_to_write_to(device):

@@ -5,7 +5,7 @@ import re
 import emulator
 import pytest
 import torch
-from support import QWEN3, TINY, compiled, decoder
+from support import QWEN3, TINY, compiled, decoder, gpu_of
 from torch import nn
 
 from vdc_compiler.cli import bench
@@ -69,7 +69,7 @@ def test_bench_runs_together_what_fits_in_memory():
 def test_a_trace_has_every_op_in_order(monkeypatch):
     monkeypatch.setattr(Variant, "simulate", emulator.run)
     with recording() as recordings:
-        compiled(nn.Sequential(nn.Linear(64, 64), nn.Linear(64, 24)), sms=3)(torch.ones(1, 64))
+        compiled(nn.Sequential(nn.Linear(64, 64), nn.Linear(64, 24)), target=gpu_of(3))(torch.ones(1, 64))
     (recorded,) = recordings
     slices = [event for event in json.loads(json.dumps(list(events(recorded)))) if event["ph"] == "X"]
     assert len(slices) == sum(len(op.sms) for op in recorded.schedule.ops)

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from support import compiled, plan_of
+from support import compiled, gpu_of, plan_of
 
 from vdc_compiler.ir.target import THREADS
 from vdc_compiler.runtime import kernel
@@ -38,11 +38,14 @@ def test_arrays_are_not_copied_and_keep_their_stream(monkeypatch):
 def test_a_dumped_kernel_needs_nothing_else(tmp_path):
     cupy = pytest.importorskip("cupy")
     x, weight = torch.randn(2, 256, device="cuda"), torch.randn(64, 256, device="cuda")
-    expected = compiled(torch.nn.functional.linear, "cuda", sms=4, dump=tmp_path)(x, weight)
+    expected = compiled(torch.nn.functional.linear, "cuda", target=gpu_of(4), dump=tmp_path)(x, weight)
     (source,) = tmp_path.glob("*/*.cu")
     function = cupy.RawModule(code=source.read_text(), options=("--std=c++17", "--fmad=false")).get_function("vdcores")
 
-    program, result = plan_of(torch.nn.functional.linear, x, weight, sms=4).program, torch.empty_like(expected)
+    program, result = (
+        plan_of(torch.nn.functional.linear, x, weight, target=gpu_of(4)).program,
+        torch.empty_like(expected),
+    )
     tables, mailbox = kernel.upload(program, x.device), torch.zeros(8, dtype=torch.int64, device="cuda")
     scratch = torch.full((program.scratch_bytes,), 0xFF, dtype=torch.uint8, device="cuda")
     parameter = kernel.Parameter(program, tables, mailbox=mailbox.data_ptr(), kernel=0, deadline_cycles=10**10)

@@ -32,7 +32,7 @@ class Listener:
 
 def ours(model, **settings):
     config = transformers.CompileConfig(
-        backend="vdcores", mode=None, options={"sms": 2} if model.device.type == "cpu" else {}
+        backend="vdcores", mode=None, options={"target": "tiny"} if model.device.type == "cpu" else {}
     )
     return model.generate(**{"custom_generate": decode, "compile_config": config} | settings)
 

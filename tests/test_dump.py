@@ -9,7 +9,7 @@ from functools import cache
 
 import pytest
 import torch
-from support import QWEN3, TINY, explain_step
+from support import QWEN3, TINY, explain_step, gpu_of
 
 from vdc_compiler.cli import dump
 from vdc_compiler.cli.main import main
@@ -36,7 +36,7 @@ def folder(tmp_path):
 
 @cache
 def five_layers():
-    return explain_step(replace(TINY, num_hidden_layers=5), sms=4)
+    return explain_step(replace(TINY, num_hidden_layers=5), target=gpu_of(4))
 
 
 @pytest.fixture

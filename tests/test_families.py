@@ -3,7 +3,7 @@
 import pytest
 import torch
 import transformers
-from support import compiled
+from support import compiled, gpu_of
 from torch import nn
 from torch.nn import functional as F
 
@@ -23,7 +23,7 @@ def assert_decodes(model, start, device, precise=torch.float64, **options):
         call(model, prompt)
         return torch.stack([call(forward, new.clone(memory_format=torch.contiguous_format)) for new in news])
 
-    ours, eager = logits(compiled(model, sms=3 if device == "cpu" else None, **options)), logits(model)
+    ours, eager = logits(compiled(model, target=gpu_of(3) if device == "cpu" else None, **options)), logits(model)
     verdict = judge(ours, eager, logits(model.to(precise)))
     assert verdict.passed, verdict
 

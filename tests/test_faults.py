@@ -9,7 +9,7 @@ from torch import nn
 
 from vdc_compiler import LaunchError, passes
 from vdc_compiler.cli.models import static_cache
-from vdc_compiler.runtime import launcher
+from vdc_compiler.runtime import call_end, launcher, nvrtc
 from vdc_compiler.runtime.kernel import raise_pending_fault
 
 
@@ -123,3 +123,31 @@ def test_a_fault_under_graph_replay():
         run(table, ids)
     assert run(table, ids).sum() == 6
     raise_pending_fault()
+
+
+@pytest.mark.gpu
+def test_later_parts_of_a_call_do_not_make_a_fault_look_good():
+    """An index on ATen would assert on poison, and an argmax would hide it."""
+
+    def function(table, ids, log):
+        rows = table[ids]
+        on_aten = torch.ops.aten._unsafe_index.Tensor(table, [rows.argmax(1)]).median(1).values
+        log.copy_(on_aten + 5)
+        return on_aten, rows.mode(1).indices, on_aten.isnan(), table[1:]
+
+    table, ids = torch.arange(12.0, device="cuda").view(4, 3), torch.zeros(1, dtype=torch.int64, device="cuda")
+    run, graph, log = compiled(function, "cuda", fallback="aten"), torch.cuda.CUDAGraph(), torch.zeros(1, device="cuda")
+    good = run(table, ids, log)
+    with torch.cuda.graph(graph):
+        results = run(table, ids, log)
+    ids.fill_(9), log.zero_(), graph.replay()
+    assert results[0].isnan().all() and results[1].item() == -(2**63) and results[2].all()
+    assert table.flatten().tolist() == list(range(12)) and not log.any()
+    ids.fill_(0), graph.replay()
+    assert all(map(torch.equal, results, good)) and log.item() == 12
+    with pytest.raises(LaunchError, match="index 9"):
+        raise_pending_fault()
+
+
+def test_the_end_of_a_call_compiles():
+    assert nvrtc.compile_cuda(call_end.cuda(), 80).cubin

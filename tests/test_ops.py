@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support import assert_matches_eager
+from support import assert_matches_eager, gpu_of
 from torch import nn, randint, randn
 from torch.nn import functional as F
 
@@ -31,7 +31,9 @@ def test_mlp(device, rows, sizes, dtype):
     assert_matches_eager(model, randn(rows, sizes[0], dtype=dtype), device=device)
 
 
-@pytest.mark.parametrize("budget", [{"sms": 1}, {"sms": 132}, {"smem": 60_000}], ids=str)
+@pytest.mark.parametrize(
+    "budget", [{"target": gpu_of(1)}, {"target": None}, {"smem": 60_000}], ids=["1", "all", "smem"]
+)
 def test_budgets(device, budget):
     model = nn.Sequential(nn.LayerNorm(2304), nn.Linear(2304, 3000), nn.SiLU(), nn.Linear(3000, 40), nn.Softmax(-1))
     assert_matches_eager(model.bfloat16(), randn(4, 2304).bfloat16(), device=device, **budget)

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from support import QWEN3, assert_matches_eager, compiled, decoder, plan_of
+from support import QWEN3, assert_matches_eager, compiled, decoder, gpu_of, plan_of
 from torch import nn
 
 from vdc_compiler import explain, passes
@@ -27,7 +27,7 @@ def test_a_deep_product_is_split(device, rows, depth, dtype):
         return residual + (x @ gate.T).sigmoid() * (x @ up.T)
 
     inputs = [(torch.randn(n, depth) / 8).to(dtype) for n in (rows, 44, 44)] + [torch.randn(rows, 44).to(dtype)]
-    assert any("splits" in str(buffer) for buffer in plan_of(gated, *inputs, sms=7).schedule.polled)
+    assert any("splits" in str(buffer) for buffer in plan_of(gated, *inputs, target=gpu_of(7)).schedule.polled)
     assert_matches_eager(gated, *inputs, device=device)
 
 
@@ -42,7 +42,7 @@ def test_products_of_many_rows(device, rows, depth, columns, dtype, splits):
 
     shapes = (rows, depth + 8), (columns, depth), (columns, depth), (columns,)
     inputs = [(torch.randn(shape) / depth**0.25).to(dtype) for shape in shapes]
-    plan = plan_of(gated, *inputs, sms=7, fallback="error")
+    plan = plan_of(gated, *inputs, target=gpu_of(7), fallback="error")
     assert "MultiplyWide<" in plan.cuda and ("_splits" in str(plan.schedule.ops)) == splits
     assert "MultiplyWide<" not in plan_of(gated, *inputs, target="rtx6000pro", fallback="error").cuda
     assert_matches_eager(gated, *inputs, device=device)
@@ -64,14 +64,14 @@ def chain(x):
 
 def test_scratch_is_reused(device):
     with ablated("fusion"):
-        schedule = plan_of(chain, torch.ones(300, 512), sms=7).schedule
+        schedule = plan_of(chain, torch.ones(300, 512), target=gpu_of(7)).schedule
         assert_matches_eager(chain, torch.randn(300, 512), device=device)
     assert encode(schedule).scratch_bytes < encode(replace(schedule, homes={})).scratch_bytes / 2
 
 
 def test_scratch_that_is_reused_too_soon_is_refused():
     with ablated("fusion"):
-        schedule = plan_of(chain, torch.ones(300, 512), sms=7).schedule
+        schedule = plan_of(chain, torch.ones(300, 512), target=gpu_of(7)).schedule
     written = dict.fromkeys(own.region.buffer for op in schedule.ops for own in accesses(op) if own.writes)
     first, *others = (buffer for buffer in written if buffer.size == 300 * 512 and buffer not in schedule.outputs)
     for homes in (dict.fromkeys(others, first), {schedule.outputs[0]: first}):

@@ -8,7 +8,7 @@ import weakref
 
 import pytest
 import torch
-from support import TINY, compiled, decoder
+from support import TINY, compiled, decoder, gpu_of
 from torch import nn
 
 from vdc_compiler import explain
@@ -200,7 +200,7 @@ def test_200_000_replays_give_the_bits_of_a_fresh_run():
 
 def test_calls_leak_nothing(device):
     run, x = (
-        compiled(lambda x: x.sum(1) * 2, device, sms=1),
+        compiled(lambda x: x.sum(1) * 2, device, target=gpu_of(1)),
         torch.randn(1_000_000 if device == "cuda" else 3000, device=device),
     )
     calls, held = 10_000 if device == "cuda" else 300, []

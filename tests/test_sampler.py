@@ -26,7 +26,7 @@ def sampler_for(processors, logits, prompt):
     config = hf.GenerationConfig(do_sample=True)
     config._pad_token_tensor = None
     rules, token = Rules.of(prompt, logits, processors, [], config), torch.zeros_like(prompt[:, :1])
-    return Sampler(rules.form, logits, token, Options(sms=None if logits.is_cuda else 3)), rules, token
+    return Sampler(rules.form, logits, token, Options(target=None if logits.is_cuda else "tiny")), rules, token
 
 
 @pytest.mark.parametrize("name", SETTINGS)

@@ -6,7 +6,7 @@ import weakref
 import pytest
 import torch
 import transformers
-from support import compiled
+from support import compiled, gpu_of
 from test_families import FAMILIES, GROUPED, VOCABULARY, causal_model
 from torch.nn import functional as F
 
@@ -96,7 +96,7 @@ def test_attention_over_any_number_of_keys(device, plans):
         keys, values = torch.cat([keys, new], 2), torch.cat([values, -new], 2)
         return F.scaled_dot_product_attention(query, keys, values, mask, enable_gqa=True), keys
 
-    run = compiled(step, device, sms=8)
+    run = compiled(step, device, target=gpu_of(8))
     for length in (5, 6, 300, 901, 2):
         shapes = [(2, 4, 1, 64), (2, 2, length, 64), (2, 2, length, 64), (2, 2, 1, 64)]
         inputs = [torch.randn(shape, device=device).bfloat16() for shape in shapes]
@@ -127,7 +127,7 @@ def assert_generates(model, generations, device, plans, launches):
             cache, found = result.past_key_values, [*found, result.logits[:, -1]]
         return torch.stack(found)
 
-    ours = compiled(model, device, fallback=None, sms=2 if device == "cpu" else None)
+    ours = compiled(model, device, fallback=None, target=gpu_of(2) if device == "cpu" else None)
     for generation in generations[:-1]:
         logits(ours, *generation)
     planned = len(plans)
@@ -156,7 +156,7 @@ def test_a_new_capacity(device, plans, launches):
 
 def test_a_batch_size_gets_a_plan_of_its_own_and_a_few_such_are_enough(plans, caplog):
     layer = torch.nn.Linear(16, 16)
-    run = torch.compile(lambda x: layer(x).relu(), backend="vdcores", dynamic=True, options={"sms": 2})
+    run = torch.compile(lambda x: layer(x).relu(), backend="vdcores", dynamic=True, options={"target": gpu_of(2)})
     for rows in (*range(2, 15), 2):
         x = torch.randn(rows, 16)
         torch.testing.assert_close(run(x), layer(x).relu())
@@ -167,7 +167,7 @@ def test_a_batch_size_gets_a_plan_of_its_own_and_a_few_such_are_enough(plans, ca
 def test_nothing_is_kept_of_sizes_that_have_passed(monkeypatch):
     launchers, run = weakref.WeakSet(), Launcher.run
     monkeypatch.setattr(Launcher, "run", lambda self, *args: launchers.add(self) or run(self, *args))
-    step = compiled(lambda x, n: x.add_(n), sms=1)
+    step = compiled(lambda x, n: x.add_(n), target=gpu_of(1))
 
     def objects_after(lengths):
         for length in lengths:

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+from support import gpu_of
 from torch.nn import functional as F
 
 from vdc_compiler import explain
@@ -32,7 +33,7 @@ def tensors():
 
 @pytest.fixture(scope="module")
 def polling():
-    return explain(program, *tensors(), options={"sms": 4})._plans[0].schedule
+    return explain(program, *tensors(), options={"target": gpu_of(4)})._plans[0].schedule
 
 
 @pytest.fixture(scope="module")

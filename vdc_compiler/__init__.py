@@ -3,6 +3,7 @@
 from .decoding import decode
 from .ir.errors import CompileError, LaunchError
 from .micro_ops import micro_op
+from .offloading import offload
 from .report import explain
 
-__all__ = ["CompileError", "LaunchError", "decode", "explain", "micro_op"]
+__all__ = ["CompileError", "LaunchError", "decode", "explain", "micro_op", "offload"]

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from functools import partial
 from typing import Any
 
@@ -14,11 +14,12 @@ from .frontend.capture import AtenGraph, capture
 from .frontend.partition import Fallback
 from .ir import printer
 from .ir.effects import hand_overs
-from .passes.cost import loaded_bytes, predict
+from .passes.cost import loaded_bytes, pool_of, predict
 from .runtime.executable import Executable
 from .runtime.launcher import Launcher
 from .runtime.options import Options
 from .runtime.plan import Plan
+from .runtime.pools import pools_of
 
 FORMAT_VERSION = 1
 
@@ -33,6 +34,10 @@ class Report:
     def to_dict(self) -> dict[str, Any]:
         ops = [op for plan in self._plans for op in plan.schedule.ops]
         kinds = Counter(op.kind for op in ops)
+        pools = {
+            pool: sum(loaded_bytes(op) for op in ops if pool_of(op) == pool)
+            for pool in dict.fromkeys(filter(None, map(pool_of, ops)))
+        }
         return {
             "version": FORMAT_VERSION,
             "launches": len(self._plans),
@@ -41,6 +46,7 @@ class Report:
             "hops": sum(plan.prediction.hops for plan in self._plans),
             "micro_ops": {kind: kinds[kind] for kind in ("load", "compute", "store")},
             "bytes_loaded": sum(map(loaded_bytes, ops)),
+            "pools": [asdict(pool) | {"bytes_loaded": size_bytes} for pool, size_bytes in pools.items()],
             "predicted_us": round(sum(predict(plan.schedule, full=False).time_us for plan in self._plans), 1),
             "predicted_full_us": round(sum(plan.prediction.time_us for plan in self._plans), 1),
             "schedules": [_schedule(plan) for plan in self._plans],
@@ -56,11 +62,13 @@ class Report:
             "loaded": f"{facts['bytes_loaded'] / 1e6:,.2f} MB, if every key is live",
             "predicted": f"{facts['predicted_us']:,} us, or {facts['predicted_full_us']:,} if every key is live",
         }
+        for pool in facts["pools"]:
+            speed = f"{pool['bytes_per_us'] / 1e3:g} GB/s ({'measured' if pool['measured'] else 'modelled'})"
+            rows[f"{pool['name']} pool"] = f"{pool['bytes_loaded'] / 1e6:,.2f} MB, through a link of {speed}"
         if self._plans:
             target = self._plans[0].schedule.target
-            rows = {
-                "target": f"{target.name}, {target.sms} SMs, {target.smem_bytes} bytes of shared memory each"
-            } | rows
+            budgets = f"{target.sm_budget or target.sms} SMs, {target.smem_bytes} bytes of shared memory each"
+            rows = {"target": f"{target.name}, {budgets}"} | rows
         lines = [f"{name:<10} {value}" for name, value in (rows | {"fallbacks": len(self._fallbacks)}).items()]
         lines += [f"  {n} x {kind.origin}: {kind.reason}" for kind, n in Counter(self._fallbacks).items()]
         return "\n".join(lines)
@@ -70,7 +78,8 @@ def _schedule(plan: Plan) -> dict[str, Any]:
     schedule = plan.schedule
     return {
         "target": schedule.target.name,
-        "sms": schedule.sms,
+        "sms": schedule.real_sms,
+        "seats": list(schedule.seats),
         "slots": schedule.ring.slots,
         "arena_bytes": schedule.ring.arena_bytes,
         "ops": [
@@ -116,7 +125,10 @@ def _plan_call(graph: AtenGraph, inputs: list[Any]) -> Sequence[Any]:
     findings = _findings.get()
     partition = Executable(graph, findings.options).partition(inputs)
     findings.fallbacks += partition.fallbacks
-    findings.plans += [Launcher(own, partition.device, findings.options).variant().plan for own in partition.segments]
+    given = dict(zip(graph.graph.find_nodes(op="placeholder"), inputs, strict=True))
+    for segment in partition.segments:
+        pools = pools_of([given.get(node) for node in segment.input_nodes])
+        findings.plans.append(Launcher(segment, partition.device, findings.options).variant(pools=pools).plan)
     if findings.whole:
         raise _Planned
     return graph(*inputs)

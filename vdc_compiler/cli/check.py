@@ -13,7 +13,7 @@ from ..runtime.options import Options
 from .divergence import Divergence, first_divergence
 from .gate import Decoding, Verdict, precise_type
 from .models import build, find_config, is_shape, load, randomised
-from .run import SIMULATED_SMS, progress
+from .run import progress
 
 _ON_SIMULATOR = Decoding(prompt=16, steps=3, capacity=64)
 
@@ -23,7 +23,7 @@ def check(name: str, batch: int, sms: int | None) -> tuple[str, bool]:
     device = "cuda" if torch.cuda.is_available() else "cpu"
     decoding = replace(Decoding() if device == "cuda" else _ON_SIMULATOR, batch=batch, padding=int(batch > 1))
     decoding = replace(decoding, prompt=decoding.prompt + batch - 1)
-    options: Any = {"sms": sms or (None if device == "cuda" else SIMULATED_SMS)}
+    options: Any = {"sms": sms, "target": None if device == "cuda" or sms else "tiny"}
     with progress() as log:
         config, trained = find_config(name), _has_weights(name)
         model = load(name, device) if trained else randomised(build(config, torch.bfloat16, device))

@@ -4,7 +4,7 @@ import json
 import sys
 from collections.abc import Iterator
 from contextlib import redirect_stdout
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain
 from typing import Any
 
@@ -81,8 +81,8 @@ def _check_filter(report: Report, only: Filter) -> None:
     if only.layer is not None and only.layer not in layers:
         raise UsageError(f"--layer {only.layer} is none of the model's {len(layers)} numbered modules.")
     for plan in report._plans:
-        if (only.sm or 0) >= plan.target.sms:
-            raise UsageError(f"--sm {only.sm} is past the last of the {plan.target.sms} SMs.")
+        if (only.sm or 0) >= (sms := plan.target.sm_budget or plan.target.sms):
+            raise UsageError(f"--sm {only.sm} is past the last of the {sms} SMs.")
 
 
 def _after(stage: str, plan: Plan, only: Filter) -> str:
@@ -104,4 +104,4 @@ def _streams(report: Report, only: Filter) -> Iterator[str]:
         yield f"\nlaunch {number}: {ring.slots} slots, {ring.in_flight} in flight, an arena of {ring.arena_bytes} bytes"
         for engine in (own for own in ENGINES if only.engine in (None, own)):
             yield f"\n{engine} engine of SM {sm}"
-            yield from (f"  {line}" for line in printer.stream(schedule, engine, sm, only.has_op))
+            yield from (f"  {line}" for line in printer.stream(schedule, engine, sm, replace(only, sm=None).has_op))

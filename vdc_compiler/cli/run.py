@@ -15,7 +15,6 @@ from ..decoding import decode
 from .models import UsageError, load, one_line, transformers
 from .tokens import Clock
 
-SIMULATED_SMS = 3  # a small GPU is quicker to simulate
 _WARM_TOKENS = 4  # enough for the step to be compiled and captured
 
 
@@ -34,7 +33,7 @@ def run(name: str, prompt: str, tokens: int, settings: dict[str, Any], seed: int
             inputs = tokenizer(prompt, return_tensors="pt", return_token_type_ids=False)
         if not inputs["input_ids"].numel():
             raise UsageError("the prompt has no tokens.")
-        config = hf.CompileConfig(backend="vdcores", mode=None, options={} if on_gpu else {"sms": SIMULATED_SMS})
+        config = hf.CompileConfig(backend="vdcores", mode=None, options={} if on_gpu else {"target": "tiny"})
         settings = {**inputs.to(model.device), **settings, "custom_generate": decode, "compile_config": config}
         warm = min(_WARM_TOKENS if on_gpu else 2, tokens)
         model.generate(**settings, min_new_tokens=warm, max_new_tokens=warm)

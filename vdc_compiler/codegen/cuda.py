@@ -12,7 +12,7 @@ from ..ir import program as layout
 from ..ir import target as machine
 from ..ir.graph import Share
 from ..ir.program import FORMATS, LAUNCH_FIELDS, MAILBOX_FIELDS, OUTPUT_FIELDS, Cause, Mark, Opcode, Program
-from ..ir.routines import Attend, ComputeRoutine, Loops, Multiply, MultiplyWide, RunSnippet, operands_of
+from ..ir.routines import Attend, ComputeRoutine, Deposit, Loops, Multiply, MultiplyWide, RunSnippet, operands_of
 from ..ir.scalar import Buffer, const
 from . import snippets
 from .loops import emit_loops
@@ -29,10 +29,11 @@ _HEADERS = {
     Multiply: "multiply.cuh",
     MultiplyWide: "multiply_wide.cuh",
     Attend: "attend.cuh",
+    Deposit: "deposit.cuh",
 }
 
 
-def emit_cuda(program: Program, traced: bool = False) -> str:
+def emit_cuda(program: Program, instruction_set: int, traced: bool = False) -> str:
     """One self-contained file, with only the templates that the program uses."""
     routines = dict.fromkeys(routine for bundle in program.bundles for _, routine in bundle)
     numbers = {routine: number for number, routine in enumerate(routines)}
@@ -49,13 +50,15 @@ def emit_cuda(program: Program, traced: bool = False) -> str:
             lines.append(f"      routine_{numbers[routine]}(engine);")
         lines.append("      return;")
     lines += ["  }", "}"]
-    source = _with_includes("\n".join(lines) + "\n", {"layout.cuh": "\n".join(_layout(program, traced)) + "\n"})
+    generated = {"layout.cuh": "\n".join(_layout(program, instruction_set, traced)) + "\n"}
+    source = _with_includes("\n".join(lines) + "\n", generated)
     users = (snippets.definition(own, f"snippet_{n}") for own, n in numbers.items() if isinstance(own, RunSnippet))
     return source + "".join(f"{line}\n" for own in users for line in own)
 
 
-def standalone(template: str) -> str:
-    return _with_includes(_template(template), {})
+def standalone(template: str, **constants: int) -> str:
+    head = "".join(f"constexpr int {name} = {value};\n" for name, value in constants.items())
+    return head + _with_includes(_template(template), {})
 
 
 @cache
@@ -83,8 +86,9 @@ def _struct(name: str, members: Iterable[str]) -> list[str]:
     return [f"struct {name} {{", *(f"  {member};" for member in members), "};"]
 
 
-def _layout(program: Program, traced: bool) -> Iterator[str]:
+def _layout(program: Program, instruction_set: int, traced: bool) -> Iterator[str]:
     yield "// Generated from the tables in `vdc_compiler.ir`."
+    yield f"#define ARCH {min(instruction_set, 90)}"
     yield '#include "ptx.cuh"'
     yield f"constexpr bool TRACED = {traced:d}, RUN_AHEAD = {program.ring.run_ahead:d};"
     wide = any(isinstance(routine, MultiplyWide) for bundle in program.bundles for _, routine in bundle)
@@ -121,6 +125,8 @@ def _routine(number: int, routine: ComputeRoutine) -> list[str]:
         parameters, body = _multiply_wide(routine, f"Shape{number}")
     elif isinstance(routine, RunSnippet):
         parameters, body = snippets.call(routine, f"snippet_{number}")
+    elif isinstance(routine, Deposit):
+        body = [f"deposit<{routine.panel.columns}, {routine.panel.share}>(engine, {pointer(routine.staging)});"]
     else:
         parameters, body = _attend(routine, f"Shape{number}")
     body = [*_operands(operands_of(routine)), *body]

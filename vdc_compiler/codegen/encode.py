@@ -5,7 +5,6 @@ from dataclasses import asdict, replace
 from typing import Any
 
 import numpy as np
-import torch
 
 from ..ir.errors import CompileError
 from ..ir.expr import E, Expr, rewrite
@@ -23,10 +22,21 @@ from ..ir.program import (
     Opcode,
     Program,
     check_arguments,
+    poison_of,
 )
-from ..ir.routines import Attend, ComputeRoutine, LoadRoutine, LoadWeights, Loop, Loops, MultiplyWide, operands_of
+from ..ir.routines import (
+    Attend,
+    ComputeRoutine,
+    Deposit,
+    LoadRoutine,
+    LoadWeights,
+    Loop,
+    Loops,
+    MultiplyWide,
+    operands_of,
+)
 from ..ir.scalar import Buffer, Read
-from ..ir.schedule import ENGINES, MicroOp, Schedule
+from ..ir.schedule import ENGINES, Engine, MicroOp, Schedule
 from ..ir.size import Extent, Size, tree
 from ..ir.view import Strided
 
@@ -36,11 +46,10 @@ Fields = dict[str, Any]
 def encode(schedule: Schedule) -> Program:
     ops, memory = schedule.ops, _Memory(schedule)
     bundles: dict[Bundle, int] = {}
-    streams: dict[str, list[list[int]]] = {engine: [] for engine in ENGINES}
+    instructions: list[list[Fields]] = [[] for _ in ops]  # that each op starts
 
     def append(index: int, fields: Fields, operands: Iterable[Buffer]) -> None:
-        op, fields = ops[index], fields | {"operands": [memory.operand(buffer) for buffer in operands]}
-        streams[op.engine] += map(FORMATS[op.engine].encode, _with_waits(index, op, fields))
+        instructions[index] += _with_waits(ops[index], fields | {"operands": list(map(memory.operand, operands))})
 
     for index, op in enumerate(ops):
         if isinstance(op.routine, LoadRoutine):
@@ -56,10 +65,10 @@ def encode(schedule: Schedule) -> Program:
         )
     outputs = tuple(map(memory.output, schedule.outputs))
     return Program(
-        {engine: np.array(streams[engine], np.uint32).reshape(-1, INSTRUCTION_WORDS) for engine in ENGINES},
+        _streams(schedule, instructions),
         tuple(bundles),
         outputs,
-        schedule.sms,
+        schedule.real_sms,
         schedule.ring,
         tuple(map(tree, memory.sizes)),
         schedule.symbols,
@@ -69,6 +78,17 @@ def encode(schedule: Schedule) -> Program:
     )
 
 
+def _streams(schedule: Schedule, instructions: Sequence[Sequence[Fields]]) -> dict[Engine, np.ndarray]:
+    """A script's instructions stand once for each of its turns."""
+    streams: dict[Engine, list[list[int]]] = {engine: [] for engine in ENGINES}
+    for turn in schedule.turns():
+        for index in turn.ops:
+            op, seats = schedule.ops[index], turn.seats
+            place = {"op": index, "first_sm": seats[0], "sm_count": len(seats), "first_part": op.part_on(turn.sms[0])}
+            streams[op.engine] += (FORMATS[op.engine].encode(place | fields) for fields in instructions[index])
+    return {engine: np.array(words, np.uint32).reshape(-1, INSTRUCTION_WORDS) for engine, words in streams.items()}
+
+
 def _runs(ops: Sequence[MicroOp]) -> list[dict[int, ComputeRoutine]]:
     """The compute ops, by number, in runs that can each be one instruction. Dispatch costs as much as a small op."""
     runs: list[dict[int, ComputeRoutine]] = []
@@ -76,7 +96,7 @@ def _runs(ops: Sequence[MicroOp]) -> list[dict[int, ComputeRoutine]]:
     for index, op in enumerate(ops):
         if not isinstance(op.routine, LoadRoutine):
             last, own = ops[max(runs[-1])] if runs else None, dict.fromkeys(operands_of(op.routine))
-            follows = last and (last.stage, last.parts, last.sms, last.step) == (op.stage, op.parts, op.sms, op.step)
+            follows = last and (last.script, last.step) == (op.script, op.step)
             if not (last and follows and last.signal is None and not op.waits and len(operands | own) <= MAX_OPERANDS):
                 runs.append({})
                 operands = {}
@@ -129,29 +149,20 @@ class _Memory:
             self._operands[buffer],
             int(varies),
             self._argument(size_bytes) if varies else size_bytes,
-            _poison(buffer.dtype),
+            poison_of(buffer.dtype),
         )
 
     def operand(self, buffer: Buffer) -> int:
         return self._operands[self._homes.get(buffer, buffer)]
 
 
-def _poison(dtype: torch.dtype) -> int:
-    """Eight bytes of NaN, of the integer furthest from zero, or of True."""
-    if dtype.is_floating_point:
-        return (1 << 64) - 1
-    value = 1 if dtype == torch.bool else torch.iinfo(dtype).min or torch.iinfo(dtype).max
-    return int.from_bytes(abs(value).to_bytes(dtype.itemsize, "little") * (8 // dtype.itemsize), "little")
-
-
-def _with_waits(index: int, op: MicroOp, fields: Fields) -> Iterator[Fields]:
-    header = {"op": index, "first_sm": op.sms.start, "sm_count": len(op.sms), "first_part": op.parts.start}
+def _with_waits(op: MicroOp, fields: Fields) -> Iterator[Fields]:
     only_waits: Fields = {"opcode": Opcode.WAIT} | ({"signal": NO_SIGNAL} if op.engine == "compute" else {})
     starts = range(0, max(len(op.waits), 1), MAX_WAITS)
     for start in starts:
         waits = op.waits[start : start + MAX_WAITS]
         own = {"signals": [wait.signal for wait in waits], "counts": [wait.count for wait in waits]}
-        yield header | own | (fields if start == starts[-1] else only_waits)
+        yield own | (fields if start == starts[-1] else only_waits)
 
 
 def _load_fields(routine: LoadRoutine, word: Callable[[Extent], int]) -> tuple[Fields, list[Buffer]]:
@@ -202,6 +213,8 @@ def _abstracted(routine: ComputeRoutine, numbered: dict[Buffer, Buffer], polled:
         routine = Loops(tuple(map(loop, routine.loops)))
     elif isinstance(routine, MultiplyWide):
         routine = replace(routine, x=replace(routine.x, buffer=operand(routine.x.buffer)))
+    elif isinstance(routine, Deposit):
+        routine = replace(routine, staging=operand(routine.staging))
     elif isinstance(routine, Attend):
         result, partials, tickets = map(operand, (routine.result, routine.partials, routine.tickets))
         mask = routine.mask and replace(routine.mask, buffer=operand(routine.mask.buffer))

@@ -114,9 +114,7 @@ def _needs_transformers(request: Request, modules: Sequence[Module]) -> str | No
 
 def _has_hooks(modules: Sequence[Module]) -> bool:
     """Other than those with which transformers and PEFT do their own work."""
-    hooks = (
-        hook for own in modules for hook in (*own._forward_pre_hooks.values(), *own._forward_hooks.values())
-    )
+    hooks = (hook for own in modules for hook in (*own._forward_pre_hooks.values(), *own._forward_hooks.values()))
     packages = {str(getattr(getattr(hook, "func", hook), "__module__", "")).partition(".")[0] for hook in hooks}
     return not packages <= {"transformers", "peft"}
 
@@ -128,7 +126,7 @@ def _without_autograd(modules: Sequence[Module]) -> AbstractContextManager[Any]:
     tensors would be shown other ops than it is used to.
     """
     plain = {type(weight) for own in modules for weight in own._parameters.values()} <= {Parameter, NoneType}
-    return torch._C._AutoDispatchBelowADInplaceOrView() if plain else nullcontext()  # type: ignore[attr-defined]
+    return torch._C._AutoDispatchBelowADInplaceOrView() if plain else nullcontext()
 
 
 def _warn(message: str) -> None:

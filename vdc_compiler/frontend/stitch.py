@@ -15,9 +15,9 @@ from .direct import call_directly
 from .partition import Partition, Segment
 from .translate import is_constant
 
-Stitched = Callable[[list[Any], Values], Sequence[Any]]
-"""Takes the graph's arguments, and the values of its sizes' symbols."""
-Launch = Callable[[Sequence[torch.Tensor], Values], Sequence[torch.Tensor]]
+Stitched = Callable[[list[Any], Values, int], Sequence[Any]]
+"""Takes the graph's arguments, the values of its sizes' symbols, and the address of its launches' stop word, or 0."""
+Launch = Callable[[Sequence[torch.Tensor], Values, int], Sequence[torch.Tensor]]
 Compiler = Callable[[fx.GraphModule], Callable[..., Sequence[Any]]]
 
 
@@ -28,7 +28,9 @@ def stitch(partition: Partition, launcher: Callable[[Segment], Launch], compiler
     stitched = _Stitched(partition)
     for level in sorted(set(partition.levels.values())):
         if segment := partition.by_level.get(level):
-            stitched.call(launcher(segment), [stitched.inputs(segment), stitched.symbols], segment.output_nodes)
+            stitched.call(
+                launcher(segment), [stitched.inputs(segment), stitched.symbols, stitched.stop], segment.output_nodes
+            )
         between = [node for node in partition.on_aten if partition.levels[node] == level]
         if between and compiler:
             module, inputs, outputs = _extracted(partition, between)
@@ -53,7 +55,7 @@ def _whole(partition: Partition) -> Segment | None:
 class _Stitched:
     def __init__(self, partition: Partition) -> None:
         self.graph, self._partition = fx.Graph(), partition
-        self._arguments, self.symbols = map(self.graph.placeholder, ("arguments", "symbols"))
+        self._arguments, self.symbols, self.stop = map(self.graph.placeholder, ("arguments", "symbols", "stop"))
         self._sizes: dict[Size, fx.Node] = {}
         self._places = {node: place for place, node in enumerate(partition.module.graph.find_nodes(op="placeholder"))}
         self._values: dict[fx.Node, Any] = {}

@@ -15,6 +15,7 @@ from .routines import (
     PART,
     STEP,
     Attend,
+    Deposit,
     LoadKeys,
     LoadWeights,
     Loops,
@@ -24,7 +25,7 @@ from .routines import (
     RunSnippet,
     tiling,
 )
-from .scalar import HALF_TYPES, Buffer, Local, buffers, reads
+from .scalar import HALF_TYPES, Buffer, Layout, Local, buffers, reads
 from .schedule import MicroOp, Schedule, Wait
 from .size import Size, capacity
 
@@ -74,8 +75,14 @@ def _accesses(routine: Routine, parts: range, step: int) -> Iterator[Access]:
                         yield Access(_region(read.source, read.offset, own), writes=False)
                 if isinstance(loop.target, Buffer):
                     yield Access(_region(loop.target, loop.offset, own), writes=True)
-        case LoadWeights(weight=weight, picks=picks):
-            yield from map(_whole, [weight.buffer, *([picks.matrices] if picks else [])])
+        case LoadWeights(weight=weight, picks=picks) if picks:
+            yield from map(_whole, [weight.buffer, picks.matrices])
+        case LoadWeights(weight=weight):
+            span = Layout(weight.shape, weight.strides, weight.buffer.dtype).span
+            yield Access(Region(weight.buffer, range(weight.offset, weight.offset + capacity(span))), writes=False)
+        case Deposit(panel, staging):
+            rows = step, step + panel.columns
+            yield Access(Region(staging, range(*(row * panel.depth_bytes for row in rows))), writes=True)
         case LoadKeys() as load:
             yield from map(_whole, load.operands)
         case MultiplyWide(x=x):

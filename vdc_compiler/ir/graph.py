@@ -218,3 +218,4 @@ class Graph:
     writes: tuple[Write, ...]
     outputs: tuple[Buffer, ...]  # results of distinct nodes
     symbols: int = 0  # that its sizes are written in
+    pools: tuple[tuple[int, str], ...] = ()  # the inputs that lie in one: each one's position, and its pool's name

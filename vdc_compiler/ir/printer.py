@@ -8,7 +8,7 @@ from .errors import Origin
 from .expr import Expr, walk
 from .graph import Graph, Map, Node, Tiled
 from .index import ceil_div
-from .routines import Attend, LoadKeys, LoadWeights, Loop, Multiply, MultiplyWide, Panel, RunSnippet, tiling
+from .routines import Attend, Deposit, LoadKeys, LoadWeights, Loop, Multiply, MultiplyWide, Panel, RunSnippet, tiling
 from .scalar import Apply, Buffer, Cast, Reduce, buffers, type_name
 from .schedule import Engine, MicroOp, Schedule, Wait
 from .stages import Fused, MapStage, ProductStage
@@ -92,9 +92,13 @@ def stages(fused: Fused, shown: Callable[[Origin], bool] = _all) -> str:
 
 def summary(op: MicroOp) -> str:
     match op.routine:
-        case LoadWeights(panel, weight, picks):
+        case LoadWeights(panel, weight, picks, pool):
             picked = f", from the matrix that {picks.matrices} picks" if picks else ""
-            return f"{panel.share} rows of {weight.buffer}, {panel.depth_bytes} bytes each{picked}"
+            return f"{panel.share} rows of {weight.buffer}, {panel.depth_bytes} bytes each{picked}" + (
+                f", from the {pool.name} pool" if pool else ""
+            )
+        case Deposit(panel, staging):
+            return f"deposit {panel.share} rows of tiles in {staging}"
         case LoadKeys(_, key, value, shares, pages):
             paged = f", from the pages that {pages.starts.buffer} lists" if pages else ""
             return f"the rows of {key.buffer} and {value.buffer} that {shares} gives it{paged}"
@@ -136,12 +140,13 @@ def schedule(schedule: Schedule, shown: Callable[[MicroOp], bool] = _all) -> str
 
 
 def stream(schedule: Schedule, engine: Engine, sm: int, shown: Callable[[MicroOp], bool] = _all) -> Iterator[str]:
-    """One SM's view. Slots are numbered as if every key were live: the real count is known only on the device."""
+    """A real SM's view. Slots are numbered as if every key were live: their count is known only on the device."""
     sources, tiles = hand_overs(schedule), 0
-    for index, op in enumerate(schedule.ops):
-        if op.engine != engine or sm not in op.sms:
+    turns = (turn for turn in schedule.turns() if sm in turn.seats)
+    for index, virtual in ((index, turn.sms[turn.seats.index(sm)]) for turn in turns for index in turn.ops):
+        if (op := schedule.ops[index]).engine != engine:
             continue
-        detail, part = "", op.part_on(sm)
+        detail, part = "", op.part_on(virtual)
         if cut := tiling(op.routine):
             if isinstance(cut, Panel):
                 count = sum(map(len, cut.runs(part)))

@@ -10,6 +10,7 @@ from itertools import accumulate
 from types import SimpleNamespace
 
 import numpy as np
+import torch
 
 from .errors import CompileError
 from .routines import ComputeRoutine
@@ -147,7 +148,7 @@ FORMATS: dict[Engine, Format] = {
 }
 
 LAUNCH_FIELDS = (
-    "scratch", "marks", "mailbox", "kernel", "deadline_cycles",
+    "scratch", "stop", "marks", "mailbox", "kernel", "deadline_cycles",
     "load_stream", "load_length", "compute_stream", "compute_length", "outputs_table", "outputs_length",
     "ring_start_bytes", "slots", "in_flight", "prefetch", "pace_cycles",
 )  # fmt: skip
@@ -155,6 +156,15 @@ LAUNCH_FIELDS = (
 
 OUTPUT_FIELDS = ("argument", "varies", "bytes", "poison")
 """The 64-bit words from which a failed launch learns what to overwrite. A size that varies is an argument's number."""
+
+
+def poison_of(dtype: torch.dtype) -> int:
+    """Eight bytes of NaN, of the integer furthest from zero, or of True."""
+    if dtype not in (torch.bool, torch.int8, torch.int16, torch.int32, torch.int64):
+        return (1 << 64) - 1
+    value = 1 if dtype == torch.bool else -torch.iinfo(dtype).min
+    return int.from_bytes(value.to_bytes(dtype.itemsize, "little") * (8 // dtype.itemsize), "little")
+
 
 MAILBOX_FIELDS = ("cause", "kernel", "sm", "loading", "op", "detail")
 """The 64-bit words, in host memory, through which a launch reports its fault."""

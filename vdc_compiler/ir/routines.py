@@ -17,7 +17,7 @@ from .graph import Pages, Picks, Snippet
 from .index import Index, Var, ceil_div, volume
 from .scalar import Buffer, Local, Reduce, Scalar, buffers
 from .size import Extent, typical
-from .target import HELD_TILES, MAX_QUERY_ROWS, PIECES
+from .target import HELD_TILES, MAX_QUERY_ROWS, PIECES, Pool
 from .view import Strided
 
 PART = "part"
@@ -128,6 +128,7 @@ class LoadWeights:
     panel: Panel
     weight: Strided  # [columns, depth]
     picks: Picks | None  # one for each block of rows: the address is known only at run time
+    pool: Pool | None = None  # where the weight lies, if not in the GPU's memory
 
 
 @dataclass(frozen=True)
@@ -218,14 +219,22 @@ class RunSnippet:
     result: Local
 
 
+@dataclass(frozen=True)
+class Deposit:
+    """Stores the rows that it pops from the ring, one after another, from row number `step` of `staging` on."""
+
+    panel: Panel
+    staging: Buffer
+
+
 LoadRoutine = LoadWeights | LoadKeys
-ComputeRoutine = Loops | Multiply | MultiplyWide | Attend | RunSnippet
+ComputeRoutine = Loops | Multiply | MultiplyWide | Attend | RunSnippet | Deposit
 Routine = LoadRoutine | ComputeRoutine
 
 
 def tiling(routine: Routine) -> Panel | Blocks | None:
     """The tiles that a routine pushes into the ring or pops from it."""
-    if isinstance(routine, LoadWeights | Multiply | MultiplyWide):
+    if isinstance(routine, LoadWeights | Multiply | MultiplyWide | Deposit):
         return routine.panel
     return None if isinstance(routine, Loops | RunSnippet) else routine.blocks
 
@@ -237,4 +246,6 @@ def operands_of(routine: ComputeRoutine) -> list[Buffer]:
         return list(dict.fromkeys(memory for memory in used if isinstance(memory, Buffer)))
     if isinstance(routine, Attend):
         return [routine.result, routine.partials, routine.tickets, *([routine.mask.buffer] if routine.mask else [])]
+    if isinstance(routine, Deposit):
+        return [routine.staging]
     return [routine.x.buffer] if isinstance(routine, MultiplyWide) else []

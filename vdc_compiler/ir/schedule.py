@@ -1,13 +1,17 @@
-"""The schedule: micro-ops in one global order, which each engine of each SM follows."""
+"""The schedule: micro-ops in one global order, which each engine of each SM follows.
+
+Its SMs are virtual. Under a budget, several take turns on one real SM, a script at a time.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from itertools import groupby, pairwise
 from typing import Literal
 
 from .errors import Origin
-from .routines import LoadRoutine, Loops, Routine
+from .routines import Deposit, LoadRoutine, Loops, Routine
 from .scalar import Buffer
 from .target import CONTROL_BYTES, SLOT_BYTES, Target
 
@@ -25,6 +29,7 @@ class Wait:
 class MicroOp:
     routine: Routine
     stage: int
+    script: int  # the ops of one follow each other on the same SMs, and share the arena
     origin: Origin
     parts: range
     sms: range  # one for each part
@@ -37,7 +42,7 @@ class MicroOp:
         if isinstance(self.routine, LoadRoutine):
             return "load"
         stores = isinstance(self.routine, Loops) and any(isinstance(s.target, Buffer) for s in self.routine.loops)
-        return "store" if stores else "compute"
+        return "store" if stores or isinstance(self.routine, Deposit) else "compute"
 
     @property
     def engine(self) -> Engine:
@@ -69,6 +74,15 @@ class Ring:
 
 
 @dataclass(frozen=True)
+class Turn:
+    """Some of a script's SMs run it, each on a real SM."""
+
+    ops: range
+    sms: range
+    seats: range
+
+
+@dataclass(frozen=True)
 class Schedule:
     target: Target
     inputs: tuple[Buffer, ...]
@@ -77,11 +91,25 @@ class Schedule:
     ring: Ring
     polled: frozenset[Buffer]  # all ones until written, so that a reader can wait for the data and needs no signal
     homes: Mapping[Buffer, Buffer]  # for each buffer that takes over the memory of others, the first of those
+    seats: tuple[int, ...]  # the real SM of each virtual one
     symbols: int = 0  # that its sizes are written in
 
     @property
     def sms(self) -> int:
         return max((op.sms.stop for op in self.ops), default=1)
+
+    @property
+    def real_sms(self) -> int:
+        return max(self.seats) + 1
+
+    def turns(self) -> Iterator[Turn]:
+        """In the order that the real SMs follow."""
+        jumps, first = [sm for sm in range(1, len(self.seats)) if self.seats[sm] != self.seats[sm - 1] + 1], 0
+        for (_, sms), group in groupby(self.ops, lambda op: (op.script, op.sms)):
+            ops = range(first, first + len(list(group)))
+            for start, stop in pairwise([sms.start, *(sm for sm in jumps if sm in sms[1:]), sms.stop]):
+                yield Turn(ops, range(start, stop), range(self.seats[start], self.seats[stop - 1] + 1))
+            first = ops.stop
 
     @property
     def signals(self) -> int:

@@ -32,23 +32,72 @@ MAX_QUERY_ROWS = 16
 """The query rows that one pass over the keys serves."""
 
 
+MIN_ARCH = 80
+"""For `cp.async`, barriers in shared memory, and bfloat16 on tensor cores."""
+
+
+@dataclass(frozen=True)
+class Pool:
+    """Memory other than the GPU's own, which all SMs reach through one link."""
+
+    name: str
+    bytes_per_us: float
+    latency_us: float
+    measured: bool = False  # or else modelled
+
+
+PCIE_5 = Pool("host", 47e3, 2.0, measured=True)
+PCIE_4 = Pool("host", 23.5e3, 2.0)
+COHERENT = Pool("host", 380e3, 1.0)  # 85% of NVLink-C2C's 450 GB/s one way
+CXL = Pool("cxl", 25e3, 2.5)  # an expander of eight PCIe 5 lanes, behind the host
+POOLS = (PCIE_5.name, CXL.name)
+
+
+def staging_bytes(pooled_bytes: int) -> int:
+    """What a launch may take of the GPU's memory, to bring that many bytes of weights from pools ahead of their use."""
+    return min(pooled_bytes // 4, 128 << 20)
+
+
 @dataclass(frozen=True)
 class Target:
     name: str
     arch: int  # 90 for sm_90
-    sms: int
+    sms: int  # work is cut for all of them, whatever the budget
     smem_bytes: int
     l2_bytes: int
     clock_mhz: int
     memory_bytes_per_us: float
     memory_latency_us: float = 2.0  # of a bulk copy while the memory is saturated
+    pools: tuple[Pool, ...] = (PCIE_5, CXL)
+    sm_budget: int | None = None
+    also_arch: int | None = None  # another architecture, whose instructions we keep to
 
     def within(self, sms: int | None, smem_bytes: int | None) -> "Target":
         """This GPU under the user's budgets."""
         for option, asked, limit in (("sms", sms, self.sms), ("smem", smem_bytes, self.smem_bytes)):
             if asked is not None and asked > limit:
                 raise CompileError(f"{option}={asked} is more than {self.name} has. Ask for at most {limit}.")
-        return replace(self, sms=sms or self.sms, smem_bytes=smem_bytes or self.smem_bytes)
+        return replace(self, sm_budget=sms, smem_bytes=smem_bytes or self.smem_bytes)
+
+    def limited_to(self, other: "Target") -> "Target":
+        """This GPU, using only what the other has too."""
+        sms, smem_bytes = min(self.sms, other.sms), min(self.smem_bytes, other.smem_bytes)
+        return replace(self, name=f"{self.name} as {other.name}", sms=sms, smem_bytes=smem_bytes, also_arch=other.arch)
+
+    def pool(self, name: str) -> Pool:
+        return next(own for own in self.pools if own.name == name)
+
+    @property
+    def instruction_set(self) -> int:
+        return min(self.arch, self.also_arch or self.arch)
+
+    @property
+    def has_bulk_copies(self) -> bool:
+        return self.instruction_set >= 90
+
+    @property
+    def has_wgmma(self) -> bool:
+        return self.arch == (self.also_arch or self.arch) == 90
 
     @property
     def sm_bytes_per_us(self) -> float:
@@ -61,8 +110,13 @@ TARGETS = {
     for target in (
         Target("h100", 90, 132, 227 * 1024, 50 << 20, 1980, 3.1e6),
         Target("h200", 90, 132, 227 * 1024, 60 << 20, 1980, 4.4e6),
-        Target("gh200", 90, 132, 227 * 1024, 60 << 20, 1980, 3.7e6),
+        Target("gh200", 90, 132, 227 * 1024, 60 << 20, 1980, 3.7e6, pools=(COHERENT, CXL)),
+        Target("b200", 100, 148, 227 * 1024, 126 << 20, 1965, 7.1e6),
         Target("rtx6000pro", 120, 188, 99 * 1024, 128 << 20, 2600, 1.65e6),
+        Target("a100", 80, 108, 163 * 1024, 40 << 20, 1410, 1.88e6, pools=(PCIE_4, CXL)),
+        Target("rtx3090", 86, 82, 99 * 1024, 6 << 20, 1695, 0.86e6, pools=(PCIE_4, CXL)),
+        Target("l40s", 89, 142, 99 * 1024, 96 << 20, 2520, 0.79e6, pools=(PCIE_4, CXL)),
+        Target("tiny", 90, 3, 227 * 1024, 50 << 20, 1980, 3.1e6),
     )
 }
-"""For planning without a GPU. The H100's memory speed is measured; the others are 92% of the data sheet's."""
+"""The H100's memory speed is measured; the others are 92% of the data sheet's. `tiny` is made up, for the simulator."""

@@ -32,6 +32,7 @@ def verified(schedule: Schedule) -> Schedule:
     raisers = _check_signals(schedule)
     conflicts_of = conflicts(schedule.ops, schedule.polled, schedule.homes)
     _check_races(schedule, raisers, conflicts_of, _wait_order(schedule, raisers, conflicts_of))
+    _check_turns(schedule, raisers, conflicts_of)
     return schedule
 
 
@@ -43,6 +44,8 @@ def _check_budgets(schedule: Schedule) -> None:
     ring, target = schedule.ring, schedule.target
     if ring.stop_bytes > target.smem_bytes or ring.slots > MAX_SLOTS:
         raise ScheduleError(f"budget: {ring.slots} slots end at byte {ring.stop_bytes} of {target.smem_bytes}")
+    if schedule.real_sms > (target.sm_budget or target.sms) or len(schedule.seats) < schedule.sms:
+        raise ScheduleError(f"budget: {schedule.sms} virtual SMs have the seats {schedule.seats}")
     if ring.slots and not 1 <= ring.in_flight <= ring.slots:
         raise ScheduleError(f"budget: {ring.in_flight} tiles in flight, in a ring of {ring.slots}")
     if ring.slots % ring.loaders or ring.in_flight % ring.loaders or (ring.loaders > 1 and ring.prefetch):
@@ -79,7 +82,7 @@ def _check_arena(schedule: Schedule) -> None:
     for index, op in enumerate(schedule.ops):
         read, written = arena_use(op.routine)
         for local in read:
-            if not any((by.stage, by.parts, by.sms) == (op.stage, op.parts, op.sms) for by in live.get(local, ())):
+            if not any((by.script, by.parts, by.sms) == (op.script, op.parts, op.sms) for by in live.get(local, ())):
                 raise _refuse("arena lifetime", index, op, f"reads {local}, which is unwritten or overwritten")
         for local in written:
             if local.stop_bytes > schedule.ring.arena_bytes:
@@ -169,6 +172,20 @@ def _wait_order(schedule: Schedule, raisers: Raisers, conflicts_of: list[list[Co
     except nx.NetworkXUnfeasible:
         cycle = [index for index, _ in nx.find_cycle(graph)]
         raise _refuse("wait cycle", cycle[0], schedule.ops[cycle[0]], f"waits for itself through {cycle}") from None
+
+
+def _check_turns(schedule: Schedule, raisers: Raisers, conflicts_of: list[list[Conflict]]) -> None:
+    """Where SMs share a seat, a script's parts do not run together. So it may wait only for earlier scripts."""
+    ops, scripts = schedule.ops, dict[int, range]()
+    for turn in schedule.turns() if schedule.real_sms < schedule.sms else ():
+        for index in turn.ops if scripts.get(ops[turn.ops[0]].script) != turn.ops else ():
+            op = ops[index]
+            if scripts.setdefault(op.script, turn.ops) != turn.ops:
+                raise _refuse("turns", index, op, "is apart from the rest of its script")
+            awaited = [raiser for wait in op.waits for raiser in raisers[wait.signal]]
+            awaited += [conflict.earlier for conflict in conflicts_of[index] if conflict.polls]
+            if max(awaited, default=-1) >= turn.ops.start:
+                raise _refuse("turns", index, op, f"waits for micro-op {max(awaited)}, which is of no earlier script")
 
 
 def _check_races(schedule: Schedule, raisers: Raisers, conflicts_of: list[list[Conflict]], order: list[int]) -> None:

@@ -1,6 +1,7 @@
 """From the tensor graph to a verified schedule. Each pass takes IR and returns new IR."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from ..ir.errors import CompileError
@@ -19,6 +20,8 @@ from .legalise import legalise
 from .levers import Levers
 from .place import place
 from .reuse import reuse_scratch
+from .seat import seat
+from .staging import Staging, stream_from_pools
 from .synchronise import synchronise
 
 
@@ -26,8 +29,10 @@ def plan(
     graph: Graph, target: Target, levers: Levers, after: Callable[[str, Any], Any] = lambda _, program: program
 ) -> tuple[Fused, Schedule]:
     """`after` is shown each pass's result, and gives it back."""
+    staging = Staging.of(graph, {graph.inputs[place]: target.pool(name) for place, name in graph.pools}, target)
+    workers = replace(target, sms=staging.sms.start)
     try:
-        legal = after("legalise", legalise(graph, target, levers.balance))
+        legal = after("legalise", legalise(graph, workers, levers.balance))
         fused = after("fuse", fuse(legal, levers.fusion))
         fused = compact(fused) if graph.symbols else fused
     except Varies:
@@ -35,10 +40,12 @@ def plan(
             "An index could overflow, with so many sizes that vary. Compile with `dynamic=False`."
         ) from None
     external = {*fused.inputs, *fused.outputs}
-    rounds = after("decompose", decompose(fused, target))
-    ops = after("place", place(rounds, target))
+    rounds = after("decompose", decompose(fused, workers))
+    ops = after("place", stream_from_pools(place(rounds, workers), staging))
     polled = choose_polled(ops, external)
     ops = after("synchronise", synchronise(ops, polled, target))  # after placing: an SM's own order spares signals
-    homes = reuse_scratch(ops, external | polled, target)  # last, because it relies on the waits that are there
-    ring = allocate_slots(ops, target, levers)
-    return fused, verified(Schedule(target, fused.inputs, fused.outputs, ops, ring, polled, homes, graph.symbols))
+    homes = reuse_scratch(ops, external | polled | {staging.buffer}, target)  # it relies on the waits that are there
+    seats = seat(ops, target, workers.sms)  # last, so that the budget of SMs changes nothing above
+    ring = allocate_slots(ops, target, max(seats) + 1, levers)
+    schedule = Schedule(target, fused.inputs, fused.outputs, ops, ring, polled, homes, seats, graph.symbols)
+    return fused, verified(schedule)

@@ -1,6 +1,7 @@
 """Divides shared memory between the arena and the ring, and sets how hard the ring pulls on memory."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from ..ir.effects import arena_use
 from ..ir.errors import CompileError
@@ -8,6 +9,7 @@ from ..ir.index import round_up
 from ..ir.routines import LoadKeys, MultiplyWide, Routine, tiling
 from ..ir.schedule import MicroOp, Ring
 from ..ir.target import CONTROL_BYTES, HELD_TILES, MAX_SLOTS, PIECE_BYTES, PIECES, SLOT_BYTES, Target
+from .cost import pool_of
 from .levers import Levers
 
 _PREFETCH_SHARE = 1 / 2  # of L2: with more, tiles are evicted before their turn
@@ -15,7 +17,7 @@ _MAX_PREFETCH_TILES = 16  # the tiler lists half as many again
 _PREFETCH_PACE = 0.92  # of a tile's time at the SM's fair share: quicker, and hops wait in the memory's queues
 
 
-def allocate_slots(ops: Sequence[MicroOp], target: Target, levers: Levers) -> Ring:
+def allocate_slots(ops: Sequence[MicroOp], target: Target, real_sms: int, levers: Levers) -> Ring:
     arena_bytes = max((local.stop_bytes for op in ops for local in arena_use(op.routine)[1]), default=0)
     start_bytes = round_up(CONTROL_BYTES + arena_bytes, 128)
     streams = any(tiling(op.routine) for op in ops)
@@ -26,18 +28,22 @@ def allocate_slots(ops: Sequence[MicroOp], target: Target, levers: Levers) -> Ri
             "Raise the option `smem`, or leave it out."
         )
     slots = streams * min((target.smem_bytes - start_bytes) // SLOT_BYTES, MAX_SLOTS)
+    rings_bytes = target.sms * slots * SLOT_BYTES
+    two_loaders = slots and (not target.has_bulk_copies or any(_is_narrow(op.routine, rings_bytes) for op in ops))
+    target = replace(target, sms=real_sms) if target.sm_budget else target  # the rest is not in the kernel's source
     # Just enough requests to cover the latency: a deeper queue slows the stream, and every hop that waits behind it.
     tile_us = PIECES * PIECE_BYTES / target.sm_bytes_per_us
     cap = max(round(target.memory_latency_us / tile_us), HELD_TILES) if levers.cap else slots
     prefetch = min(int(target.l2_bytes * _PREFETCH_SHARE) // (target.sms * PIECES * PIECE_BYTES), _MAX_PREFETCH_TILES)
     pace_cycles = round(tile_us * target.clock_mhz * _PREFETCH_PACE)
-    if any(_needs_two_loaders(op.routine, target.sms * slots * SLOT_BYTES) for op in ops):
+    if two_loaders:
         slots -= slots % 2
         return Ring(start_bytes, slots, min(round_up(cap, 2), slots), 0, pace_cycles, levers.run_ahead, loaders=2)
-    return Ring(start_bytes, slots, min(cap, slots), prefetch * levers.prefetch, pace_cycles, levers.run_ahead)
+    prefetch *= levers.prefetch and not any(map(pool_of, ops))  # a tile from a pool might cross its link twice
+    return Ring(start_bytes, slots, min(cap, slots), prefetch, pace_cycles, levers.run_ahead)
 
 
-def _needs_two_loaders(routine: Routine, rings_bytes: int) -> bool:
+def _is_narrow(routine: Routine, rings_bytes: int) -> bool:
     """One warp cannot issue short copies as fast as they arrive. That is no matter while the rings hold them all."""
     if isinstance(routine, LoadKeys) and routine.pages:
         blocks = routine.blocks

@@ -1,17 +1,17 @@
 """The cost model: how long micro-ops take, and when each would run. Its constants are fitted to traces of an H100."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 import numpy as np
 
 from ..ir.effects import consumers, hand_overs
 from ..ir.index import ceil_div
-from ..ir.routines import Attend, Blocks, LoadKeys, LoadWeights, Loops, Multiply, MultiplyWide, RunSnippet
+from ..ir.routines import Attend, Blocks, LoadKeys, LoadWeights, Loops, Multiply, MultiplyWide, RunSnippet, tiling
 from ..ir.scalar import buffers
 from ..ir.schedule import ENGINES, MicroOp, Schedule, Wait
-from ..ir.target import HELD_TILES, PIECE_BYTES, PIECES, Target
+from ..ir.target import HELD_TILES, PIECE_BYTES, PIECES, Pool, Target
 
 LAUNCH_US = 5.0
 HOP_US = 1.0  # from the last store of a producer until its consumers have seen the signal
@@ -42,6 +42,10 @@ def loaded_bytes(op: MicroOp, full: bool = True) -> int:
             keys = _live_keys(blocks, full)
             return sum(len(blocks.keys_of(part, keys)) for part in op.parts) * 2 * blocks.row_bytes
     return 0
+
+
+def pool_of(op: MicroOp) -> Pool | None:
+    return op.routine.pool if isinstance(op.routine, LoadWeights) else None
 
 
 def duration_us(op: MicroOp, target: Target, full: bool = True) -> float:
@@ -77,34 +81,46 @@ class Prediction:
 def predict(schedule: Schedule, full: bool) -> Prediction:
     """With every key live, or else with a short context wherever there is a mask."""
     ops, target, consumer = schedule.ops, schedule.target, consumers(schedule.ops)
+    target = replace(target, sms=schedule.real_sms) if target.sm_budget else target
     users = [ops[consumer.get(index, index)].routine for index in range(len(ops))]
     all_keys = [full or (isinstance(user, Attend) and not user.mask) for user in users]
     durations = [duration_us(op, target, own) for op, own in zip(ops, all_keys, strict=True)]
-    timeline = partial(_timeline, schedule, durations, hand_overs(schedule))
+    timeline = partial(_timeline, schedule, target, durations, hand_overs(schedule))
     busy = sum(map(loaded_bytes, ops, all_keys)) / target.memory_bytes_per_us / timeline(queue_us=0).time_us
     return timeline(queue_us=_QUEUE_US * busy**2)
 
 
 def _timeline(
-    schedule: Schedule, durations: Sequence[float], sources_of: Sequence[Mapping[int, Wait | None]], queue_us: float
+    schedule: Schedule,
+    target: Target,
+    durations: Sequence[float],
+    sources_of: Sequence[Mapping[int, Wait | None]],
+    queue_us: float,
 ) -> Prediction:
-    target, ring = schedule.target, schedule.ring
+    ops, ring = schedule.ops, schedule.ring
     lead_us = (ring.slots + _PREFETCH_WORTH * ring.prefetch) * PIECES * PIECE_BYTES / target.sm_bytes_per_us
-    free = {engine: np.full(schedule.sms, LAUNCH_US) for engine in ENGINES}
+    free = {engine: np.full(schedule.real_sms, LAUNCH_US) for engine in ENGINES}
+    links = dict.fromkeys(target.pools, LAUNCH_US)  # when each is free
     hops = np.zeros(schedule.sms, int)
-    ends: list[tuple[float, int]] = []  # when each op is over, and after how many hops
-    spans = []
-    for op, duration, sources in zip(schedule.ops, durations, sources_of, strict=True):
-        sms = slice(op.sms.start, op.sms.stop)
+    ends = [(0.0, 0)] * len(ops)  # when each op is over, and after how many hops
+    spans = [(np.zeros(len(op.sms)), np.zeros(len(op.sms))) for op in ops]
+    for turn, index in ((own, index) for own in schedule.turns() for index in own.ops):
+        op, sources = ops[index], sources_of[index]
+        seats, sms = slice(turn.seats.start, turn.seats.stop), slice(turn.sms.start, turn.sms.stop)
         seen = (ends[source][0] + (HOP_US if wait else _POLL_US) + queue_us for source, wait in sources.items())
-        ready = max(seen, default=0.0)
-        start = np.maximum(free[op.engine][sms], ready)
+        start = np.maximum(free[op.engine][seats], max(seen, default=0.0))
         if op.engine == "load":  # it runs ahead of its consumer by as much as the ring and L2 hold
-            start = np.maximum(start, free["compute"][sms] - lead_us)
-        free[op.engine][sms] = start + duration
-        if isinstance(op.routine, Multiply | MultiplyWide | Attend):
-            free["compute"][sms] = np.maximum(free["compute"][sms], free["load"][sms])
-        spans.append((start, free[op.engine][sms].copy()))
+            start = np.maximum(start, free["compute"][seats] - lead_us)
+        end = start + durations[index]
+        if pool := pool_of(op):
+            crossing_us = loaded_bytes(op) * len(turn.sms) / len(op.sms) / pool.bytes_per_us
+            links[pool] = max(links[pool], start.min()) + crossing_us
+            end = np.maximum(end, links[pool] + pool.latency_us)
+        if op.engine == "compute" and tiling(op.routine):
+            end = np.maximum(end, free["load"][seats])
+        free[op.engine][seats] = end
+        own = slice(turn.sms.start - op.sms.start, turn.sms.stop - op.sms.start)
+        spans[index][0][own], spans[index][1][own] = start, end
         hops[sms] = np.maximum(hops[sms], max((ends[source][1] + 1 for source in sources), default=0))
-        ends.append((float(free[op.engine][sms].max()), int(hops[sms].max())))
+        ends[index] = max(ends[index][0], float(end.max())), max(ends[index][1], int(hops[sms].max()))
     return Prediction(float(free["compute"].max()), int(hops.max()), spans)

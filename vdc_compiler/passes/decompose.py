@@ -1,6 +1,7 @@
 """Turns stages into load, compute and store micro-ops, in rounds that each fit on the GPU at once."""
 
 from collections.abc import Iterator, Sequence
+from itertools import count
 
 from ..ir.graph import Attention, Tiled
 from ..ir.scalar import Buffer, Scalar, buffers
@@ -26,7 +27,7 @@ def decompose(fused: Fused, target: Target) -> list[Round]:
         )
         return [buffer for stage in fused.stages[latest:index] for buffer in results(stage)]
 
-    peers = _peers(fused.stages, target)
+    peers, numbers = _peers(fused.stages, target), count()
     for index, stage in enumerate(fused.stages):
         if isinstance(stage, MapStage):
             phases = [[cut_map(stage.loop, awaited(stage.loop.value), target, peers=peers[index])]]
@@ -36,7 +37,7 @@ def decompose(fused: Fused, target: Target) -> list[Round]:
             phases = [[cut_tiled(stage, awaited(stage.inputs[0].element), target)]]
         else:
             phases = list(cut_product(stage, awaited(stage.x.element), target))
-        rounds += (ops for scripts in phases for ops in _rounds(index, stage, scripts, target.sms))
+        rounds += (ops for scripts in phases for ops in _rounds(index, stage, scripts, target.sms, numbers))
         producers.update(dict.fromkeys(results(stage), index))
     return rounds
 
@@ -60,15 +61,15 @@ def _peers(stages: Sequence[Stage], target: Target) -> list[int]:
     return [len(run) for run in runs for _ in run]
 
 
-def _rounds(index: int, stage: Stage, scripts: Sequence[Script], sms: int) -> Iterator[Round]:
+def _rounds(index: int, stage: Stage, scripts: Sequence[Script], sms: int, numbers: Iterator[int]) -> Iterator[Round]:
     ops: list[MicroOp] = []
     free = 0
     for script in scripts:
         parts = range(script.parts)
         while parts:
-            now, parts = parts[: sms - free], parts[sms - free :]
+            now, parts, number = parts[: sms - free], parts[sms - free :], next(numbers)
             ops += [
-                MicroOp(routine, index, stage.origin, now, range(free, free + len(now)), step)
+                MicroOp(routine, index, number, stage.origin, now, range(free, free + len(now)), step)
                 for routine, step in script.steps
             ]
             free += len(now)

@@ -12,10 +12,11 @@ from itertools import pairwise
 
 import networkx as nx
 
+from ..ir.expr import Expr, walk
 from ..ir.graph import Attention, FreshRows, Graph, Map, Node, Product, Scatter, Tiled, Write
 from ..ir.index import Checked, Index, axes, flatten
 from ..ir.routines import Loop
-from ..ir.scalar import Buffer, Layout, Position, Read, Scalar, buffers, reads
+from ..ir.scalar import Buffer, Layout, Position, Read, Reduce, Scalar, buffers, reads
 from ..ir.stages import Branch, Fused, MapStage, ProductStage, Stage, results
 from ..ir.view import View
 from .epilogues import Epilogue, find_epilogues
@@ -161,8 +162,9 @@ def _ordered_writes(writes: Sequence[MapStage]) -> list[MapStage]:
     order.add_edges_from(in_turn)
     for index, write in enumerate(writes):
         loop = write.loop
+        beforehand = buffers(loop.offset) or loop.target in buffers(*filter(_is_reduction, walk(loop.value)))
         for read in reads(*loop.exprs):
-            own_element = read.source == loop.target and read.offset is loop.offset and not buffers(loop.offset)
+            own_element = read.source == loop.target and read.offset is loop.offset and not beforehand
             order.add_edges_from(
                 (index, own) for own in writers.get(read.source, ()) if own != index or not own_element
             )
@@ -178,6 +180,10 @@ def _ordered_writes(writes: Sequence[MapStage]) -> list[MapStage]:
         *asides,
         *(writes[index] for generation in nx.topological_generations(order) for index in sorted(generation)),
     ]
+
+
+def _is_reduction(expr: Expr) -> bool:
+    return isinstance(expr, Reduce)
 
 
 def _set_aside(write: MapStage, number: int) -> list[MapStage]:

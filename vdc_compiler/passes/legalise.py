@@ -39,7 +39,7 @@ def legalise(graph: Graph, target: Target, balance: bool) -> Graph:
 
 def _is_wide(node: Product, target: Target) -> bool:
     plain = node.weight.dtype in HALF_TYPES and not node.picks
-    return plain and node.x.shape[0] > _NARROW_ROWS and target.arch == 90 and target.smem_bytes >= _WIDE_SMEM_BYTES
+    return plain and node.x.shape[0] > _NARROW_ROWS and target.has_wgmma and target.smem_bytes >= _WIDE_SMEM_BYTES
 
 
 def _streamable(

@@ -79,7 +79,7 @@ class Script:
             elif isinstance(loop.target, Local) and self._is_early(loop.value):
                 self._early.append(loop)
             else:
-                value = self._fetch_once(self._fetch_early(loop.value, loop.guards))
+                value = self._fetch_once(self._fetch_early(loop))
                 finals.append(self._without_reductions(replace(loop, value=value)))
         depths: dict[object, int] = {}
         for loop in self._pending:
@@ -107,18 +107,22 @@ class Script:
                 return False
         return bool(self.awaited and buffers(value))
 
-    def _fetch_early(self, value: Scalar, guards: Sequence[Guard]) -> Scalar:
+    def _fetch_early(self, loop: Loop) -> Scalar:
+        """But not what the loop overwrites: it would then have to wait for every other part."""
+
         def rule(expr: Scalar) -> Scalar | None:
             if isinstance(expr, Index):
                 return expr
             if isinstance(expr, Reduce):
-                return self._fetch_factors(expr, guards)
+                return self._fetch_factors(expr, loop.guards)
+            if self.parts > 1 and loop.target in buffers(expr):
+                return expr if isinstance(expr, Read) else None
             widens = isinstance(expr, Cast) and expr.dtype.itemsize > expr.value.dtype.itemsize
             if expr not in self._hoisted and not widens and self._is_early(expr) and self._can_spare(expr):
-                self._hoisted[expr] = self._hoist(expr, guards, self._early)
+                self._hoisted[expr] = self._hoist(expr, loop.guards, self._early)
             return self._hoisted.get(expr, expr if isinstance(expr, Read) else None)
 
-        return rewrite(value, rule)
+        return rewrite(loop.value, rule)
 
     def _fetch_factors(self, reduce: Reduce, guards: Sequence[Guard]) -> Reduce:
         """Of a small product. Where warps sum it, its weight comes early. Where threads do, their input comes once."""
@@ -217,7 +221,7 @@ def _needs_a_warp(reduce: Reduce) -> bool:
 
 
 def _windows(offsets: Sequence[Index]) -> list[tuple[Index, int, Sequence[Index]]]:
-    """Runs of elements that hold all of these for any one part: each one's start and length, and those that it holds."""
+    """Runs of elements that hold all of these for any one part: the start and length of each, and those in it."""
 
     def window(base: Index, own: Sequence[Index]) -> tuple[Index, int, Sequence[Index]]:
         lows, highs = zip(*((offset - base).bounds for offset in own), strict=True)

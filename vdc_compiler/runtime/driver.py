@@ -11,8 +11,7 @@ import torch
 from cuda.bindings import driver
 
 from ..ir.errors import CompileError, LaunchError
-from ..ir.target import Target
-from .nvrtc import MIN_ARCH
+from ..ir.target import COHERENT, CXL, MIN_ARCH, PCIE_4, PCIE_5, Target
 
 _SEMAPHORE_BYTES = 64
 _SUSTAINED = 0.925  # of the memory's peak speed, which is what a plain read reaches on an H100
@@ -51,6 +50,10 @@ def target_of(index: int) -> Target:
         l2_bytes=_attribute(index, "L2_CACHE_SIZE"),
         clock_mhz=_attribute(index, "CLOCK_RATE") // 1000,
         memory_bytes_per_us=_SUSTAINED * transfers_per_us * _attribute(index, "GLOBAL_MEMORY_BUS_WIDTH") / 8,
+        pools=(
+            COHERENT if _attribute(index, "HOST_NATIVE_ATOMIC_SUPPORTED") else PCIE_5 if arch >= 90 else PCIE_4,
+            CXL,
+        ),
     )
 
 
@@ -78,19 +81,28 @@ def synchronise(index: int) -> None:
         _checked(driver.cuCtxSynchronize())
 
 
+def pin(size_bytes: int, index: int) -> tuple[int, Callable[[], None]]:
+    """New host memory that a GPU reaches at the same address, and a function that frees it."""
+    with _on(index):
+        status, address = driver.cuMemHostAlloc(size_bytes, driver.CU_MEMHOSTALLOC_PORTABLE)
+    if status == driver.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
+        raise MemoryError(f"The host cannot pin {size_bytes:,} more bytes. Offload less.")
+    return int(_checked((status, address))), partial(_release, driver.cuMemFreeHost, address, index)
+
+
 class Module:
     """Machine code on one GPU."""
 
     def __init__(self, cubin: bytes, index: int) -> None:
         with _on(index):
             self.index, self.handle = index, _checked(driver.cuModuleLoadData(cubin))
-        self.unload = partial(_unload, self.handle, index)  # for after this object has gone
+        self.unload = partial(_release, driver.cuModuleUnload, self.handle, index)  # for after this object has gone
 
 
-def _unload(handle: Any, index: int) -> None:
+def _release(release: Callable[[Any], Any], handle: Any, index: int) -> None:
     synchronise(index)
     with _on(index):
-        _checked(driver.cuModuleUnload(handle))
+        _checked(release(handle))
 
 
 class Function:

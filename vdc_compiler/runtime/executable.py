@@ -12,6 +12,7 @@ from ..frontend.partition import Partition
 from ..frontend.sizes import Sizes, Symbols
 from ..frontend.stitch import Stitched, stitch
 from ..ir.errors import CompileError
+from .call_end import has_work_after_a_launch, poisoning_at_its_end
 from .launcher import Launcher
 from .options import FALLBACKS, Options
 from .overlap import refusing_overlaps
@@ -31,11 +32,11 @@ class Executable:
 
     def __call__(self, args: list[Any]) -> Sequence[Any]:
         if self._plans and not self._symbols.places:
-            return self._plans[0][1](args, ())
+            return self._plans[0][1](args, (), 0)
         given = self._symbols.given(args)
         for sizes, stitched in tuple(self._plans):  # another thread may add one
             if (values := sizes.values(given)) is not None:
-                return stitched(args, values)
+                return stitched(args, values, 0)
         partition = self.partition(args)
         if partition.fallbacks:
             self._log_once(_summary(partition, self._options.fallback))
@@ -44,10 +45,12 @@ class Executable:
             lambda segment: Launcher(segment, partition.device, self._options).run,
             _inductor if self._options.fallback == "inductor" else None,
         )
+        if partition.device.type == "cuda" and has_work_after_a_launch(partition):
+            stitched = poisoning_at_its_end(stitched, partition.device)
         if partition.on_aten and (mutated := partition.mutated) and partition.device.type != "meta":
             stitched = refusing_overlaps(stitched, mutated)
         self._plans.append((partition.sizes, stitched))
-        return stitched(args, partition.sizes.values(given) or ())
+        return stitched(args, partition.sizes.values(given) or (), 0)
 
     def partition(self, args: Sequence[Any]) -> Partition:
         strict, given, pinned = self._options.fallback == "error", self._symbols.given(args), set[int]()

@@ -59,21 +59,21 @@ def raise_pending_fault() -> None:
 
 
 class Parameter:
-    """The kernel's parameter. Of its fields, only the first two differ from call to call."""
+    """The kernel's parameter. Of its fields, only the first three differ from call to call."""
 
     def __init__(self, program: Program, tables: Mapping[str, torch.Tensor], **fields: int) -> None:
         fields |= asdict(program.ring) | {"ring_start_bytes": program.ring.start_bytes}
         for name, table in tables.items():
             fields |= {name: table.data_ptr(), f"{name.partition('_')[0]}_length": len(table)}
-        assert LAUNCH_FIELDS[:2] == ("scratch", "marks")
-        self._fixed = np.array([fields[name] for name in LAUNCH_FIELDS[2:]], np.uint64).tobytes()
-        self._pack = Struct(f"2Q{len(self._fixed)}s{8 * program.argument_capacity}s").pack
+        assert LAUNCH_FIELDS[:3] == ("scratch", "stop", "marks")
+        self._fixed = np.array([fields[name] for name in LAUNCH_FIELDS[3:]], np.uint64).tobytes()
+        self._pack = Struct(f"3Q{len(self._fixed)}s{8 * program.argument_capacity}s").pack
         self._sizes = evaluator(program.sizes)
         self._pack_symbols, self._pack_sizes = (Struct(f"{n}q").pack for n in (program.symbols, len(program.sizes)))
 
-    def bound(self, scratch: int, marks: int, pointers: bytes, values: Values) -> bytes:
+    def bound(self, scratch: int, marks: int, pointers: bytes, values: Values, stop: int = 0) -> bytes:
         arguments = self._pack_symbols(*values) + pointers + self._pack_sizes(*self._sizes(values))
-        return self._pack(scratch, marks, self._fixed, arguments)
+        return self._pack(scratch, stop or scratch, marks, self._fixed, arguments)
 
 
 def upload(program: Program, device: torch.device) -> dict[str, torch.Tensor]:
@@ -113,24 +113,26 @@ class Kernel:
         mailbox = _mailbox()[0].data_ptr()
         self._parameter = Parameter(program, tables, mailbox=mailbox, kernel=number, deadline_cycles=cycles)
 
-    def launch(self, inputs: bytes, outputs: bytes, values: Values, marks: int = 0) -> None:
+    def launch(self, inputs: bytes, outputs: bytes, values: Values, stop: int, marks: int = 0) -> None:
         """Scratch memory is freed at once, as a tensor's would be: the allocator hands it on in stream order."""
         if self._mailbox[0]:
             raise_pending_fault()
         stream, recent = _C._cuda_getCurrentRawStream(self._index), self._recent
         scratch = _C._cuda_cudaCachingAllocator_raw_alloc(self._scratch_bytes(values)[0], stream)
         try:
-            replay = recent.replays.get(call := (inputs, outputs, values, marks, scratch))
+            replay = recent.replays.get(call := (inputs, outputs, values, stop, marks, scratch))
             if stream and _C._cuda_isCurrentStreamCapturing():  # the default stream cannot be captured
                 lifetime.keep_while_captured(self, stream)
             elif replay:
                 return replay.launch(stream)
             elif recent.has_recurred(call):
-                recent.replays[call] = driver.Replay(partial(self._start, inputs + outputs, values, marks, scratch))
-            self._start(inputs + outputs, values, marks, scratch, stream)
+                recent.replays[call] = driver.Replay(partial(self._start, *call))
+            self._start(*call, stream)
         finally:
             _C._cuda_cudaCachingAllocator_raw_delete(scratch)
 
-    def _start(self, pointers: bytes, values: Values, marks: int, scratch: int, stream: int) -> None:
-        parameter = self._parameter.bound(scratch, marks, pointers, values)
+    def _start(
+        self, inputs: bytes, outputs: bytes, values: Values, stop: int, marks: int, scratch: int, stream: int
+    ) -> None:
+        parameter = self._parameter.bound(scratch, marks, inputs + outputs, values, stop)
         self._function.launch(stream, parameter, scratch, self._reset_bytes)

@@ -23,6 +23,7 @@ from .kernel import Kernel
 from .options import Options
 from .overlap import OverlapCheck
 from .plan import Plan
+from .pools import pools_of
 
 _MIN_DEADLINE_US = 5e6  # another process may hold the GPU for a while
 _DEADLINE_FACTOR = 1000  # times the predicted duration of the whole launch
@@ -30,8 +31,11 @@ _MAX_CHECKED = 64
 
 
 def target_for(device: torch.device, options: Options) -> Target:
-    target = driver.target_of(device.index) if device.type == "cuda" else TARGETS[options.target]
-    return target.within(options.sms, options.smem)
+    target = TARGETS[options.target] if isinstance(options.target, str) else options.target
+    if device.type == "cuda":
+        own = driver.target_of(device.index)
+        target = own.limited_to(target) if target else own
+    return (target or TARGETS["h100"]).within(options.sms, options.smem)
 
 
 @cache
@@ -40,7 +44,7 @@ def _warn_of_simulator() -> None:
 
 
 class Variant:
-    """A segment, planned for one choice of alignments."""
+    """A segment, planned for one choice of alignments and pools."""
 
     def __init__(self, plan: Plan, device: torch.device) -> None:
         self.plan, self._device = plan, device
@@ -58,11 +62,11 @@ class Variant:
     def _traced_kernel(self) -> Kernel:
         return self._load(replace(self.plan, traced=True))
 
-    def launch(self, inputs: bytes, outputs: bytes, values: Values) -> None:
+    def launch(self, inputs: bytes, outputs: bytes, values: Values, stop: int) -> None:
         if marks := trace.new_recording(self.plan, self._device):
-            self._traced_kernel.launch(inputs, outputs, values, marks)
+            self._traced_kernel.launch(inputs, outputs, values, stop, marks)
         else:
-            self.kernel.launch(inputs, outputs, values)
+            self.kernel.launch(inputs, outputs, values, stop)
 
     def simulate(self, tensors: Sequence[Tensor], values: Values) -> None:
         _warn_of_simulator()
@@ -98,21 +102,22 @@ class Launcher:
             Struct(f"{len(own)}P").pack for own in (segment.inputs, segment.outputs)
         )
 
-    def variant(self, misaligned: tuple[int, ...] = ()) -> Variant:
-        key = misaligned, ablation.levers.get()
+    def variant(self, misaligned: tuple[int, ...] = (), pools: tuple[tuple[int, str], ...] = ()) -> Variant:
+        key = misaligned, pools, ablation.levers.get()
         if key not in self._variants:
-            plan = Plan(self._segment.lower(misaligned), target_for(self._device, self._options), key[-1])
+            graph = replace(self._segment.lower(misaligned), pools=pools)
+            plan = Plan(graph, target_for(self._device, self._options), key[-1])
             if self._options.dump is not None:
                 plan.dump(self._options.dump, compiled=self._device.type == "cuda")
             self._variants[key] = Variant(plan, self._device)
         return self._variants[key]
 
-    def _checked_variant(self, pointers: bytes, values: Values) -> Variant:
+    def _checked_variant(self, inputs: Sequence[Tensor], pointers: bytes, values: Values) -> Variant:
         """Weights stay where they are, and torch's allocator repeats itself: most calls have been checked before."""
         values = values if self._overlaps_vary else ()
         if (variant := self._checked.get(key := (pointers, values, ablation.levers.get()))) is None:
             addresses = np.frombuffer(pointers, np.int64)
-            variant = self.variant(tuple((addresses & 15).nonzero()[0].tolist()))
+            variant = self.variant(tuple((addresses & 15).nonzero()[0].tolist()), pools_of(inputs))
             if self._segment.mutated:
                 self._overlaps(values).check(addresses)
             if len(self._checked) >= _MAX_CHECKED:
@@ -120,19 +125,19 @@ class Launcher:
             self._checked[key] = variant
         return variant
 
-    def run(self, inputs: Sequence[Tensor], values: Values) -> list[Tensor]:
+    def run(self, inputs: Sequence[Tensor], values: Values, stop: int = 0) -> list[Tensor]:
         """Outputs belong to the caller, so each call gets new ones."""
         device = self._device
         if self._on_gpu and torch._C._cuda_getDevice() != device.index:
             with torch.cuda.device(device):
-                return self.run(inputs, values)
+                return self.run(inputs, values, stop)
         outputs = [self._allocate(own.shape, own.strides, own.dtype) for own in self._outputs(values)]
         if self._on_gpu:
             pointers = self._pack_inputs(*map(Tensor.data_ptr, inputs))
-            variant = self._checked_variant(pointers, values)
-            variant.launch(pointers, self._pack_outputs(*map(Tensor.data_ptr, outputs)), values)
+            variant = self._checked_variant(inputs, pointers, values)
+            variant.launch(pointers, self._pack_outputs(*map(Tensor.data_ptr, outputs)), values, stop)
         elif device.type == "cpu":
-            variant = self._checked_variant(self._pack_inputs(*map(Tensor.data_ptr, inputs)), values)
+            variant = self._checked_variant(inputs, self._pack_inputs(*map(Tensor.data_ptr, inputs)), values)
             variant.simulate((*inputs, *outputs), values)
         return outputs
 

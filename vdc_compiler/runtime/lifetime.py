@@ -22,13 +22,17 @@ def load(cubin: bytes, index: int) -> driver.Module:
     with _lock:
         if (module := _modules.get((cubin, index))) is None:
             module = _modules[cubin, index] = driver.Module(cubin, index)
-            finalize(module, _retired.append, module.unload).atexit = False
+            retire_with(module, module.unload)
     release_retired()
     return module
 
 
+def retire_with(owner: object, release: Callable[[], object]) -> None:
+    finalize(owner, _retired.append, release).atexit = False
+
+
 def keep_for(kernel: object, tables: object, index: int) -> None:
-    finalize(kernel, _retired.append, partial(_drop, tables, index)).atexit = False
+    retire_with(kernel, partial(_drop, tables, index))
 
 
 def _drop(_tables: object, index: int) -> None:

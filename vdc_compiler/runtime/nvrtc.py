@@ -9,8 +9,6 @@ from cuda.bindings import nvrtc
 from ..ir.errors import CompileError
 from . import disk_cache
 
-MIN_ARCH = 90  # bulk copies
-
 
 @dataclass(frozen=True)
 class Binary:

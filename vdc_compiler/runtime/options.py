@@ -9,7 +9,7 @@ from difflib import get_close_matches
 from typing import Any
 
 from ..ir.errors import CompileError
-from ..ir.target import TARGETS
+from ..ir.target import TARGETS, Target
 
 FALLBACKS = {"aten": "ATen", "inductor": "Inductor", "error": None}
 """Who runs what is not lowered."""
@@ -18,7 +18,7 @@ FALLBACKS = {"aten": "ATen", "inductor": "Inductor", "error": None}
 @dataclass(frozen=True)
 class Options:
     fallback: str = "aten"
-    target: str = "h100"
+    target: str | Target | None = None
     sms: int | None = None
     smem: int | None = None
     dump: str | os.PathLike[str] | None = None
@@ -30,7 +30,8 @@ class Options:
             _check_choice("an option of vdcores", name, [field.name for field in fields(Options)])
         options = Options(**{name: value for name, value in given.items() if value is not None})
         _check_choice("a value of the option `fallback`", options.fallback, FALLBACKS)
-        _check_choice("a known target", options.target, TARGETS)
+        if not isinstance(options.target, Target | None):
+            _check_choice("a known target", options.target, TARGETS)
         for name, budget in (("sms", options.sms), ("smem", options.smem)):
             if budget is not None and (type(budget) is not int or budget < 1):
                 raise CompileError(f"The option `{name}` must be a positive integer, not {budget!r}.")

@@ -48,7 +48,7 @@ def refusing_overlaps(call: Stitched, mutated: Sequence[int]) -> Stitched:
     """For a call of several parts. A launch sees only its own inputs, and only after earlier parts have written."""
     accepted = None
 
-    def checked(args: list[Any], values: Values) -> Sequence[Any]:
+    def checked(args: list[Any], values: Values, stop: int) -> Sequence[Any]:
         nonlocal accepted
         places = [place for place, arg in enumerate(args) if isinstance(arg, Tensor) and arg.numel()]
         starts = [args[place].data_ptr() for place in places]
@@ -58,6 +58,6 @@ def refusing_overlaps(call: Stitched, mutated: Sequence[int]) -> Stitched:
                 np.array(starts, np.int64)
             )
             accepted = starts, values
-        return call(args, values)
+        return call(args, values, stop)
 
     return checked

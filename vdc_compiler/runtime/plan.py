@@ -54,7 +54,7 @@ class Plan:
 
     @cached_property
     def cuda(self) -> str:
-        return emit_cuda(self.program, self.traced)
+        return emit_cuda(self.program, self.target.instruction_set, self.traced)
 
     @cached_property
     def binary(self) -> Binary:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from ..ir.program import NO_SIGNAL, Opcode
-from ..ir.routines import PART, STEP, Attend, Loops, Multiply, MultiplyWide, RunSnippet
+from ..ir.routines import PART, STEP, Attend, Deposit, Loops, Multiply, MultiplyWide, Panel, RunSnippet
 from ..ir.scalar import Buffer, Local
 from ..ir.size import Values, value_of
 from ..ir.target import PIECES
@@ -45,6 +45,8 @@ class ComputeEngine(StreamEngine):
                 yield from self._multiply_wide(routine, part, instruction.step, elements)
             elif isinstance(routine, RunSnippet):
                 self._run_reference(routine)
+            elif isinstance(routine, Deposit):
+                yield from self._deposit(routine.panel, part, instruction.step, elements(routine.staging))
             else:
                 yield from self._attend(routine, part, elements)
             yield _GO_ON
@@ -67,6 +69,12 @@ class ComputeEngine(StreamEngine):
             slot.pieces.fill(POISON)
             slot.freed.phase += 1
         self.tiles += len(pair)
+
+    def _deposit(self, panel: Panel, part: int, first_row: int, staging: Tensor) -> Steps:
+        rows = staging.numpy()[first_row * panel.depth_bytes :][: panel.columns * panel.depth_bytes]
+        own = rows.reshape(panel.columns, -1)[part * panel.share :][: panel.share]
+        for tile in chain.from_iterable(panel.runs(part)):
+            yield from self._pop([own[tile]])
 
     def _multiply(self, routine: Multiply, part: int) -> Steps:
         panel, columns = routine.panel, len(routine.panel.columns_of(part))

@@ -57,8 +57,8 @@ struct Compute : Engine {
 // Generated: a switch over the bundles of the program.
 DEVICE void run_bundle(Compute& engine, u32 bundle);
 
-DEVICE void run_compute_engine(const Launch& launch) {
-  Compute engine{{launch}};
+DEVICE void run_compute_engine(const Launch& launch, bool stopped) {
+  Compute engine{{launch, 0, stopped}};
   for (Cursor queue;; queue.advance(QUEUE_SLOTS)) {
     engine.await(control().decoded[queue.slot], queue.parity, QUEUE_TIMEOUT);
     const auto& instruction = *(engine.instruction = &control().queue[queue.slot]);

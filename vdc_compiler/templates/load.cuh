@@ -4,9 +4,12 @@
 // to arrive. One thread cannot issue narrow pieces that quickly. So where there are some, the prefetch engine's warp
 // is a second load engine, and the two take turns: each has every other tile, and every other slot.
 //
-// Rows in pages are too short for bulk copies. A kernel that has some runs the load engine on its whole warp.
+// Rows in pages are too short for bulk copies, and GPUs before sm_90 have none. The load engine then runs on its whole
+// warp, whose lanes copy 16 bytes each.
 #pragma once
 #include "machine.cuh"
+
+constexpr bool WARP_LOADS = GATHERS || !HAS_BULK_COPIES;
 
 // An engine of one thread, or of a warp whose lanes keep in step.
 template <bool WHOLE_WARP> struct Mover : Engine {
@@ -52,6 +55,15 @@ template <class Visit> DEVICE void for_pieces(const Tile& tile, Visit visit) {
     visit(place, from, min(left, tile.piece_bytes));
 }
 
+DEVICE void copy_pieces(const Tile& tile, u32 slot, ptx::Barrier& landed, u64 policy) {
+  for_pieces(tile, [&](int place, const u8* from, int bytes) {
+#pragma unroll
+    for (int round = 0; round < PIECE_BYTES / (32 * 16); round++)
+      if (const int at = (32 * round + lane()) * 16; at < bytes) ptx::copy(slot + place + at, from + at, policy);
+  });
+  ptx::arrive_once_copied(landed);
+}
+
 // Eight lanes copy 128 bytes of a row. They take the same row of every piece, and each has looked up one of those.
 // Past any end a lane repeats the last copy, since a test for each would take longer.
 DEVICE void gather(const Tile& tile, u32 slot, ptx::Barrier& landed, u64 policy) {
@@ -86,8 +98,8 @@ DEVICE void gather(const Tile& tile, u32 slot, ptx::Barrier& landed, u64 policy)
 
 // Runs ahead of the compute engine, across micro-ops, as far as the ring allows.
 DEVICE void run_load_engine(const Launch& launch, u32 turn) {
-  if (!GATHERS && !ptx::elected()) return;
-  Mover<GATHERS> engine{{launch}};
+  if (!WARP_LOADS && !ptx::elected()) return;
+  Mover<WARP_LOADS> engine{{launch}};
   const u32 slots = launch.slots, cap = launch.in_flight / LOADERS;
   const u64 policy = ptx::evict_first_policy();  // a tile is read once: activations and code keep their place in L2
   Cursor next{turn}, oldest{turn};
@@ -109,6 +121,7 @@ DEVICE void run_load_engine(const Launch& launch, u32 turn) {
     ptx::Barrier& landed = control().landed[next.slot];
     const u32 slot = engine.slot(next.slot);
     if (gathers) gather(tile, slot, landed, policy);
+    else if constexpr (!HAS_BULK_COPIES) copy_pieces(tile, slot, landed, policy);
     else if (engine.leads()) {
       landed.arrive_expecting(tile.bytes);
       for_pieces(tile,
@@ -124,7 +137,7 @@ DEVICE void run_load_engine(const Launch& launch, u32 turn) {
 
 // While the ring is full, keeps the memory busy by pulling the next tiles into L2, no faster than the SM's fair share.
 DEVICE void run_prefetch_engine(const Launch& launch) {
-  if (!launch.prefetch || !ptx::elected()) return;
+  if (!HAS_BULK_COPIES || !launch.prefetch || !ptx::elected()) return;
   Mover<false> engine{{launch}};
   const u32 lead = launch.prefetch, pace_cycles = launch.pace_cycles;
   u32 index = 0;

@@ -68,9 +68,12 @@ struct Cursor {
   }
 };
 
-// The stop word, the two that follow it, signals and tickets all start a launch at -1.
+// The stop word, the two that follow it, signals and tickets all start a launch at -1. But the launches of a call of
+// several parts share a stop word of the call's.
 enum { DEPARTURES = 1, POISONER };
-DEVICE int* stop_word(const Launch& launch) { return reinterpret_cast<int*>(launch.scratch); }
+DEVICE int* own_words(const Launch& launch) { return reinterpret_cast<int*>(launch.scratch); }
+DEVICE int* stop_word(const Launch& launch) { return reinterpret_cast<int*>(launch.stop); }
+DEVICE bool is_whole_call(const Launch& launch) { return launch.stop == launch.scratch; }
 DEVICE int* signal_word(const Launch& launch, u32 signal) {
   return reinterpret_cast<int*>(launch.scratch + u64(signal + 1) * SIGNAL_BYTES);
 }

@@ -2,6 +2,9 @@
 #pragma once
 
 #define DEVICE __device__ __forceinline__
+#ifndef ARCH  // whose instructions may be used: that of the GPU, or an earlier one
+#define ARCH (__CUDA_ARCH__ / 10)
+#endif
 
 using u8 = unsigned char;
 using u16 = unsigned short;
@@ -22,6 +25,7 @@ template <class A, class B> constexpr bool same_type = false;
 template <class A> constexpr bool same_type<A, A> = true;
 
 constexpr u32 ALL_LANES = ~0u;
+constexpr bool HAS_BULK_COPIES = ARCH >= 90;
 
 namespace ptx {
 
@@ -33,6 +37,7 @@ template <class T> DEVICE const T* shared_pointer(u32 address) {
 
 // True in one lane, always the same. Unlike after a test of the lane's number, the compiler knows that it is alone.
 DEVICE bool elected() {
+  if constexpr (ARCH < 90) return threadIdx.x % 32 == 0;
   u32 result;
   asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }" : "=r"(result));
   return result;
@@ -61,6 +66,12 @@ DEVICE float widen(f16 value) {
 }
 
 DEVICE float2 widen_e4m3_pair(u16 pair) {
+  if constexpr (ARCH < 89) {  // its bits are those of a 256 times smaller f16, but for NaN
+    const auto one = [](u32 bits) {
+      return 256 * widen(f16{u16(bits % 128 == 127 ? 0x7fff : (bits & 128) << 8 | bits % 128 << 7)});
+    };
+    return {one(pair % 256), one(pair / 256)};
+  }
   u32 halves;
   asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(pair));
   return {widen(f16{u16(halves)}), widen(f16{u16(halves >> 16)})};
@@ -98,10 +109,15 @@ struct Barrier {
   // Whether the phase of this parity is over. May sleep for a moment, never for long.
   DEVICE bool passed(u32 parity) const {
     u32 result;
-    asm volatile("{ .reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
-                 : "=r"(result)
-                 : "r"(shared_address(this)), "r"(parity)
-                 : "memory");
+#define VDC_WAIT(KIND)                                                                                         \
+  asm volatile("{ .reg .pred p; mbarrier." KIND ".parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }" \
+               : "=r"(result)                                                                                  \
+               : "r"(shared_address(this)), "r"(parity)                                                        \
+               : "memory")
+    if constexpr (ARCH >= 90) VDC_WAIT("try_wait");
+    else VDC_WAIT("test_wait");
+#undef VDC_WAIT
+    if (ARCH < 90 && !result) __nanosleep(20);  // or the waiting warps would crowd out those that they wait for
     return result;
   }
 };
@@ -158,8 +174,12 @@ template <int BYTES> DEVICE void store_relaxed(void* to, uint4 v) {
 
 // Bulk copies. They bypass the order of ordinary accesses: each fence puts those before it ahead of later copies.
 
-DEVICE void fence_shared_for_bulk() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
-DEVICE void fence_global_for_bulk() { asm volatile("fence.proxy.async.global;" ::: "memory"); }
+DEVICE void fence_shared_for_bulk() {
+  if constexpr (HAS_BULK_COPIES) asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
+DEVICE void fence_global_for_bulk() {
+  if constexpr (HAS_BULK_COPIES) asm volatile("fence.proxy.async.global;" ::: "memory");
+}
 
 DEVICE const u8* add(const u8* address, u64 bytes) {
   asm("add.s64 %0, %0, %1;" : "+l"(address) : "l"(bytes));

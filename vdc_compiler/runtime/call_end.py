@@ -1,0 +1,71 @@
+"""Poisons the outputs of a call in which other work follows a launch, and might turn its poison into a likely value."""
+
+from collections.abc import Sequence
+from functools import cache
+from itertools import chain
+from struct import pack
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..codegen import standalone
+from ..frontend.partition import Partition
+from ..frontend.stitch import Stitched
+from ..ir.program import poison_of
+from ..ir.size import Values
+from . import driver
+from .nvrtc import compile_cuda
+
+_OUTPUTS, _THREADS = 160, 1024  # of one launch
+_poison_of = cache(poison_of)
+
+
+def cuda() -> str:
+    return standalone("call_end.cuh", OUTPUTS=_OUTPUTS)
+
+
+@cache
+def _function(index: int) -> driver.Function:
+    cubin = compile_cuda(cuda(), driver.target_of(index).arch).cubin
+    return driver.Function(driver.Module(cubin, index), "end_call", 1, _THREADS)
+
+
+def has_work_after_a_launch(partition: Partition) -> bool:
+    launches = list(partition.by_level)
+    return len(launches) > 1 or any(partition.levels[node] >= level for level in launches for node in partition.on_aten)
+
+
+def poisoning_at_its_end(call: Stitched, device: torch.device) -> Stitched:
+    places: list[int] | None = None
+
+    def guarded(args: list[Any], values: Values, _: int) -> Sequence[Any]:
+        nonlocal places
+        stop_word = torch.full((1,), -1, dtype=torch.int32, device=device)
+        outputs = call(args, values, stop_word.data_ptr())
+        places = _new_ones(outputs, args, device) if places is None else places
+        with torch.cuda.device(device):
+            for first in range(0, len(places), _OUTPUTS):
+                _end(stop_word, [outputs[place] for place in places[first : first + _OUTPUTS]])
+        return outputs
+
+    return guarded
+
+
+def _new_ones(outputs: Sequence[Any], args: Sequence[Any], device: torch.device) -> list[int]:
+    """Not the views of inputs."""
+
+    def storages(values: Sequence[Any]) -> dict[torch.UntypedStorage, int]:
+        tensors = ((place, own) for place, own in enumerate(values) if isinstance(own, Tensor) and own.device == device)
+        return {own.untyped_storage(): place for place, own in tensors if own.layout == torch.strided}
+
+    given = storages(args)
+    return [place for storage, place in storages(outputs).items() if storage not in given]
+
+
+def _end(stop_word: Tensor, outputs: Sequence[Tensor]) -> None:
+    storages = map(Tensor.untyped_storage, outputs)
+    table = ((own.data_ptr(), own.nbytes(), _poison_of(of.dtype)) for own, of in zip(storages, outputs, strict=True))
+    words = pack(f"{2 + 3 * len(outputs)}Q", stop_word.data_ptr(), len(outputs), *chain.from_iterable(table))
+    index = stop_word.device.index
+    _function(index).launch(torch._C._cuda_getCurrentRawStream(index), words.ljust(8 * (2 + 3 * _OUTPUTS), b"\0"))
