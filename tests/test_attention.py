@@ -2,10 +2,11 @@
 
 import pytest
 import torch
-from support import assert_matches_eager, compiled
+from support import assert_matches_eager, compiled, plan_of
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 
 from vdc_compiler.frontend.capture import attention
+from vdc_compiler.ir.graph import Attention
 
 pytestmark = pytest.mark.emulated
 
@@ -101,3 +102,38 @@ def test_keys_that_the_launch_computes(device):
         return sdpa(query, key.flip(2).tanh(), value.transpose(2, 3))
 
     assert_matches_eager(attend, *inputs(2, 2, 2, 2, 64, 64), device=device)
+
+
+def written_out(kind):
+    def attend(query, key, value, mask):
+        key, value = (own[:, :, None].expand(-1, -1, 2, -1, -1).flatten(1, 2) for own in (key, value))
+        scores = query @ key.mT * 0.2
+        if kind == "capped":
+            scores = (scores / 3).tanh() * 3 + torch.where(mask, 0, -3e38).to(query.dtype)
+        elif kind == "filled":
+            scores = scores.masked_fill(~mask, float("-inf"))
+        elif kind == "nudged":
+            scores = scores + mask
+        elif kind == "reversed":
+            scores = scores.flip(-1)
+        elif kind == "by position":
+            scores = scores * torch.arange(scores.shape[-1], device=scores.device).cos().to(query.dtype)
+        weights = scores.softmax(-2 if kind == "down the queries" else -1, dtype=torch.float32).to(query.dtype)
+        return (weights.flip(1) if kind == "other heads" else weights) @ value
+
+    return attend
+
+
+@pytest.mark.parametrize("kind", ["capped", "filled", "nudged"])
+def test_attention_that_is_written_out(device, kind):
+    operands = *inputs(2, 4, 2, 2, 200, 32), masks("window", 2, 4, 2, 200)
+    (stage,) = (own for own in plan_of(written_out(kind), *operands).fused.stages if isinstance(own, Attention))
+    assert stage.key.shape[1] == 2 and stage.key.strided.buffer.name.startswith("in")
+    assert_matches_eager(written_out(kind), *operands, device=device)
+
+
+def test_what_only_looks_like_attention():
+    operands = *inputs(1, 4, 2, 2, 24, 16), None
+    for kind in ("reversed", "by position", "down the queries", "other heads"):
+        assert "Attend<" not in plan_of(written_out(kind), *operands).cuda
+        assert_matches_eager(written_out(kind), *operands)

@@ -10,13 +10,13 @@ import torch
 
 from ..ir import program as layout
 from ..ir import target as machine
-from ..ir.graph import Share
+from ..ir.graph import DOT, Share
 from ..ir.program import FORMATS, LAUNCH_FIELDS, MAILBOX_FIELDS, OUTPUT_FIELDS, Cause, Mark, Opcode, Program
 from ..ir.routines import Attend, ComputeRoutine, Deposit, Loops, Multiply, MultiplyWide, RunSnippet, operands_of
-from ..ir.scalar import Buffer, const
+from ..ir.scalar import Buffer
 from . import snippets
 from .loops import emit_loops
-from .scalars import C_TYPES, literal, pointer, size
+from .scalars import C_TYPES, Block, pointer, size
 
 _CONSTANTS = {
     machine: "THREADS COMPUTE_WARPS COMPUTE_THREADS PIECES PIECE_BYTES NARROW_PIECE_BYTES PITCH_BYTES SLOT_BYTES "
@@ -189,10 +189,11 @@ def _attend(routine: Attend, shape: str) -> tuple[list[str], list[str]]:
         "work_bytes": routine.work.size,
     }
     offset = " + ".join(f"i{axis} * {size(stride)}" for axis, stride in enumerate(mask.strides if mask else [0]))
+    (score,) = (block := Block()).emit(routine.score)
     members = [
         f"using Type = {C_TYPES[routine.query.dtype]}",
         f"using Mask = {C_TYPES[mask.buffer.dtype if mask else torch.bool]}",
-        f"static constexpr float SCALE = {literal(const(routine.scale, torch.float32))}",
+        f"DEVICE static float score(const float* {pointer(DOT.source)}) {{ {' '.join(block.lines)} return {score}; }}",
         *_integers(sizes),
         f"DEVICE static i64 mask_offset(Engine& engine, i64 i0, i64 i1, i64 i2, i64 i3) {{ return {offset}; }}",
     ]

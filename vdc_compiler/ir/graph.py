@@ -14,8 +14,8 @@ import torch
 
 from .errors import Origin
 from .expr import Expr
-from .index import Index
-from .scalar import Buffer, Scalar, apply
+from .index import Index, fixed
+from .scalar import Buffer, Read, Scalar, apply
 from .size import Extent
 from .view import Strided, View
 
@@ -117,16 +117,20 @@ class Shares:
     balanced: bool  # if not, each request has that many rows of the table
 
 
+DOT = Read(Buffer("dot", torch.float32, 1), fixed(0))
+"""A query times a key."""
+
+
 @dataclass(frozen=True)
 class Attention:
-    """Scaled dot-product attention over `[batch, head, token, :]`. Query heads may share a key head in groups."""
+    """Dot-product attention over `[batch, head, token, :]`. Query heads may share a key head in groups."""
 
     result: Buffer
     query: View
     key: View
     value: View
     mask: View | None  # [batch, query head, token, key]: true where live, or added to the score
-    scale: float
+    score: Scalar  # a function of `DOT` alone, such as a multiple
     origin: Origin
     fresh: FreshRows | None = None
     pages: Pages | None = None

@@ -191,7 +191,7 @@ class Attend:
     blocks: Blocks
     group: int
     tokens: int
-    scale: float
+    score: Scalar
     query: Local  # [rows, pitch]
     share: Local
     most_splits: int

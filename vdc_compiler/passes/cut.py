@@ -140,7 +140,7 @@ def cut_attention(stage: Attention, awaited: Collection[Buffer], target: Target)
     script.run(LoadKeys(blocks, _strided(stage.key), _strided(stage.value), shares.table.buffer, stage.pages))
     script.run(
         Attend(
-            blocks, group, tokens, stage.scale, query, own_share, shares.most_splits, fresh,
+            blocks, group, tokens, stage.score, query, own_share, shares.most_splits, fresh,
             work=script.local(torch.uint8, work_bytes),
             result=stage.result,
             partials=Buffer(f"{stage.result}_partials", torch.float32, merged * rows * (size + 4)),

@@ -17,7 +17,7 @@ from ..ir.scalar import Buffer, Local
 from ..ir.size import Values, value_of
 from ..ir.target import PIECES
 from .engine import StreamEngine
-from .evaluate import Elements, Evaluation
+from .evaluate import Elements, Evaluation, scored
 from .state import POISON, Early, Steps, Until, publishable
 
 _GO_ON = Until(lambda: True)
@@ -133,7 +133,7 @@ class ComputeEngine(StreamEngine):
             query = self.sm.local(routine.query).view(routine.rows, -1)[: len(rows), :size]
             bias = torch.zeros(len(rows), len(keys))
             bias = bias if dense else _bias(routine, request, head, rows, keys, elements, self.memory.values)
-            scores = torch.where(bias == -inf, -inf, query.float() @ key.T * routine.scale + bias)
+            scores = torch.where(bias == -inf, -inf, scored(routine.score, query.float() @ key.T) + bias)
             top = scores.amax(dim=1, keepdim=True)
             weights = _weights(scores, top)
             value = torch.where((bias == -inf).all(dim=0)[:, None], 0, value)

@@ -8,11 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..ir.expr import Expr, walk
+from ..ir.expr import Expr, rewrite, walk
+from ..ir.graph import DOT
 from ..ir.index import Affine, Checked, Given, Quotient, Remainder, Times, Unshared, Var
 from ..ir.program import Cause
 from ..ir.routines import Loop
-from ..ir.scalar import Apply, Buffer, Cast, Const, Local, Position, Read, Reduce
+from ..ir.scalar import Apply, Buffer, Cast, Const, Local, Position, Read, Reduce, Scalar
 from ..ir.size import Extent, Values, value_of
 from .state import BadIndex, poll, publishable
 
@@ -85,6 +86,11 @@ class Evaluation:
             case Reduce(op, var):
                 return _FOLDS[op](args[0].expand(-1, self._size(var.extent)), dim=1, keepdim=True).to(expr.dtype)
         raise AssertionError(expr)
+
+
+def scored(score: Scalar, dots: Tensor) -> Tensor:
+    each = rewrite(score, {DOT: Read(DOT.source, Var("dot", dots.numel()) + 0)}.get)
+    return Evaluation({}, (), lambda _: dots.flatten())._evaluate([each], {})[0].view(dots.shape)
 
 
 def _addresses(offset: Tensor) -> Tensor:

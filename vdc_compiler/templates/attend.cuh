@@ -130,8 +130,10 @@ template <class A> struct Attend {
       const auto own_key = [&](int i) { return first + (lane() % 4 * 2 + i) * A::PIECE_KEYS + n; };
       Pack<float, 2> scores[HALVES];
 #pragma unroll
-      for (int i = 0; i < 2 * HALVES; i++)
-        scores[i / 2].at[i % 2] = own_key(i % 2) < end ? (dots[0][i] + dots[1][i]) * A::SCALE : lowest();
+      for (int i = 0; i < 2 * HALVES; i++) {
+        const float dot = dots[0][i] + dots[1][i];
+        scores[i / 2].at[i % 2] = own_key(i % 2) < end ? A::score(&dot) : lowest();
+      }
       bool live = key < end;
       if (!dense) {
         bool wanted[2] = {};  // by any of this lane's rows

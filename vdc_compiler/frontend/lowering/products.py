@@ -1,14 +1,15 @@
 """Matrix products and attention. What the tensor-core templates cannot take becomes maps and reductions."""
 
+from contextlib import suppress
 from math import inf, prod
 from typing import Any
 
 import torch
 
-from ...ir.graph import Attention, Product, is_live
+from ...ir.graph import DOT, Attention, Product, is_live
 from ...ir.index import Checked, Index, axes, fixed
 from ...ir.scalar import HALF_TYPES, Number, Position, Read, Scalar, apply, folded
-from ...ir.size import typical, varies
+from ...ir.size import Varies, typical, varies
 from ...ir.target import MAX_QUERY_ROWS
 from ...ir.view import View
 from ..capture import ATTENTION
@@ -17,6 +18,7 @@ from .packed import packed_product
 from .picked import is_slender, picked_product, ungathered
 from .pointwise import lower_triangle
 from .table import SMALL_WORK, CannotLower, Context, aten, check_rows, lowers, widened
+from .written_attention import Operands, written_attention
 
 _MAX_HEAD_SIZE = 256
 _DEPTH_SPLITS = 4
@@ -91,9 +93,20 @@ def _transposed(x: View) -> View:
     return x.permute([*range(x.rank - 2), -1, -2])
 
 
-@lowers(aten.mm.default, aten.bmm.default)
+@lowers(aten.mm.default)
 def matmul(cx: Context, a: View, b: View) -> View:
     return cx.define(_product(cx, a, _transposed(b)).to(cx.out.dtype))
+
+
+@lowers(aten.bmm.default)
+def batched_matmul(cx: Context, a: View, b: View) -> View:
+    if not varies(*a.shape[:2], b.shape[2]) and a.shape[1] <= MAX_QUERY_ROWS:
+        with suppress(Varies):
+            if (found := written_attention(cx, a, b)) and (result := _on_tensor_cores(cx, found)):
+                return result.reshape(cx.out.shape)
+    result = matmul(cx, a, b)
+    cx.factors[result.buffer] = a, b
+    return result
 
 
 @lowers(aten.mv.default)
@@ -172,11 +185,23 @@ def attention(
         mask = cx.map(_both, triangle, mask) if mask else triangle
     mask = mask and by_head(mask.broadcast([*batch, tokens, keys]))
     factor = size**-0.5 if scale is None else scale
-    if query.dtype in HALF_TYPES and keys and key.shape == value.shape and size % 16 == 0 and size <= _MAX_HEAD_SIZE:
-        result = cx.add(query.shape, query.dtype, lambda to: Attention(to, query, key, value, mask, factor, cx.origin))
-    else:
-        result = _written_out(cx, query, key, value, mask, factor)
-    return result.reshape(cx.out.shape)
+    result = _on_tensor_cores(cx, Operands(query, key, value, mask, DOT * factor))
+    return (result or _written_out(cx, query, key, value, mask, factor)).reshape(cx.out.shape)
+
+
+def _on_tensor_cores(cx: Context, operands: Operands) -> View | None:
+    *batch, keys, size = operands.key.shape
+    alike = operands.key.shape == operands.value.shape and operands.key.dtype == operands.value.dtype
+    if not (alike and operands.key.dtype in HALF_TYPES and keys and size % 16 == 0 and size <= _MAX_HEAD_SIZE):
+        return None
+
+    def by_head(x: View) -> View:
+        return x if x.rank == 4 else x.reshape([prod(batch[:-1]), batch[-1], *x.shape[-2:]])
+
+    (query, key, value), mask = map(by_head, operands[:3]), operands.mask and by_head(operands.mask)
+    return cx.add(
+        query.shape, query.dtype, lambda to: Attention(to, query, key, value, mask, operands.score, cx.origin)
+    )
 
 
 def _both(live: Scalar, mask: Scalar) -> Scalar:

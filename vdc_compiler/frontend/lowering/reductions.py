@@ -130,7 +130,10 @@ def _softmax_terms(cx: Context, x: View, dim: int) -> tuple[View, View, View]:
 @lowers(aten._softmax.default)
 def softmax(cx: Context, x: View, dim: int, half_to_float: bool) -> View:
     _, powers, total = _softmax_terms(cx, x, dim)
-    return cx.as_result(cx.map(Scalar.__truediv__, powers, total))
+    result = cx.map(Scalar.__truediv__, powers, total)
+    if x.rank and dim % x.rank == x.rank - 1:
+        cx.logits[result.buffer] = x
+    return cx.as_result(result)
 
 
 @lowers(aten._log_softmax.default)

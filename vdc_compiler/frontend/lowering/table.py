@@ -51,6 +51,8 @@ class Context(Builder):
     results: Any = None  # of the op being lowered: a layout, or a tuple of them
     replaced: dict[tuple[View, int], tuple[View, Extent, View]] = field(default_factory=dict)
     """By a `select_scatter`'s result and axis: its base, its index and its source."""
+    factors: dict[object, tuple[View, View]] = field(default_factory=dict)  # by a batched product's result
+    logits: dict[object, View] = field(default_factory=dict)  # by the result of a softmax over the last axis
 
     @property
     def out(self) -> Layout:
