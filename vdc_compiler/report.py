@@ -14,6 +14,7 @@ from .frontend.capture import AtenGraph, capture
 from .frontend.partition import Fallback
 from .ir import printer
 from .ir.effects import hand_overs
+from .ir.errors import Origin
 from .passes.cost import loaded_bytes, predict
 from .runtime.executable import Executable
 from .runtime.launcher import Launcher
@@ -29,6 +30,7 @@ class Report:
 
     _plans: Sequence[Plan]
     _fallbacks: Sequence[Fallback]
+    _collectives: Sequence[Origin] = ()
 
     def to_dict(self) -> dict[str, Any]:
         ops = [op for plan in self._plans for op in plan.schedule.ops]
@@ -37,6 +39,7 @@ class Report:
             "version": FORMAT_VERSION,
             "launches": len(self._plans),
             "fallbacks": [{"op": f.origin.op, "reason": f.reason, "line": f.origin.line} for f in self._fallbacks],
+            "collectives": [{"op": own.op, "line": own.line} for own in self._collectives],
             "stages": sum(len(plan.fused.stages) for plan in self._plans),
             "hops": sum(plan.prediction.hops for plan in self._plans),
             "micro_ops": {kind: kinds[kind] for kind in ("load", "compute", "store")},
@@ -63,6 +66,7 @@ class Report:
             } | rows
         lines = [f"{name:<10} {value}" for name, value in (rows | {"fallbacks": len(self._fallbacks)}).items()]
         lines += [f"  {n} x {kind.origin}: {kind.reason}" for kind, n in Counter(self._fallbacks).items()]
+        lines += [f"collective {n} x {origin}" for origin, n in Counter(self._collectives).items()]
         return "\n".join(lines)
 
 
@@ -102,6 +106,7 @@ class _Findings:
     whole: bool = True  # whether the call is one graph
     plans: list[Plan] = field(default_factory=list)
     fallbacks: list[Fallback] = field(default_factory=list)
+    collectives: list[Origin] = field(default_factory=list)
 
 
 _findings: ContextVar[_Findings] = ContextVar("explain")
@@ -116,6 +121,7 @@ def _plan_call(graph: AtenGraph, inputs: list[Any]) -> Sequence[Any]:
     findings = _findings.get()
     partition = Executable(graph, findings.options).partition(inputs)
     findings.fallbacks += partition.fallbacks
+    findings.collectives += partition.collectives
     findings.plans += [Launcher(own, partition.device, findings.options).variant().plan for own in partition.segments]
     if findings.whole:
         raise _Planned
@@ -148,4 +154,4 @@ def explain(fn: Callable[..., Any], /, *args: Any, options: Mapping[str, Any] | 
         _findings.reset(token)
     for plan in findings.plans:
         _ = plan.schedule  # a budget that cannot be met is this call's error
-    return Report(findings.plans, findings.fallbacks)
+    return Report(findings.plans, findings.fallbacks, findings.collectives)

@@ -1,8 +1,7 @@
 """Cuts an ATen graph into launches, around the ops that stay on ATen.
 
-Work proceeds in levels: a level's launch, then its ATen ops. Each op takes the first level that has its inputs, so
-launches are as few as the dependencies allow. A view belongs to no level: it is an index map in each launch that reads
-it, and a real view for ATen and for the caller.
+Each level (`levels.py`) is a launch, then ATen ops. A view belongs to no level: it is an index map in each launch that
+reads it, and a real view for ATen and for the caller.
 """
 
 from __future__ import annotations
@@ -20,9 +19,11 @@ from ..ir.errors import Origin
 from ..ir.graph import Graph
 from ..ir.scalar import Layout
 from ..ir.target import MAX_WIDE_ROWS
+from .collectives import is_collective, is_start, is_wait, start_of
+from .levels import Needs, assign_levels, with_waits_put_off
 from .lowering import CannotLower, RowsVary
 from .sizes import Sizes
-from .translate import Translator, is_constant, is_view, origin
+from .translate import Translator, is_constant, is_view, mutates, origin
 
 aten = torch.ops.aten
 
@@ -62,7 +63,7 @@ class Segment:
         translator = self._translated(())
         holders = {}
         for node in reversed([node for node in self.nodes if not is_view(node)]):
-            if buffer := translator.buffer(node.all_input_nodes[0] if _mutates(node) else node):
+            if buffer := translator.buffer(node.all_input_nodes[0] if mutates(node) else node):
                 holders[buffer.name] = node
         return holders
 
@@ -87,11 +88,13 @@ class Partition:
         self.device = _device(module)
         self.on_aten = self._try_lowering(hands_off)
         self.worth_pinning = self._worth_pinning(hands_off)
-        self.levels = self._assign_levels()
+        self._needs = self._find_needs()
+        self.levels = assign_levels(self._needs, self.on_aten)
+        self.collectives = tuple(origin(node) for node in self.on_aten if is_start(node))
         self.fallbacks = tuple(
             Fallback(origin(node), str(refusal))
             for node, refusal in self.on_aten.items()
-            if node.target is not operator.getitem
+            if node.target is not operator.getitem and not is_collective(node)
         )
         launched = {level for node, level in self.levels.items() if node not in self.on_aten}
         self.by_level = {level: self._segment(level) for level in sorted(launched)}
@@ -103,7 +106,7 @@ class Partition:
     @property
     def mutated(self) -> list[int]:
         """Of the graph's arguments."""
-        written = {_base(node.all_input_nodes[0]) for node in self._calls if _mutates(node)}
+        written = {_base(node.all_input_nodes[0]) for node in self._calls if mutates(node)}
         return [place for place, node in enumerate(self.module.graph.find_nodes(op="placeholder")) if node in written]
 
     def _try_lowering(self, hands_off: bool) -> dict[fx.Node, CannotLower]:
@@ -129,7 +132,8 @@ class Partition:
         values = self.sizes.behind_sizes(extent for refusal in rows for extent in refusal.extents)
         if hands_off:
             return set() if any(own.is_prompt for own in rows) or max(values, default=0) > MAX_WIDE_ROWS else values
-        refused = [other.meta.get("val") for node in self.on_aten for other in (node, *node.all_input_nodes)]
+        fallbacks = (node for node in self.on_aten if not is_collective(node))
+        refused = [other.meta.get("val") for node in fallbacks for other in (node, *node.all_input_nodes)]
         return values or self.sizes.behind_examples(refused)
 
     def _check_storage(self, node: fx.Node) -> None:
@@ -165,24 +169,29 @@ class Partition:
         users = (user for user in node.users if user in self.levels or user.op == "output" or is_view(user))
         return any(self.escapes(user, own) if self.is_index_map(user) else user not in own for user in users)
 
-    def _assign_levels(self) -> dict[fx.Node, int]:
-        levels: dict[fx.Node, int] = {}
+    def between(self, level: int) -> list[fx.Node]:
+        """The ops on ATen that follow the level's launch, in order."""
+        return with_waits_put_off([node for node in self.on_aten if self.levels[node] == level], self._needs)
+
+    def _find_needs(self) -> Needs:
+        needs: dict[fx.Node, list[fx.Node]] = {}
         readers: dict[fx.Node, list[fx.Node]] = defaultdict(list)
-        latest_aten = 0  # ATen's ops keep their order, which random numbers depend on
+        waits: dict[fx.Node, fx.Node] = {}  # by what they wait for, which may also be read without going through them
         for node in self._calls:
             if self.is_index_map(node):
                 continue
-            before = [self.source(arg) for arg in node.all_input_nodes]
-            if _mutates(node):
-                before += readers[_base(node.all_input_nodes[0])]
-            before = [other for other in before if other in levels]
-            if node in self.on_aten:
-                levels[node] = latest_aten = max([latest_aten, *(levels[other] for other in before)])
-            else:
-                levels[node] = max((levels[other] + (other in self.on_aten) for other in before), default=0)
-            for arg in node.all_input_nodes:
-                readers[_base(arg)].append(node)
-        return levels
+            bases = list(map(_base, node.all_input_nodes))
+            before = [*map(self.source, node.all_input_nodes), *(waits[base] for base in bases if base in waits)]
+            if mutates(node):
+                before += readers[bases[0]]
+            needs[node] = [other for other in before if other in needs]
+            if is_wait(node):
+                waits[bases[0]] = node
+                if start := start_of(node):  # a collective reads its inputs until it is over
+                    bases += map(_base, start.all_input_nodes)
+            for base in bases:
+                readers[base].append(node)
+        return needs
 
     def _segment(self, level: int) -> Segment:
         own = {node: None for node, at in self.levels.items() if at == level and node not in self.on_aten}
@@ -195,8 +204,8 @@ class Partition:
                 read.add(arg)
         inputs = [node for node in self.module.graph.nodes if node in read]
 
-        outputs = tuple(node for node in own if not _mutates(node) and self.escapes(node, own))
-        written = {node.args[0] for node in own if _mutates(node)}
+        outputs = tuple(node for node in own if not mutates(node) and self.escapes(node, own))
+        written = {node.args[0] for node in own if mutates(node)}
         return Segment(
             tuple(self.sizes.of(node.meta["val"]) for node in inputs),
             tuple(self.sizes.of(node.meta["val"]) for node in outputs),
@@ -209,13 +218,9 @@ class Partition:
 
 
 def _base(node: fx.Node) -> fx.Node:
-    while is_view(node):
+    while is_view(node) or is_wait(node):
         node = node.all_input_nodes[0]
     return node
-
-
-def _mutates(node: fx.Node) -> bool:
-    return isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable
 
 
 def _device(module: fx.GraphModule) -> torch.device:

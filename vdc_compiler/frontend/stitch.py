@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Callable, Sequence
+from itertools import groupby
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from torch.utils._pytree import tree_leaves
 from ..ir.errors import LaunchError
 from ..ir.scalar import Layout
 from ..ir.size import Size, Values, evaluator, tree
+from .collectives import is_collective
 from .direct import call_directly
 from .partition import Partition, Segment
 from .translate import is_constant
@@ -29,13 +31,13 @@ def stitch(partition: Partition, launcher: Callable[[Segment], Launch], compiler
     for level in sorted(set(partition.levels.values())):
         if segment := partition.by_level.get(level):
             stitched.call(launcher(segment), [stitched.inputs(segment), stitched.symbols], segment.output_nodes)
-        between = [node for node in partition.on_aten if partition.levels[node] == level]
-        if between and compiler:
-            module, inputs, outputs = _extracted(partition, between)
-            stitched.call(compiler(module), list(map(stitched.value, inputs)), outputs)
-        else:
-            for node in between:
-                stitched.value(node)
+        for collective, between in groupby(partition.between(level), is_collective):
+            if compiler and not collective:  # a compiler would be free to move a start or a wait
+                module, inputs, outputs = _extracted(partition, list(between))
+                stitched.call(compiler(module), list(map(stitched.value, inputs)), outputs)
+            else:
+                for node in between:
+                    stitched.value(node)
     stitched.graph.output(fx.node.map_arg(partition.module.graph.output_node().args[0], stitched.value))
     call_directly(stitched.graph)
     return fx.GraphModule(partition.module, stitched.graph).forward

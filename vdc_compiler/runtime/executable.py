@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from ..frontend.capture import AtenGraph
+from ..frontend.collectives import drop_copies_of_results
 from ..frontend.partition import Partition
 from ..frontend.sizes import Sizes, Symbols
 from ..frontend.stitch import Stitched, stitch
@@ -25,6 +26,7 @@ log = logging.getLogger("vdc_compiler")
 
 class Executable:
     def __init__(self, graph: AtenGraph, options: Options) -> None:
+        drop_copies_of_results(graph)
         self._graph, self._options, self._symbols = graph, options, Symbols(graph)
         self._plans: deque[tuple[Sizes, Stitched]] = deque(maxlen=_KEPT_PLANS)
         self._logged: set[str] = set()
