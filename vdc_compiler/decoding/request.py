@@ -108,12 +108,12 @@ def _needs_transformers(request: Request) -> str | None:
 
 
 def _has_hooks(model: Any) -> bool:
-    """Other than those with which transformers and PEFT do their own work."""
+    """Other than those with which transformers, PEFT and DTensor do their own work."""
     hooks = (
         hook for own in model.modules() for hook in (*own._forward_pre_hooks.values(), *own._forward_hooks.values())
     )
-    packages = {str(getattr(getattr(hook, "func", hook), "__module__", "")).partition(".")[0] for hook in hooks}
-    return not packages <= {"transformers", "peft"}
+    modules = {f"{getattr(getattr(hook, 'func', hook), '__module__', '')}." for hook in hooks}
+    return not all(own.startswith(("transformers.", "peft.", "torch.distributed.tensor.")) for own in modules)
 
 
 def _warn(message: str) -> None:
