@@ -27,6 +27,8 @@ def folder(tmp_path_factory):
 
 @pytest.mark.parametrize("path", EXAMPLES, ids=lambda path: path.stem)
 def test_examples(device, launches, path, folder, monkeypatch, capsys):
+    if "init_process_group" in path.read_text():
+        pytest.skip("test_distributed.py runs it with torchrun")
     if "import cupy" in path.read_text():
         pytest.importorskip("cupy") if device == "cuda" else pytest.skip("CuPy needs a GPU")
     monkeypatch.setattr(torch.cuda, "is_available", lambda: device == "cuda")
