@@ -250,6 +250,15 @@ def explained(mesh, folder):
     return {"facts": report.to_dict(), "text": str(report)}
 
 
+def quantised(mesh, folder):
+    def layers(x, a, b):
+        return reduce(x @ a.to(x.dtype).T) @ b.to(x.dtype).T
+
+    x = torch.empty(1, 1024, dtype=torch.bfloat16, device="meta")
+    weights = [torch.empty(1024, 1024, dtype=torch.int8, device="meta") for _ in range(2)]
+    return {"facts": vdc_compiler.explain(layers, x, *weights).to_dict(), "bytes": sum(own.nbytes for own in weights)}
+
+
 SHARDINGS = {"pytorch": by_pytorch, "transformers": by_transformers}
 PROGRAMS = (
     *(independent_product, product_after_the_first_user, independent_attention, product_before, light_work_only),
@@ -261,7 +270,8 @@ def cases(device):
     found = {f"steps by {name}": partial(steps, shard) for name, shard in SHARDINGS.items()}
     found |= {function.__name__: partial(program, function) for function in PROGRAMS}
     found |= {f"fallback {own}": partial(program, beside_a_fallback, fallback=own) for own in ("aten", "inductor")}
-    found |= {"explain": explained} | {f"decode by {name}": partial(decoding, own) for name, own in SHARDINGS.items()}
+    found |= {"explain": explained, "quantised": quantised}
+    found |= {f"decode by {name}": partial(decoding, own) for name, own in SHARDINGS.items()}
     if device == "cuda":  # last, because a capture that fails can spoil what follows
         found |= {"graphed program": partial(program, independent_product, graphed=True)}
         found |= {f"graphed steps by {name}": partial(steps, own, graphed=True) for name, own in SHARDINGS.items()}

@@ -15,7 +15,7 @@ import pytest
 SCRIPT = Path(__file__).with_name("ranks.py")
 RANKS = {"cpu": 2, "cuda": 1}
 SHARDINGS = "pytorch", "transformers"
-TIMEOUT_S = 300
+TIMEOUT_S = 480
 
 pytestmark = pytest.mark.xdist_group("distributed")  # the ranks run once, for all of these tests
 
@@ -110,6 +110,11 @@ def test_explain_lists_collectives(device, outcomes):
         (collective,), (fallback,) = outcome["facts"]["collectives"], outcome["facts"]["fallbacks"]
         assert (collective["op"], fallback["op"]) == ("_c10d_functional.all_reduce", "aten.median")
         assert "ranks.py" in collective["line"] and collective["op"] in outcome["text"]
+
+
+def test_a_weight_after_a_collective_is_dequantised_where_it_is_used(device, outcomes):
+    for outcome in outcomes(device, "quantised"):
+        assert (outcome["facts"]["launches"], outcome["facts"]["bytes_loaded"]) == (2, outcome["bytes"])
 
 
 @pytest.mark.gpu
