@@ -113,10 +113,10 @@ def _needs_transformers(request: Request, modules: Sequence[Module]) -> str | No
 
 
 def _has_hooks(modules: Sequence[Module]) -> bool:
-    """Other than those with which transformers and PEFT do their own work."""
+    """Other than those with which transformers, PEFT and DTensor do their own work."""
     hooks = (hook for own in modules for hook in (*own._forward_pre_hooks.values(), *own._forward_hooks.values()))
-    packages = {str(getattr(getattr(hook, "func", hook), "__module__", "")).partition(".")[0] for hook in hooks}
-    return not packages <= {"transformers", "peft"}
+    homes = {f"{getattr(getattr(hook, 'func', hook), '__module__', '')}." for hook in hooks}
+    return not all(own.startswith(("transformers.", "peft.", "torch.distributed.tensor.")) for own in homes)
 
 
 def _without_autograd(modules: Sequence[Module]) -> AbstractContextManager[Any]:
