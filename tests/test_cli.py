@@ -38,6 +38,14 @@ def test_bench_of_a_generation(folder, capsys):
     assert row["new_kernels"] == 0 and row["accurate"]
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize(("flag", "column"), [(["--sms", "3"], "3 SMs"), (["--offload", "20%"], "link's floor")])
+def test_bench_of_budgets(folder, capsys, flag, column):
+    assert main(["bench", folder, *flag, "--json"]) == 0
+    (row,) = json.loads(capsys.readouterr().out)["rows"]
+    assert row["ms"][column] > 0 and row["accurate"]
+
+
 def test_bench_prints_raw_figures_and_fails_with_the_gate(monkeypatch, capsys):
     def measure(cases, job):
         return [Row(case, 1.0, 1.2345678, 1.5, None, 9.0, False, 80, 3, 5, 20, None, {"cap": 1.3}) for case in cases]
@@ -54,7 +62,18 @@ def test_bench_prints_raw_figures_and_fails_with_the_gate(monkeypatch, capsys):
     assert capsys.readouterr().out.split()[-7:] == ["1.000", "1.235", "81.0%", "1.300", "1.500", "9.00x", "FAIL"]
 
 
-@pytest.mark.parametrize("flag", [["--batch", "1,,2"], ["--batch", "0"], ["--prompt", "128/130"], ["--prompt", "x/y"]])
+@pytest.mark.parametrize(
+    "flag",
+    [
+        ["--batch", "1,,2"],
+        ["--batch", "0"],
+        ["--prompt", "128/130"],
+        ["--prompt", "x/y"],
+        ["--offload", "12"],
+        ["--offload", "101%"],
+        ["--targets", "h101"],
+    ],
+)
 def test_bench_refuses_bad_sizes(flag, capsys):
     with pytest.raises(SystemExit):
         main(["bench", *flag])

@@ -14,6 +14,7 @@ from ..runtime.kernel import raise_pending_fault
 from .models import UsageError, build, find_config, in_int8, prefill, randomised, static_cache
 
 STEPS, _ROUNDS = 16, 15  # each round starts again from the prompt
+_SLOW_MS, _SLOW_ROUNDS = 10, 3
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,14 @@ def finish() -> None:
     raise_pending_fault()
 
 
+def timed_ms(call: Callable[[], Any]) -> tuple[Any, float]:
+    finish()
+    start = perf_counter()
+    result = call()
+    finish()
+    return result, 1000 * (perf_counter() - start)
+
+
 def random_model(case: Case) -> Any:
     model = randomised(build(find_config(case.model), torch.bfloat16, "cuda"))
     return in_int8(model) if case.weights == "int8" else model
@@ -56,6 +65,7 @@ class Decoder:
         """The cache holds the prompt already."""
         self._case, self.model, self._cache, self._inputs = case, model, cache, inputs | {"past_key_values": cache}
         self._tokens = torch.randint(model.config.vocab_size, (STEPS, case.batch, 1), device="cuda")
+        self._start = torch.full_like(cache.layers[0].cumulative_length, case.prompt)
 
     @staticmethod
     def prefilled(case: Case) -> "Decoder":
@@ -65,14 +75,14 @@ class Decoder:
         prefill(model, prompt, past_key_values=cache)
         return Decoder(case, model, cache)
 
-    def _rewind(self) -> None:
-        for layer in self._cache.layers:
-            layer.cumulative_length.fill_(self._case.prompt)
+    def rewind(self) -> None:
+        counters = [layer.cumulative_length for layer in self._cache.layers]
+        torch._foreach_copy_(counters, [self._start] * len(counters))
 
     def step(self, forward: Callable[..., Any]) -> tuple[Callable[[], object], float]:
         """Compiled and warm, and the seconds that its first call took."""
         step = partial(forward, self._tokens[-1].clone(), **self._inputs)
-        self._rewind()
+        self.rewind()
         seconds = []
         for _ in range(3):
             start = perf_counter()
@@ -83,7 +93,7 @@ class Decoder:
 
     def forced(self, forward: Callable[..., Any], steps: int) -> torch.Tensor:
         """The logits of some steps, with the same tokens every time."""
-        self._rewind()
+        self.rewind()
         return torch.stack([forward(token.clone(), **self._inputs).logits for token in self._tokens[:steps]])
 
     def widened(self, dtype: torch.dtype) -> Any:
@@ -106,7 +116,7 @@ class Decoder:
 
         def once() -> float:
             start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-            self._rewind()
+            self.rewind()
             graph.replay()  # keeps the GPU busy while the others are queued
             start.record()
             for _ in range(STEPS):
@@ -115,11 +125,12 @@ class Decoder:
             finish()
             return start.elapsed_time(end) / STEPS
 
-        return median(once() for _ in range(_ROUNDS))
+        first = once()  # a slow step varies little, and would take minutes
+        return median([first, *(once() for _ in range(1, _ROUNDS if first < _SLOW_MS else _SLOW_ROUNDS))])
 
     def wall_ms(self, step: Callable[[], object]) -> float:
         def once() -> float:
-            self._rewind()
+            self.rewind()
             torch.cuda.synchronize()
             start = perf_counter()
             for _ in range(STEPS):
@@ -131,7 +142,7 @@ class Decoder:
 
     def extra_bytes(self, step: Callable[[], Any]) -> int:
         """What a call takes from torch's allocator, at its peak, beyond the logits."""
-        self._rewind()
+        self.rewind()
         before = torch.cuda.memory_allocated()
         torch.cuda.reset_peak_memory_stats()
         logits = step().logits

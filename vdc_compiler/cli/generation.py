@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from functools import partial
 from statistics import median
-from time import perf_counter
 from typing import Any
 
 import torch
@@ -12,19 +11,11 @@ from torch import Tensor
 from ..runtime.nvrtc import compile_cuda
 from ..runtime.options import Options
 from .bench import TimedBackend
-from .case import Case, finish, random_model
+from .case import Case, random_model, timed_ms
 from .gate import judge, precise_type
 from .results import GenerationRow
 
 _TOKENS, _WARM_TOKENS, _ROUNDS = 300, 3, 31
-
-
-def _timed(call: Callable[[], Any]) -> tuple[Any, float]:
-    finish()
-    start = perf_counter()
-    result = call()
-    finish()
-    return result, 1000 * (perf_counter() - start)
 
 
 def _own(ids: Tensor) -> Tensor:
@@ -33,7 +24,7 @@ def _own(ids: Tensor) -> Tensor:
 
 def _prompt_ms(forwards: Sequence[Callable[..., Any]], prompt: Tensor) -> list[float]:
     """They take turns, because the host's speed drifts."""
-    rounds = [[_timed(partial(own, prompt, logits_to_keep=1))[1] for own in forwards] for _ in range(_ROUNDS)]
+    rounds = [[timed_ms(partial(own, prompt, logits_to_keep=1))[1] for own in forwards] for _ in range(_ROUNDS)]
     return list(map(median, zip(*rounds, strict=True)))
 
 
@@ -41,7 +32,7 @@ def _generated(forward: Callable[..., Any], ids: Tensor, prompt: int, tokens: in
     """The logits under forced tokens, and the milliseconds of a token."""
     first = forward(_own(ids[:, :prompt]), logits_to_keep=1)
     news = [_own(ids[:, at : at + 1]) for at in range(prompt, prompt + tokens)]
-    steps, ms = _timed(lambda: [forward(new, past_key_values=first.past_key_values).logits for new in news])
+    steps, ms = timed_ms(lambda: [forward(new, past_key_values=first.past_key_values).logits for new in news])
     return torch.cat([first.logits, *steps], dim=1), ms / tokens
 
 

@@ -15,12 +15,14 @@ from ..ir.index import round_up
 from ..ir.schedule import ENGINES
 from ..ir.target import TARGETS
 from . import bench, results, scenarios
+from .budgets import budgets
 from .case import Case
 from .check import check
 from .dump import STAGES, Filter, dump
 from .gate import Decoding
 from .generation import measure_generation
 from .models import SHAPES, UsageError
+from .offloaded import Amount, measure_offloaded
 from .run import run
 from .tokens import measure_tokens
 from .trace import trace
@@ -63,6 +65,20 @@ def _prompt(text: str) -> tuple[int, int]:
     return int(live), _at_least(least)(given) if given else round_up(least, Case.capacity)
 
 
+def _amount(text: str) -> Amount:
+    if text.endswith("%"):
+        return Amount(share=_within(0.001, 100)(text[:-1]) / 100)
+    if not text.upper().endswith("GB"):
+        raise argparse.ArgumentTypeError("must be a budget such as 12GB, or a share such as 1.5%")
+    return Amount(_within(0.001, inf)(text[:-2]) * 1e9)
+
+
+def _target(name: str) -> str:
+    if name not in TARGETS:
+        raise argparse.ArgumentTypeError(f"must be among {', '.join(TARGETS)}")
+    return name
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("vdc", description="Run, inspect and time the vdcores backend of torch.compile.")
     commands = parser.add_subparsers(dest="command", required=True)
@@ -86,7 +102,9 @@ def _parser() -> argparse.ArgumentParser:
     running.add_argument("--raw", action="store_true", help="continue the prompt, without the model's chat template")
 
     checking.add_argument("model", metavar="MODEL", help=_MODEL)
-    checking.add_argument("--sms", type=_at_least(1), help="the budget of SMs (default: all, or 3 on the simulator)")
+    checking.add_argument(
+        "--sms", type=_at_least(1), help="the budget of SMs (default: all, of a tiny GPU on the simulator)"
+    )
 
     dumping.add_argument("model", metavar="MODEL", help=f"{_MODEL}; or file.py:function, or an exported .pt2")
     dumping.add_argument("--context", type=_at_least(1), default=1024, help="the cache's capacity (default: 1024)")
@@ -113,6 +131,15 @@ def _parser() -> argparse.ArgumentParser:
     for name, (scenario, about) in _SCENARIOS.items():
         kinds.add_argument(f"--{name}", dest="scenario", action="store_const", const=scenario, help=about)
     kinds.add_argument("--ablate", action="store_true", help="also turn off run-ahead, the cap, prefetch and fusion")
+    kinds.add_argument(
+        "--sms", type=_several(_at_least(1)), default=[], help="time these budgets instead, such as 8,66"
+    )
+    kinds.add_argument(
+        "--targets", type=_several(_target), default=[], help="time this GPU within these others' limits"
+    )
+    kinds.add_argument(
+        "--offload", type=_amount, help="time a budget for HBM, such as 12GB, or a share on the host, such as 1.5%%"
+    )
     timing.add_argument("--no-inductor", action="store_true", help="skip the baseline, which compiles for minutes")
     timing.add_argument("--json", action="store_true", help="print the raw figures, and not a table")
 
@@ -137,8 +164,10 @@ def _bench(args: argparse.Namespace) -> list[Any]:
     if args.generate:
         return bench.measure(cases, measure_generation)
     job: Any = measure_tokens if args.decode else partial(bench.measure_step, ablate=args.ablate)
-    if args.scenario:
-        job = partial(scenarios.compare, scenario=args.scenario)
+    if args.scenario or args.sms or args.targets:
+        job = partial(scenarios.compare, scenario=args.scenario or partial(budgets, sms=args.sms, targets=args.targets))
+    if args.offload:
+        job = partial(measure_offloaded, amount=args.offload)
     return bench.measure(cases, partial(job, inductor=not args.no_inductor))
 
 

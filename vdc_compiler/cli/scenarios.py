@@ -34,7 +34,7 @@ Scenario = Callable[[Case, bool], list[Variant]]
 """Its second argument says whether to include Inductor. The first variant is the yardstick."""
 
 
-def _filled(cache: Any) -> Any:
+def filled(cache: Any) -> Any:
     for layer in cache.layers:
         layer.keys.normal_(0, 1.4), layer.values.normal_()
     return cache
@@ -48,7 +48,7 @@ def _twin(model: Any) -> Any:
 def uneven(case: Case, inductor: bool) -> list[Variant]:
     """Padded on the left. Only the mask differs between equal and uneven requests."""
     model, keys = random_model(case), torch.arange(case.capacity, device="cuda")
-    cache, forward = _filled(static_cache(model, case.batch, case.capacity)), in_one_launch(model)
+    cache, forward = filled(static_cache(model, case.batch, case.capacity)), in_one_launch(model)
     lengths = [case.prompt, *[case.prompt // _SHORTER] * (case.batch - 1)]
 
     def live(lengths: Sequence[int]) -> Tensor:
@@ -77,7 +77,7 @@ def uneven(case: Case, inductor: bool) -> list[Variant]:
 def lora(case: Case, inductor: bool) -> list[Variant]:
     """Eight adapters of rank 16, on q, k, v and o."""
     model, ids = random_model(case), torch.arange(case.batch, device="cuda") % 8
-    cache = _filled(static_cache(model, case.batch, case.capacity))
+    cache = filled(static_cache(model, case.batch, case.capacity))
     models = {
         "base": model,
         "adapters [out, in]": with_adapters(_twin(model), ids, transposed=False),
@@ -97,7 +97,7 @@ def paged(case: Case, inductor: bool) -> list[Variant]:
         "pages [token, head]": paged_cache(model, case.batch, case.capacity, heads_first=False),
         "pages [head, token]": paged_cache(model, case.batch, case.capacity, heads_first=True),
     }
-    variants = [Variant(name, Decoder(case, model, _filled(own)), in_one_launch(model)) for name, own in caches.items()]
+    variants = [Variant(name, Decoder(case, model, filled(own)), in_one_launch(model)) for name, own in caches.items()]
     return variants + (
         [Variant("pages, Inductor", variants[1].decoder, tuned_inductor(model), ours=False)] if inductor else []
     )

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..decoding import decode
-from .case import Case, Decoder, finish, in_one_launch
+from .case import Case, Decoder, finish, in_one_launch, timed_ms
 from .gate import judge, precise_type
 from .results import Comparison
 
@@ -40,7 +40,7 @@ def _generate(model: Any, prompt: Tensor, **settings: Any) -> Any:
     return model.generate(prompt, attention_mask=torch.ones_like(prompt), **lengths | settings)
 
 
-def _timed_ms(model: Any, prompt: Tensor, **settings: Any) -> tuple[float, float, float]:
+def _arrivals_ms(model: Any, prompt: Tensor, **settings: Any) -> tuple[float, float, float]:
     """A token once the loop is under way, and the times until the first and the second have come."""
     finish()
     _generate(model, prompt, **settings, streamer=(clock := Clock()))
@@ -56,11 +56,7 @@ def _first_ms(model: Any, prompt: Tensor) -> float:
 
 
 def _prefill_ms(model: Any, prompt: Tensor) -> float:
-    finish()
-    start = perf_counter()
-    model(prompt, logits_to_keep=1)
-    finish()
-    return 1000 * (perf_counter() - start)
+    return timed_ms(partial(model, prompt, logits_to_keep=1))[1]
 
 
 @torch.no_grad()
@@ -84,7 +80,7 @@ def measure_tokens(case: Case, all_compiled: Any, turn: Any, inductor: bool) -> 
         prompts = [prompt[:, : max(case.prompt - shorter, 1)].contiguous() for shorter in range(_ROUNDS)]
         for own in prompts:  # cuBLAS and cuDNN choose their kernels
             _prefill_ms(model, own)
-        timed = {name: [_timed_ms(model, own, **settings) for own in prompts] for name, settings in loops.items()}
+        timed = {name: [_arrivals_ms(model, own, **settings) for own in prompts] for name, settings in loops.items()}
         ms |= {name: median(own[0] for own in rounds) for name, rounds in timed.items()}
         starts = {"prefill": median(map(partial(_prefill_ms, model), prompts))}
         starts |= {"generate's 1st token": median(_first_ms(model, own) for own in prompts)}

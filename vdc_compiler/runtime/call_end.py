@@ -36,12 +36,14 @@ def has_work_after_a_launch(partition: Partition) -> bool:
     return len(launches) > 1 or any(partition.levels[node] >= level for level in launches for node in partition.on_aten)
 
 
-def poisoning_at_its_end(call: Stitched, device: torch.device) -> Stitched:
+def poisoning_at_its_end(call: Stitched, partition: Partition) -> Stitched:
+    """Until then a failed launch leaves zeros, since ATen may assert on poison. But other ranks must be sent poison."""
+    device, words = partition.device, -1 if partition.collectives else (1 << 32) - 1
     places: list[int] | None = None
 
     def guarded(args: list[Any], values: Values, _: int) -> Sequence[Any]:
         nonlocal places
-        stop_word = torch.full((1,), -1, dtype=torch.int32, device=device)
+        stop_word = torch.full((1,), words, dtype=torch.int64, device=device)
         outputs = call(args, values, stop_word.data_ptr())
         places = _new_ones(outputs, args, device) if places is None else places
         with torch.cuda.device(device):

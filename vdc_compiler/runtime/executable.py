@@ -48,7 +48,7 @@ class Executable:
             _inductor if self._options.fallback == "inductor" else None,
         )
         if partition.device.type == "cuda" and has_work_after_a_launch(partition):
-            stitched = poisoning_at_its_end(stitched, partition.device)
+            stitched = poisoning_at_its_end(stitched, partition)
         if partition.on_aten and (mutated := partition.mutated) and partition.device.type != "meta":
             stitched = refusing_overlaps(stitched, mutated)
         self._plans.append((partition.sizes, stitched))

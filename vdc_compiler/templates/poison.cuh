@@ -7,8 +7,8 @@ DEVICE void depart(const Launch& launch) {
   if (threadIdx.x == 0) ptx::increment_release(own_words(launch) + DEPARTURES);
 }
 
-// The first engine to have failed does it, once no other can write to them. A part of a call leaves zeros: an op on
-// ATen would assert on poison as an index, and the call's end sees to the call's outputs.
+// The first engine to have failed does it, once no other can write to them. A part of a call may be told to leave
+// zeros instead, by the word after the call's stop word.
 OUT_OF_LINE void poison_outputs() {
   const Launch& launch = *control().launch;
   if (!ptx::sync_threads_or<COMPUTE_THREADS>(threadIdx.x == 0 && atomicExch(own_words(launch) + POISONER, 0))) return;
@@ -19,7 +19,7 @@ OUT_OF_LINE void poison_outputs() {
     const Output output = reinterpret_cast<const Output*>(launch.outputs_table)[number];
     u8* to = reinterpret_cast<u8*>(launch.arguments[output.argument]);
     const u64 bytes = output.varies ? launch.arguments[output.bytes] : output.bytes;
-    const u64 poison = is_whole_call(launch) ? output.poison : 0;
+    const u64 poison = is_whole_call(launch) || stop_word(launch)[1] ? output.poison : 0;
 #pragma unroll 1
     for (u64 at = threadIdx.x; at < bytes; at += COMPUTE_THREADS) to[at] = poison >> at % 8 * 8;
   }
