@@ -128,7 +128,7 @@ def test_the_cost_model_knows_each_link_and_overlaps_it():
     link_us = pool["bytes_loaded"] / pool["bytes_per_us"]
     assert max(link_us, in_hbm) < time_us < link_us + in_hbm / 2 and "47 GB/s (measured)" in str(report)
     (plan,) = report._plans
-    assert replace(plan, target=gpu_of(132, like="gh200")).prediction.time_us < in_hbm
+    assert replace(plan, target=gpu_of(132, like="gh200")).prediction.time_us < link_us
     offload(model, "*.k_proj", pool="cxl")
     assert "cxl pool" in (text := str(step_report(model))) and "(modelled)" in text
 

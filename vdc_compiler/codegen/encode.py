@@ -96,7 +96,7 @@ def _runs(ops: Sequence[MicroOp]) -> list[dict[int, ComputeRoutine]]:
     for index, op in enumerate(ops):
         if not isinstance(op.routine, LoadRoutine):
             last, own = ops[max(runs[-1])] if runs else None, dict.fromkeys(operands_of(op.routine))
-            follows = last and (last.script, last.step) == (op.script, op.step)
+            follows = last and (last.script, last.sms, last.step) == (op.script, op.sms, op.step)
             if not (last and follows and last.signal is None and not op.waits and len(operands | own) <= MAX_OPERANDS):
                 runs.append({})
                 operands = {}
