@@ -48,6 +48,18 @@ def test_offloading_changes_no_bit(device, launches, sms):
     torch.testing.assert_close(run(x), model(x))
 
 
+@pytest.mark.emulated
+@pytest.mark.parametrize("target", ["h100", "a100"])
+def test_many_rows_from_a_pool_beside_the_gpus_own_weights(device, launches, target):
+    model = nn.Sequential(nn.Linear(640, 200), nn.Linear(200, 96)).to(device, torch.bfloat16)
+    x, run = torch.randn(20, 640, device=device).bfloat16(), compiled(model, device, target=gpu_of(3, like=target))
+    before = run(x)
+    offload(model, "0")
+    assert torch.equal(run(x), before)
+    loads = (op.routine for op in list(launches[-1]._variants.values())[-1].plan.schedule.ops if op.engine == "load")
+    assert {(bool(own.pool), own.panel.aligned) for own in loads} == {(True, True), (False, False)}
+
+
 def test_a_deposit_that_does_not_wait_for_room_is_refused():
     offload(model := stack("meta"), "*")
     schedule = explain(model, torch.ones(3, 128, device="meta"))._plans[0].schedule

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping
+from copy import deepcopy
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -142,6 +143,11 @@ def in_int8(model: Any) -> Any:
     for name in [name for name, layer in model.named_modules() if isinstance(layer, torch.nn.Linear)]:
         model.set_submodule(name, Int8Linear(model.get_submodule(name)))
     return model
+
+
+def twin(model: Any) -> Any:
+    """With the same weights."""
+    return deepcopy(model, {id(weight): weight for weight in model.parameters()})
 
 
 def prefill(model: Any, ids: torch.Tensor, **inputs: Any) -> None:

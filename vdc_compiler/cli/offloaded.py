@@ -1,7 +1,6 @@
 """`vdc bench --offload`: a step with some weights in host memory, beside the link's floor and accelerate's offload."""
 
 from collections.abc import Callable
-from copy import deepcopy
 from functools import partial
 from importlib.util import find_spec
 from typing import Any, NamedTuple
@@ -13,7 +12,7 @@ from ..runtime.floor import read_once
 from ..runtime.pools import in_pool
 from .case import Case, Decoder, finish, in_one_launch, timed_ms
 from .gate import Decoding
-from .models import UsageError
+from .models import UsageError, twin
 from .results import Comparison
 
 _SAMPLE_BYTES = 1 << 29  # of the link's speed
@@ -48,10 +47,12 @@ def _link_bytes_per_ms() -> float:
 
 def _by_accelerate(model: Any, budget_bytes: float) -> Callable[..., Any]:
     from accelerate import dispatch_model, infer_auto_device_map
+    from accelerate.utils import extract_submodules_state_dict
 
     memory = {torch.cuda.current_device(): int(budget_bytes), "cpu": 1 << 50}
     places = infer_auto_device_map(model, memory, no_split_module_classes=list(model._no_split_modules or ()))
-    return dispatch_model(deepcopy(model), places)
+    moved = extract_submodules_state_dict(model.state_dict(), [name for name in places if places[name] == "cpu"])
+    return dispatch_model(twin(model), places, state_dict={name: weight.cpu() for name, weight in moved.items()})
 
 
 @torch.no_grad()

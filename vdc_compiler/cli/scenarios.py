@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
-from copy import deepcopy
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,7 +12,7 @@ from torch.nn.attention.flex_attention import create_block_mask
 from ..runtime.ablation import ablated
 from .case import STEPS, Case, Decoder, in_one_launch, random_model, tuned_inductor
 from .gate import judge, precise_type
-from .models import static_cache
+from .models import static_cache, twin
 from .results import Comparison
 from .serving import paged_cache, with_adapters
 
@@ -40,11 +39,6 @@ def filled(cache: Any) -> Any:
     return cache
 
 
-def _twin(model: Any) -> Any:
-    """With the same weights."""
-    return deepcopy(model, {id(weight): weight for weight in model.parameters()})
-
-
 def uneven(case: Case, inductor: bool) -> list[Variant]:
     """Padded on the left. Only the mask differs between equal and uneven requests."""
     model, keys = random_model(case), torch.arange(case.capacity, device="cuda")
@@ -63,7 +57,7 @@ def uneven(case: Case, inductor: bool) -> list[Variant]:
         Variant("uneven, fixed split", ragged, forward, lambda: ablated("balance")),
     ]
     if inductor:
-        flexible, timed = _twin(model), live(lengths) & (keys <= case.prompt + STEPS)
+        flexible, timed = twin(model), live(lengths) & (keys <= case.prompt + STEPS)
         flexible.set_attn_implementation("flex_attention")
         blocks = create_block_mask(lambda b, h, q, key: timed[b, key], case.batch, None, 1, case.capacity, "cuda")
         flex = Decoder(case, flexible, cache, attention_mask=blocks)
@@ -80,8 +74,8 @@ def lora(case: Case, inductor: bool) -> list[Variant]:
     cache = filled(static_cache(model, case.batch, case.capacity))
     models = {
         "base": model,
-        "adapters [out, in]": with_adapters(_twin(model), ids, transposed=False),
-        "adapters [in, out]": with_adapters(_twin(model), ids, transposed=True),
+        "adapters [out, in]": with_adapters(twin(model), ids, transposed=False),
+        "adapters [in, out]": with_adapters(twin(model), ids, transposed=True),
     }
     variants = [Variant(name, Decoder(case, own, cache), in_one_launch(own)) for name, own in models.items()]
     adapted = variants[1].decoder

@@ -12,7 +12,18 @@ from ..ir import program as layout
 from ..ir import target as machine
 from ..ir.graph import DOT, Share
 from ..ir.program import FORMATS, LAUNCH_FIELDS, MAILBOX_FIELDS, OUTPUT_FIELDS, Cause, Mark, Opcode, Program
-from ..ir.routines import Attend, ComputeRoutine, Deposit, Loops, Multiply, MultiplyWide, RunSnippet, operands_of
+from ..ir.routines import (
+    Attend,
+    ComputeRoutine,
+    Deposit,
+    Loops,
+    Multiply,
+    MultiplyWide,
+    Panel,
+    RunSnippet,
+    operands_of,
+    tiling,
+)
 from ..ir.scalar import Buffer
 from . import snippets
 from .loops import emit_loops
@@ -35,7 +46,7 @@ _HEADERS = {
 
 def emit_cuda(program: Program, instruction_set: int, traced: bool = False) -> str:
     """One self-contained file, with only the templates that the program uses."""
-    routines = dict.fromkeys(routine for bundle in program.bundles for _, routine in bundle)
+    routines = program.routines
     numbers = {routine: number for number, routine in enumerate(routines)}
     lines = [
         f'#include "{name}"' for name in ("kernel.cuh", *sorted({_HEADERS[type(routine)] for routine in routines}))
@@ -87,12 +98,14 @@ def _struct(name: str, members: Iterable[str]) -> list[str]:
 
 
 def _layout(program: Program, instruction_set: int, traced: bool) -> Iterator[str]:
+    routines = program.routines
     yield "// Generated from the tables in `vdc_compiler.ir`."
     yield f"#define ARCH {min(instruction_set, 90)}"
     yield '#include "ptx.cuh"'
     yield f"constexpr bool TRACED = {traced:d}, RUN_AHEAD = {program.ring.run_ahead:d};"
-    wide = any(isinstance(routine, MultiplyWide) for bundle in program.bundles for _, routine in bundle)
-    yield f"constexpr bool SIZES_VARY = {bool(program.sizes):d}, WIDE_TILES = {wide:d};"
+    wide = any(isinstance(routine, MultiplyWide) for routine in routines)
+    aligned = any(isinstance(panel := tiling(routine), Panel) and panel.aligned for routine in routines)
+    yield f"constexpr bool SIZES_VARY = {bool(program.sizes):d}, WIDE_TILES = {wide:d}, ALIGNED_TILES = {aligned:d};"
     yield f"constexpr int LOADERS = {program.ring.loaders};"
     yield f"constexpr bool LOADS = {bool(program.ring.slots):d}, GATHERS = {program.gathers:d};"
     for module, names in _CONSTANTS.items():
@@ -126,7 +139,8 @@ def _routine(number: int, routine: ComputeRoutine) -> list[str]:
     elif isinstance(routine, RunSnippet):
         parameters, body = snippets.call(routine, f"snippet_{number}")
     elif isinstance(routine, Deposit):
-        body = [f"deposit<{routine.panel.columns}, {routine.panel.share}>(engine, {pointer(routine.staging)});"]
+        panel = routine.panel
+        body = [f"deposit<{panel.columns}, {panel.share}, {panel.aligned:d}>(engine, {pointer(routine.staging)});"]
     else:
         parameters, body = _attend(routine, f"Shape{number}")
     body = [*_operands(operands_of(routine)), *body]

@@ -180,7 +180,8 @@ def _load_fields(routine: LoadRoutine, word: Callable[[Extent], int]) -> tuple[F
     if isinstance(routine, LoadWeights):
         weight, picks = routine.weight, routine.picks
         matrices = replace(weight, strides=(picks.stride if picks else 0, weight.strides[0]))
-        fields = {"opcode": Opcode.LOAD_WEIGHTS} | asdict(routine.panel) | places(matrices)
+        fields = asdict(routine.panel) | places(matrices)
+        fields["opcode"] = Opcode.LOAD_ALIGNED if fields.pop("aligned") else Opcode.LOAD_WEIGHTS
         return fields, [weight.buffer, *([picks.matrices] if picks else [])]
     blocks, key = routine.blocks, routine.key
     fields = {"opcode": Opcode.LOAD_KEYS, "piece_bytes": blocks.piece_keys * blocks.row_bytes}

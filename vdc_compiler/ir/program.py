@@ -41,8 +41,9 @@ class Opcode(IntEnum):
     HALT = 0
     WAIT = 1  # carries the waits that did not fit into the next instruction
     LOAD_WEIGHTS = 2
-    LOAD_KEYS = 3
-    RUN = 4  # and up: bundle number `opcode - RUN`
+    LOAD_ALIGNED = 3  # weights too, in pieces that are not spaced
+    LOAD_KEYS = 4
+    RUN = 5  # and up: bundle number `opcode - RUN`
 
 
 class Cause(IntEnum):
@@ -192,6 +193,11 @@ class Program:
     arguments: int
     scratch_bytes: Tree
     reset_bytes: int  # this much of scratch memory is set to all ones before each launch
+
+    @property
+    def routines(self) -> list[ComputeRoutine]:
+        """Each distinct one once."""
+        return list(dict.fromkeys(routine for bundle in self.bundles for _, routine in bundle))
 
     @property
     def gathers(self) -> bool:

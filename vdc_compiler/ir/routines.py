@@ -68,6 +68,9 @@ class Panel:
 
     A part takes `share` columns, `tile_columns` to a tile. The `depth_bytes` of a run of tiles arrive together,
     `piece_bytes` at a time. A run is two tiles of eight columns, or all of the wider ones.
+
+    Pieces from a pool are `aligned` in their slot, at the price of bank conflicts. A copy is cut at the 128-byte lines
+    of both its ends, and a link takes almost as long for a part of a line as for a whole one.
     """
 
     columns: int
@@ -75,6 +78,7 @@ class Panel:
     depth_bytes: int
     piece_bytes: int
     tile_columns: int = PIECES
+    aligned: bool = False
 
     def columns_of(self, part: int) -> range:
         first = part % ceil_div(self.columns, self.share) * self.share

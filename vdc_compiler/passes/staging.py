@@ -8,10 +8,12 @@ index picks, is streamed from its pool by the SMs that need it.
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import count, groupby
+from itertools import chain, count, groupby
+from typing import Any
 
 import torch
 
+from ..ir.effects import consumers
 from ..ir.graph import Graph, Product
 from ..ir.index import ceil_div, round_up
 from ..ir.routines import Deposit, LoadWeights, Panel
@@ -19,7 +21,7 @@ from ..ir.scalar import Buffer, buffers
 from ..ir.schedule import MicroOp
 from ..ir.target import PIECE_BYTES, PIECES, Pool, Target, staging_bytes
 from ..ir.view import Strided
-from .cost import loaded_bytes
+from .cost import loaded_bytes, pool_of
 
 _SM_BYTES_PER_US = 12e3  # that one SM draws through a link
 
@@ -55,6 +57,14 @@ def stream_from_pools(ops: Sequence[MicroOp], staging: Staging) -> tuple[MicroOp
             result += _copy(weight, end, staging, replace(stage[0], script=next(scripts)))
             places[weight], end = end, end + weight.size_bytes
         result += (_redirected(op, places, staging) for op in stage)
+    return _aligned_from_pools(result)
+
+
+def _aligned_from_pools(ops: Sequence[MicroOp]) -> tuple[MicroOp, ...]:
+    result = list(ops)
+    for index in chain.from_iterable(pair for pair in consumers(ops).items() if pool_of(ops[pair[0]])):
+        routine: Any = ops[index].routine
+        result[index] = replace(ops[index], routine=replace(routine, panel=replace(routine.panel, aligned=True)))
     return tuple(result)
 
 

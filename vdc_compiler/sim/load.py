@@ -1,7 +1,6 @@
 """The load engine. A copy reads its source when it lands, which may be long after it was issued."""
 
 from collections.abc import Iterator
-from dataclasses import fields
 from functools import partial
 from types import SimpleNamespace
 
@@ -22,7 +21,7 @@ class LoadEngine(StreamEngine):
     name = "load"
 
     def execute(self, instruction: SimpleNamespace, part: int) -> Steps:
-        tiles = self._weight_tiles if instruction.opcode == Opcode.LOAD_WEIGHTS else self._key_tiles
+        tiles = self._key_tiles if instruction.opcode == Opcode.LOAD_KEYS else self._weight_tiles
         for tile in tiles(instruction, part):
             if (oldest := self.tiles - self.program.ring.in_flight) >= 0:
                 slot, lap = self.sm.tile(oldest)
@@ -41,7 +40,7 @@ class LoadEngine(StreamEngine):
         return self.memory.operand(load.operands[which]).numpy().view(np.int32)
 
     def _weight_tiles(self, load: SimpleNamespace, part: int) -> Iterator[Tile]:
-        panel = Panel(*(getattr(load, field.name) for field in fields(Panel)))
+        panel = Panel(load.columns, load.share, load.depth_bytes, load.piece_bytes, load.tile_columns)
         matrix = self._integers(load, 1)[panel.row_block_of(part)].item() if load.outer_strides[0] else 0
         weight, stride = self._source(load, 0, matrix), 16 * load.inner_strides[0]
         rows = [_exactly(weight, column * stride, panel.depth_bytes) for column in panel.columns_of(part)]

@@ -41,17 +41,18 @@ DEVICE const u8* after(const u8* address, u64 bytes) { return WIDE_TILES ? ptx::
 // `visit(place in the slot, from, bytes)`
 template <class Visit> DEVICE void for_pieces(const Tile& tile, Visit visit) {
   const u8* from = tile.start;
+  const int pitch = pitch_bytes(tile.aligned);
   int left = tile.bytes, place = 0;
 #pragma unroll
   for (; place < PIECE_BYTES && left >= PIECES * tile.piece_bytes; place += NARROW_PIECE_BYTES) {
 #pragma unroll
     for (int piece = 0; piece < PIECES; piece++, from = after(from, tile.stride_bytes))
-      visit(place + piece * PITCH_BYTES, from, tile.piece_bytes);
+      visit(place + piece * pitch, from, tile.piece_bytes);
     if (!WIDE_TILES) return;
     left -= PIECES * tile.piece_bytes;
   }
 #pragma unroll 1
-  for (; left > 0; place += PITCH_BYTES, from += tile.stride_bytes, left -= tile.piece_bytes)
+  for (; left > 0; place += pitch, from += tile.stride_bytes, left -= tile.piece_bytes)
     visit(place, from, min(left, tile.piece_bytes));
 }
 

@@ -26,14 +26,19 @@ struct alignas(16) Tile {
   u64 stride_bytes;        // between two pieces, in global memory
   int piece_bytes, bytes;  // a last tile may have fewer pieces, and a shorter last one
   u32 op;
-  // The rest is for keys in pages, whose rows are gathered one by one. The stride is then that between two of them.
+  // The next six are for keys in pages, whose rows are gathered one by one. The stride is then that between two rows.
   u32 first_key;
   const u32* pages;
-  u16 rows, piece_rows, row_bytes, page_shift;
+  u16 rows, piece_rows, row_bytes;
+  u8 page_shift;
+  bool aligned;  // for weights from a pool
 };
 
 // Where a tile's piece lies in its slot.
-DEVICE u32 piece_place(u32 piece) { return piece % PIECES * PITCH_BYTES + piece / PIECES * NARROW_PIECE_BYTES; }
+DEVICE constexpr int pitch_bytes(bool aligned) { return ALIGNED_TILES && aligned ? PIECE_BYTES : PITCH_BYTES; }
+DEVICE u32 piece_place(u32 piece, bool aligned) {
+  return piece % PIECES * pitch_bytes(aligned) + piece / PIECES * NARROW_PIECE_BYTES;
+}
 
 struct Control {
   ptx::Barrier landed[MAX_SLOTS], freed[MAX_SLOTS];          // the ring of tiles

@@ -80,7 +80,7 @@ template <class P> struct MultiplyWide {
       const u32 tile = engine.pop_tile(), column = 16 * warp() - first;
       if (column < P::TILE_COLUMNS) {
         const int offset = lane() / 16 * 16;
-        const u32 row = engine.slot(tile) + piece_place(column + lane() % 16) + offset;
+        const u32 row = engine.slot(tile) + piece_place(column + lane() % 16, P::ALIGNED) + offset;
 #pragma unroll
         for (int i = 0; i < STEPS; i++) {
           const bool exists = !RAGGED || at + i * STEP_BYTES + offset < P::DEPTH_BYTES;

@@ -17,7 +17,9 @@ template <class Visit> DEVICE void for_weight_tiles(const Decoded<LoadInstructio
 #pragma unroll 1
       for (int column = run; column < min(run + run_columns, end); column += tile_columns) {
         const int length = min(piece_bytes, depth_bytes - at), pieces = min(tile_columns, end - column);
-        if (!visit(Tile{weight + column * stride_bytes + at, stride_bytes, length, pieces * length})) return;
+        Tile tile{weight + column * stride_bytes + at, stride_bytes, length, pieces * length};
+        tile.aligned = ALIGNED_TILES && load.opcode == LOAD_ALIGNED;
+        if (!visit(tile)) return;
       }
 }
 
@@ -80,7 +82,7 @@ DEVICE void run_tiler(const Launch& launch) {
     if (ptx::elected()) {
       if (!RUN_AHEAD && load.opcode != WAIT)
         engine.await([&] { return __nanosleep(20), control().computing > load.op; }, QUEUE_TIMEOUT);
-      if (load.opcode == LOAD_WEIGHTS) for_weight_tiles(load, list);
+      if (load.opcode == LOAD_WEIGHTS || (ALIGNED_TILES && load.opcode == LOAD_ALIGNED)) for_weight_tiles(load, list);
       if (load.opcode == LOAD_KEYS) for_key_tiles(launch, load, list);
     }
     if (!engine.warp_is_sound()) return;
