@@ -22,6 +22,7 @@ from support import gpu_of
 from vdc_compiler import CompileError
 from vdc_compiler.runtime import launcher
 from vdc_compiler.runtime.kernel import raise_pending_fault
+from vdc_compiler.runtime.pools import in_pool
 
 SMALL = st.sampled_from([1, 2, 3, 5, 7, 8, 9, 16, 17, 33])
 EDGES = st.sampled_from([8, 15, 16, 24, 31, 32, 65, 72, 255, 256, 264, 520, 1016, 1024, 1032, 2049, 2056])
@@ -55,6 +56,7 @@ def make(text, number, device):
     makers = {
         "values": lambda dtype, *shape: torch.randint(-1, 2, shape, generator=generator).to(device, dtype),
         "indices": lambda below, *shape: torch.randint(below, shape, generator=generator).to(device),
+        "pooled": lambda x: in_pool(x, "host", x.device),
         "distinct": lambda below, count: torch.randperm(below, generator=generator)[:count].to(device),
     }
     return eval(text, SCOPE | makers)
@@ -85,7 +87,13 @@ class Writer:
             f"values({self.dtype}, {prod(shape) + 8})[{start}:][:{prod(shape)}].view({shape})" for start in (3, 8)
         ]
         layouts += [f"values({self.dtype}, *{shape[::-1]}).permute({tuple(reversed(range(len(shape))))})"]
-        return self.given(self.pick(*layouts))
+        return self.given(self.pick("{}", "{}", "pooled({})").format(self.pick(*layouts)))
+
+    def weight(self, columns, depth):
+        """A new one, or an earlier value. Later lines may read and write it."""
+        earlier = [name for name in self.names if self.scope[name].shape == (columns, depth)]
+        self.names.insert(0, self.pick(None, *earlier) or self.values(columns, depth))
+        return self.names[0]
 
     def like(self, x):
         """An earlier value or a new input that broadcasts to it."""
@@ -144,7 +152,7 @@ class Writer:
             return f"fold(torch.bmm({x}.reshape({rows}, 1, -1), {weights}[{ids}].mT))"
         if kind == "transposed":
             return f"fold({x} @ {self.values(depth, columns)})"
-        return " * ".join(f"fold(F.linear({x}, {self.values(columns, depth)}))" for _ in range(1 + (kind == "gated")))
+        return " * ".join(f"fold(F.linear({x}, {self.weight(columns, depth)}))" for _ in range(1 + (kind == "gated")))
 
     def gather(self, x, shape, dim):
         if self.pick(True, False):
