@@ -18,8 +18,8 @@ pytestmark = pytest.mark.gpu
 def test_arrays_are_not_copied_and_keep_their_stream(monkeypatch):
     cupy, seen, run = pytest.importorskip("cupy"), [], Launcher.run
 
-    def watched(self, inputs, values):
-        outputs = run(self, inputs, values)
+    def watched(self, inputs, *rest):
+        outputs = run(self, inputs, *rest)
         seen[:] = {own.data_ptr() for own in (*inputs, *outputs)}, torch.cuda.current_stream().cuda_stream
         return outputs
 
