@@ -31,7 +31,7 @@ def budgets(axes: Axes) -> None:
     (_, *sms), *rows = table("`sms`")
     for (name, *times), colour in zip(rows, (ORANGE, BLUE), strict=True):
         speeds = [100 * float(times[-1]) / float(own) for own in times]
-        axes.plot(list(map(int, sms)), speeds, "o-", label=name, color=colour)
+        axes.plot(list(map(int, sms)), speeds, "o-", drawstyle="steps-post", label=name, color=colour)
     axes.set_xticks(list(map(int, sms)))
     axes.set(xlabel="budget of SMs", ylabel="% of the speed on all SMs", title="A part of an H100, batch 1")
 

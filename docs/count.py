@@ -36,4 +36,3 @@ users = {own: sum(own in names for names in used.values()) for own in templates}
 common, in_all = (sum(lines[own] for own, n in users.items() if n >= least) for least in (len(used), 1))
 print(f"in common: {common} of {in_all} lines ({common / in_all:.0%})")
 print(f"for one family only: {sum(lines[own] for own, n in users.items() if n == 1)} lines")
-print(f"of those, an average family uses {sum(lines[own] * n for own, n in users.items()) / len(used) / in_all:.0%}")

@@ -154,6 +154,14 @@ def test_a_budget_takes_tables_and_then_small_weights_from_all_over():
     assert offload(model, budget=15.1e9) == []
 
 
+def test_a_model_that_stays_on_the_cpu_beside_a_gpu_is_told_so(monkeypatch, caplog):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    offload(stack("cpu"), "0", device="cpu")
+    assert not caplog.text
+    offload(stack("cpu"), "0")
+    assert 'Pass it device="cuda"' in caplog.text
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [

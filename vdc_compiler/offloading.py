@@ -1,5 +1,6 @@
 """`offload`: which of a model's weights leave the GPU's memory, and their move."""
 
+import logging
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from fnmatch import fnmatchcase
@@ -12,6 +13,8 @@ from .ir.target import POOLS, staging_bytes
 from .runtime.pools import in_pool, pool_of
 
 _GOLDEN_RATIO = (5**0.5 - 1) / 2  # its multiples fall evenly, however many of them are taken
+
+log = logging.getLogger("vdc_compiler")
 
 
 def offload(
@@ -44,6 +47,8 @@ def offload(
     if budget is not None:
         chosen = _within(budget, model, chosen)
 
+    if device is None and torch.cuda.is_available() and any(weight.is_cpu for weight in chosen):
+        log.warning('vdcores: this model is on the CPU, and `.cuda()` would undo `offload`. Pass it device="cuda".')
     for weight in chosen:
         weight.data = in_pool(weight.detach(), pool, weight.device if device is None else torch.device(device))
     if device is not None:
