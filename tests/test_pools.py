@@ -26,6 +26,10 @@ def stack(device):
     return nn.Sequential(*layers).to(device)
 
 
+def newest_ops(launcher):
+    return list(launcher._variants.values())[-1].plan.schedule.ops
+
+
 def step_report(model, **options):
     token = torch.zeros(1, 1, dtype=torch.int64, device="meta")
     return explain(model, token, past_key_values=static_cache(model, 1, 128), options=options)
@@ -39,10 +43,7 @@ def test_offloading_changes_no_bit(device, launches, sms):
     before = run(x)
     assert offload(model, "*") == [name for name, _ in model.named_parameters()]
     assert torch.equal(run(x), before)
-    staged, direct = (
-        list(launches[-1]._variants.values())[-1].plan.schedule.ops,
-        launches[-1].variant().plan.schedule.ops,
-    )
+    staged, direct = newest_ops(launches[-1]), launches[-1].variant().plan.schedule.ops
     assert [sum(isinstance(op.routine, Deposit) for op in ops) for ops in (staged, direct)] == [6, 0]
     model[1].weight.mul_(2)
     torch.testing.assert_close(run(x), model(x))
@@ -56,7 +57,7 @@ def test_many_rows_from_a_pool_beside_the_gpus_own_weights(device, launches, tar
     before = run(x)
     offload(model, "0")
     assert torch.equal(run(x), before)
-    loads = (op.routine for op in list(launches[-1]._variants.values())[-1].plan.schedule.ops if op.engine == "load")
+    loads = (op.routine for op in newest_ops(launches[-1]) if op.engine == "load")
     assert {(bool(own.pool), own.panel.aligned) for own in loads} == {(True, True), (False, False)}
 
 
@@ -131,11 +132,24 @@ def test_picked_weights_in_a_pool(device):
     torch.testing.assert_close(ours, x @ holder[0][ids].mT, rtol=1e-4, atol=1e-4)
 
 
-def test_the_cost_model_knows_each_link_and_overlaps_it():
+@pytest.fixture
+def keys_offloaded():
+    """A model, its predicted time before that, and its report after."""
     model = decoder(replace(SHAPES["llama-3.1-8b"], num_hidden_layers=4, vocab_size=1024), "meta")
     in_hbm = step_report(model).to_dict()["predicted_us"]
     offload(model, "*.k_proj")
-    report = step_report(model)
+    return model, in_hbm, step_report(model)
+
+
+@pytest.mark.xfail(raises=AssertionError, strict=True, reason="staging sets too many SMs aside for so quick a link")
+def test_a_gh200_hides_its_link(keys_offloaded):
+    _, in_hbm, report = keys_offloaded
+    (plan,) = report._plans
+    assert replace(plan, target=gpu_of(132, like="gh200")).prediction.time_us < in_hbm
+
+
+def test_the_cost_model_knows_each_link_and_overlaps_it(keys_offloaded):
+    model, in_hbm, report = keys_offloaded
     (pool,), time_us = report.to_dict()["pools"], report.to_dict()["predicted_us"]
     link_us = pool["bytes_loaded"] / pool["bytes_per_us"]
     assert max(link_us, in_hbm) < time_us < link_us + in_hbm / 2 and "47 GB/s (measured)" in str(report)
