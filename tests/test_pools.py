@@ -141,7 +141,6 @@ def keys_offloaded():
     return model, in_hbm, step_report(model)
 
 
-@pytest.mark.xfail(raises=AssertionError, strict=True, reason="staging sets too many SMs aside for so quick a link")
 def test_a_gh200_hides_its_link(keys_offloaded):
     _, in_hbm, report = keys_offloaded
     (plan,) = report._plans

@@ -19,11 +19,12 @@ from ..ir.index import ceil_div, round_up
 from ..ir.routines import Deposit, LoadWeights, Panel
 from ..ir.scalar import Buffer, buffers
 from ..ir.schedule import MicroOp
-from ..ir.target import PIECE_BYTES, PIECES, Pool, Target, staging_bytes
+from ..ir.target import HELD_TILES, PIECE_BYTES, PIECES, Pool, Target, staging_bytes
 from ..ir.view import Strided
 from .cost import loaded_bytes, pool_of
 
-_SM_BYTES_PER_US = 12e3  # that one SM draws through a link
+_SM_IN_FLIGHT_BYTES = HELD_TILES * PIECES * PIECE_BYTES  # what the smallest ring keeps under way
+_WORKERS_STEP = 4  # products seldom have a part for the odd SMs beyond, which help staging to catch up after a stall
 
 
 @dataclass(frozen=True)
@@ -37,9 +38,15 @@ class Staging:
         products = (node for node in graph.nodes if isinstance(node, Product) and not node.picks)
         weights = {own for node in products for own in buffers(node.weight.element) if own in pools and _has_rows(own)}
         buffer = Buffer("staging", torch.uint8, staging_bytes(sum(own.size_bytes for own in weights)))
-        speed = max((pools[own].bytes_per_us for own in weights if own.size_bytes <= buffer.size), default=0)
-        sms = min(ceil_div(int(speed), int(_SM_BYTES_PER_US)), ceil_div(target.sms - 1, 8))
+        wanted = max((_sms_to_fill(pools[own]) for own in weights if own.size_bytes <= buffer.size), default=0)
+        wanted += wanted and (target.sms - wanted) % _WORKERS_STEP
+        sms = min(wanted, ceil_div(target.sms - 1, 8))
         return Staging(pools, buffer, range(target.sms - sms, target.sms))
+
+
+def _sms_to_fill(pool: Pool) -> int:
+    """A link is busy if as much is under way as it carries during its latency."""
+    return ceil_div(int(pool.bytes_per_us * pool.latency_us), _SM_IN_FLIGHT_BYTES)
 
 
 def _has_rows(weight: Buffer) -> bool:
