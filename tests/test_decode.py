@@ -115,13 +115,14 @@ def test_what_needs_the_host_is_named_and_served(model, warnings):
     assert_generates_alike(model, **inputs, stopping_criteria=[Third()], eos_token_id=1)
     out_of_order = [transformers.TopPLogitsWarper(0.5)]
     assert_generates_alike(model, **inputs, logits_processor=out_of_order, do_sample=True, temperature=4.0)
+    assert_generates_alike(model, **inputs, logits_processor=[transformers.TopKLogitsWarper(3)], do_sample=False)
     outputs = {"return_dict_in_generate": True, "output_scores": True, "output_logits": True}
     own, expected = assert_generates_alike(model, **inputs, **outputs, repetition_penalty=2.0)
     torch.testing.assert_close((own.scores, own.logits), (expected.scores, expected.logits), rtol=1e-4, atol=1e-4)
     own, _ = assert_generates_alike(model, **inputs, return_dict_in_generate=True, output_hidden_states=True)
     assert len(own.hidden_states) == 8
     assert_generates_alike(model, **inputs, use_cache=False)
-    names = "NoRepeatNGram Third Temperature output_scores output_hidden_states use_cache"
+    names = "NoRepeatNGram Third Temperature TopK output_scores output_hidden_states use_cache"
     assert all(name in message for name, message in zip(names.split(), warnings(), strict=True))
 
 

@@ -1,11 +1,13 @@
 """The choice of a token, against the distribution that transformers' processors define."""
 
+from functools import partial
+
 import pytest
 import torch
 import transformers as hf
 
 from vdc_compiler.decoding.rules import Rules
-from vdc_compiler.decoding.sampler import Sampler
+from vdc_compiler.decoding.sampler import Sampler, Status
 from vdc_compiler.runtime.options import Options
 
 SETTINGS = {
@@ -44,6 +46,34 @@ def test_draws_are_those_of_multinomial(device, name):
         sampler.choose(logits)
         assert torch.equal(token, expected)
         prompt = torch.cat([prompt, token], dim=1)
+
+
+@pytest.mark.parametrize("top_p", [[], [hf.TopPLogitsWarper(0.15)]], ids=["top-k", "top-p"])
+def test_equal_scores_that_outlast_the_ranking(device, monkeypatch, top_p):
+    """Top-k keeps all 400 of them. Top-p keeps a few, but counts them all."""
+    monkeypatch.setattr(torch, "sort", partial(torch.sort, stable=True))  # or transformers keeps any of them
+    logits = torch.full((40, 3000), -1.0, device=device)
+    logits[:, 100:2900:7], logits[:, 3:3000:700] = 0, 2
+    processors, prompt = [hf.TopKLogitsWarper(20), *top_p], torch.zeros(40, 1, dtype=torch.int64, device=device)
+    sampler, rules, token = sampler_for(processors, logits, prompt)
+    sampler.start(rules)
+    torch.manual_seed(0)
+    expected = torch.multinomial(hf.LogitsProcessorList(processors)(prompt, logits).softmax(-1), 1)
+    torch.manual_seed(0)
+    sampler.choose(logits)
+    assert torch.equal(token, expected) and len(token.unique()) > 15
+
+
+@pytest.mark.parametrize("top_p", [0.0, 0.9])
+def test_a_row_without_a_distribution_is_reported(device, top_p):
+    logits = torch.randn(5, 3000, device=device)
+    logits[1, 7], logits[2, 9], logits[3], logits[4, 3:] = torch.nan, torch.inf, -torch.inf, -torch.inf
+    prompt = torch.zeros(5, 1, dtype=torch.int64, device=device)
+    sampler, rules, token = sampler_for([hf.TopKLogitsWarper(20), hf.TopPLogitsWarper(top_p)], logits, prompt)
+    sampler.start(rules)
+    sampler.choose(logits)
+    assert sampler.choices[0, 1].tolist() == [Status.GOING, *[Status.NO_DISTRIBUTION] * 3, Status.GOING]
+    assert token[4] < 3 and (top_p or token[0] == logits[0].argmax())
 
 
 @pytest.mark.parametrize("name", SETTINGS)

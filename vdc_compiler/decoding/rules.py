@@ -69,7 +69,7 @@ class Rules:
         for processor in processors:
             if (ban := _ban(processor, prompt.shape[1])) and hf.TopKLogitsWarper in allowed:
                 rules.bans.append(ban)
-            elif type(processor) in allowed and _is_plain(processor, prompt.shape[1]):
+            elif type(processor) in allowed and _is_plain(processor, prompt.shape[1], rules.samples):
                 allowed = allowed[allowed.index(type(processor)) + 1 :]
                 rules._take(processor, prompt, logits)
             else:
@@ -91,7 +91,9 @@ class Rules:
         return Form(self.samples, self.seen is not None, ranked, self.top_p is not None, self.min_p > 0)
 
 
-def _is_plain(processor: Any, prompt_length: int) -> bool:
+def _is_plain(processor: Any, prompt_length: int, samples: bool) -> bool:
+    if not samples and type(processor) in (hf.TopKLogitsWarper, hf.TopPLogitsWarper):
+        return False  # the sampler ranks for a draw, where the noise decides between equal scores
     ignored = getattr(processor, "prompt_ignore_length", None)
     keeps_one = getattr(processor, "min_tokens_to_keep", 1) == 1 and getattr(processor, "filter_value", -inf) == -inf
     return keeps_one and not (isinstance(ignored, int) and ignored > prompt_length)

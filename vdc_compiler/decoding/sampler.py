@@ -78,12 +78,16 @@ def _choose(logits: Tensor, state: SimpleNamespace, form: Form) -> None:
     if form.penalises:
         scores = torch.where(state.seen, torch.where(scores < 0, scores * penalty, scores / penalty), scores)
     scores = scores.masked_fill(state.step < state.banned_until, -inf) * coldness
-    race = scores - state.noise.clamp(min=1e-38).log() if form.samples else scores
+    noise = state.noise
     if form.ranked:
-        race = race.masked_fill(_is_cut(scores, top_k, top_p, form), -inf)
+        scores, tokens = _finalists(scores, noise, top_k, top_p, form)
+        noise = noise.gather(1, tokens)
+    race = scores - noise.clamp(min=1e-38).log() if form.samples else scores
     if form.min_p:
         race = race.masked_fill(scores < scores.amax(1, keepdim=True) + log_min_p, -inf)
     best, token = race.max(1)
+    if form.ranked:
+        token = tokens.gather(1, token[:, None])[:, 0]
 
     fed = torch.where(state.going, token, pad)
     going = state.going & ~state.is_end[token]
@@ -96,21 +100,24 @@ def _choose(logits: Tensor, state: SimpleNamespace, form: Form) -> None:
     state.step.add_(1)
 
 
-def _is_cut(scores: Tensor, top_k: Tensor, top_p: Tensor, form: Form) -> Tensor:
-    """As in transformers, top-k keeps all that equal its last, and top-p the later ones of equal scores."""
+def _finalists(scores: Tensor, noise: Tensor, top_k: Tensor, top_p: Tensor, form: Form) -> tuple[Tensor, Tensor]:
+    """The scores and tokens of all that could win. A score that top-k or top-p cuts is -inf.
+
+    As in transformers, top-k keeps all that equal its last, and top-p the later ones of equal scores. A run of equal
+    scores may outlast those that are ranked, but only the one with the least noise can win.
+    """
     backwards = scores.flip(1)
     if form.ranked > _MAX_SELECTED:
         best, from_end = (own[:, : form.ranked] for own in backwards.sort(dim=1, descending=True, stable=True))
     else:
         best, from_end = backwards.topk(form.ranked)
     floor = best.index_select(1, top_k[None] - 1)
-    if not form.top_p:
-        return scores < floor
-
-    top = best[:, :1]
-    total = (scores - top).exp().masked_fill(scores < floor, 0).sum(1, keepdim=True)
-    weights = (best - top).exp()
-    last = ((weights.cumsum(1) - weights < top_p * total) & (best >= floor)).sum(1, keepdim=True).clamp(min=1) - 1
-    floor, furthest = best.gather(1, last), from_end.gather(1, last)
-    is_earlier = torch.arange(scores.shape[1] - 1, -1, -1, device=scores.device) > furthest
-    return (scores < floor) | ((scores == floor) & is_earlier & (last < form.ranked - 1))
+    is_cut, at_floor = best < floor, scores == floor
+    if form.top_p:
+        weights, floor_weight = (best - best[:, :1]).exp(), (floor - best[:, :1]).exp()
+        above = weights.masked_fill(best <= floor, 0).sum(1, keepdim=True)
+        total = above + floor_weight * at_floor.sum(1, keepdim=True, dtype=torch.int32)
+        is_cut |= weights.cumsum(1) - weights >= (top_p * total).clamp(min=0.5)  # the first, of weight 1, stays
+    luckiest = noise.masked_fill(~at_floor, inf).argmin(1, keepdim=True)
+    kept = best.masked_fill(is_cut, -inf)
+    return torch.cat([kept, kept[:, -1:]], 1), torch.cat([scores.shape[1] - 1 - from_end, luckiest], 1)

@@ -16,7 +16,7 @@ from ...ir.view import View
 from .table import Context, Operand, aten, from_rows, lowers, promoted_together, rows_of, widened
 
 _SHORT_ROW = 256
-_GROUP = 16  # of a longer row, where only its first few elements are wanted
+_GROUP = 8  # of a longer row, where only its first few elements are wanted
 
 
 def _less(a: Scalar, b: Scalar) -> Scalar:
