@@ -108,9 +108,9 @@ def test_the_least_shared_memory_is_right(device):
     assert_passes(replace(LONG, batch=1), device, smem=LEAST_SMEM[1])
 
 
-@pytest.mark.parametrize("name", ["b200", "rtx6000pro", "a100", "rtx3090", "l40s"])
+@pytest.mark.parametrize("name", ["h200", "b200", "rtx6000pro", "a100", "rtx3090", "l40s"])
 def test_kernels_compile_without_spills(plan, name):
-    """`test_decoders.py` does so for sm_90."""
+    """`test_decoders.py` does so for the H100."""
     own = under(plan, target=TARGETS[name])
     assert f"sm_{own.target.arch}" in own.binary.log and set(re.findall(r"(\d+) bytes spill", own.binary.log)) == {"0"}
 

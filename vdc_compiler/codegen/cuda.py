@@ -11,7 +11,7 @@ import torch
 from ..ir import program as layout
 from ..ir import target as machine
 from ..ir.graph import DOT, Share
-from ..ir.program import FORMATS, LAUNCH_FIELDS, MAILBOX_FIELDS, OUTPUT_FIELDS, Cause, Mark, Opcode, Program
+from ..ir.program import FORMATS, LAUNCH_FIELDS, MAILBOX_FIELDS, OUTPUT_FIELDS, Bundle, Cause, Mark, Opcode, Program
 from ..ir.routines import (
     Attend,
     ComputeRoutine,
@@ -55,16 +55,25 @@ def emit_cuda(program: Program, instruction_set: int, traced: bool = False) -> s
         lines += ["", *_routine(number, routine)]
     lines += ["", "DEVICE void run_bundle(Compute& engine, u32 bundle) {", "  switch (bundle) {"]
     for number, bundle in enumerate(program.bundles):
-        lines.append(f"    case {number}:")
-        for distance, routine in bundle:
-            lines += [f"      if (!engine.go_on({distance})) return;"] * bool(distance)
-            lines.append(f"      routine_{numbers[routine]}(engine);")
-        lines.append("      return;")
+        lines += [f"    case {number}: {{", *(f"      {line}" for line in _bundle(bundle, numbers)), "    }"]
     lines += ["  }", "}"]
     generated = {"layout.cuh": "\n".join(_layout(program, instruction_set, traced)) + "\n"}
     source = _with_includes("\n".join(lines) + "\n", generated)
     users = (snippets.definition(own, f"snippet_{n}") for own, n in numbers.items() if isinstance(own, RunSnippet))
     return source + "".join(f"{line}\n" for own in users for line in own)
+
+
+def _bundle(bundle: Bundle, numbers: Mapping[ComputeRoutine, int]) -> Iterator[str]:
+    yield from (f"const Early<Shape{numbers[own]}> early(engine);" for _, own in bundle if _takes_early(own))
+    for distance, routine in bundle:
+        if distance:
+            yield f"if (!engine.go_on({distance})) return;"
+        yield f"routine_{numbers[routine]}(engine{', early' * _takes_early(routine)});"
+    yield "return;"
+
+
+def _takes_early(routine: ComputeRoutine) -> bool:
+    return isinstance(routine, Multiply) and routine.early_pairs > 0
 
 
 def standalone(template: str, **constants: int) -> str:
@@ -144,7 +153,9 @@ def _routine(number: int, routine: ComputeRoutine) -> list[str]:
     else:
         parameters, body = _attend(routine, f"Shape{number}")
     body = [*_operands(operands_of(routine)), *body]
-    return [*parameters, f"DEVICE void routine_{number}(Compute& engine) {{", *(f"  {line}" for line in body), "}"]
+    early = f", const Early<Shape{number}>& early" * _takes_early(routine)
+    head = f"DEVICE void routine_{number}(Compute& engine{early}) {{"
+    return [*parameters, head, *(f"  {line}" for line in body), "}"]
 
 
 def _operands(used: Iterable[Buffer]) -> list[str]:
@@ -165,6 +176,7 @@ def _multiply(routine: Multiply, shape: str) -> tuple[list[str], list[str]]:
         "x_pitch_bytes": x.size // rows * x.dtype.itemsize,
         "batched": routine.partials.size // (machine.COMPUTE_WARPS * rows),
         "accumulate": routine.accumulate,
+        "early_pairs": routine.early_pairs,
         "group": routine.group,
         "scale_pitch": routine.scales[0].size // routine.panel.share if routine.scales else 0,
         "shifted": len(routine.scales) > 1,
@@ -172,7 +184,7 @@ def _multiply(routine: Multiply, shape: str) -> tuple[list[str], list[str]]:
     arguments = f"ptx::shared_address({pointer(x)}), {pointer(routine.sums)}, {pointer(routine.partials)}"
     arguments += f", {{{', '.join(map(pointer, routine.scales))}}}"
     types = [f"using Type = {C_TYPES[x.dtype]}", f"using Weight = {C_TYPES[routine.weight_type]}"]
-    call = f"Multiply<{shape}>{{engine, {arguments}}}.run();"
+    call = f"Multiply<{shape}>{{engine, {arguments}}}.run({'early' * _takes_early(routine)});"
     return _struct(shape, [*types, *_integers(sizes)]), [call]
 
 

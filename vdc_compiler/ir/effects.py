@@ -141,6 +141,18 @@ def arena_use(routine: Routine) -> tuple[set[Local], set[Local]]:
     return set(), set()
 
 
+def prologues(ops: Sequence[MicroOp]) -> dict[int, list[MicroOp]]:
+    """Each script's first compute op that does more than fill the arena, by number, with those before it."""
+    before, firsts = defaultdict[int, list[MicroOp]](list), dict[int, int]()
+    for index, op in enumerate(ops):
+        if op.engine == "compute" and op.script not in firsts:
+            if op.kind == "compute" and isinstance(op.routine, Loops):
+                before[op.script].append(op)
+            else:
+                firsts[op.script] = index
+    return {index: before[script] for script, index in firsts.items()}
+
+
 def consumers(ops: Sequence[MicroOp]) -> dict[int, int]:
     """For each load, the op that pops its tiles: the ring is granted in the order of consumption."""
     tiled = [index for index, op in enumerate(ops) if tiling(op.routine)]

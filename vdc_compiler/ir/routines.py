@@ -80,6 +80,10 @@ class Panel:
     tile_columns: int = PIECES
     aligned: bool = False
 
+    @property
+    def depth_pieces(self) -> int:
+        return ceil_div(self.depth_bytes, self.piece_bytes)
+
     def columns_of(self, part: int) -> range:
         first = part % ceil_div(self.columns, self.share) * self.share
         return range(first, min(first + self.share, self.columns))
@@ -168,6 +172,7 @@ class Multiply:
     weight_type: torch.dtype
     scales: tuple[Local, ...]  # as in `Scales`, each [share, pitch]
     group: int  # of the depth
+    early_pairs: int = 0  # of tiles, which are popped into registers as soon as its instruction starts
 
 
 @dataclass(frozen=True)

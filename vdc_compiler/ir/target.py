@@ -67,7 +67,7 @@ class Target:
     l2_bytes: int
     clock_mhz: int
     memory_bytes_per_us: float
-    memory_latency_us: float = 2.0  # of a bulk copy while the memory is saturated
+    memory_latency_us: float = 0.9  # of a bulk copy that meets no queue
     pools: tuple[Pool, ...] = (PCIE_5, CXL)
     sm_budget: int | None = None
     also_arch: int | None = None  # another architecture, whose instructions we keep to
@@ -98,6 +98,11 @@ class Target:
     @property
     def has_wgmma(self) -> bool:
         return self.arch == (self.also_arch or self.arch) == 90
+
+    @property
+    def has_quick_memory(self) -> bool:
+        """So quick that a ring fills in less than a hop's time, and that L2 hands a tile over no sooner."""
+        return self.memory_bytes_per_us / self.sms > 30e3
 
     @property
     def sm_bytes_per_us(self) -> float:

@@ -11,9 +11,9 @@ from itertools import zip_longest
 import networkx as nx
 
 from .clocks import Clocks
-from .effects import Conflict, accesses, arena_use, conflicts, consumers, intersect, pollable
+from .effects import Conflict, accesses, arena_use, conflicts, consumers, intersect, pollable, prologues
 from .errors import ScheduleError
-from .routines import PART, Blocks, Loops, Panel, tiling
+from .routines import PART, Blocks, Loops, Multiply, Panel, tiling
 from .scalar import Buffer, Local, reads
 from .schedule import MicroOp, Schedule
 from .size import capacity
@@ -26,6 +26,7 @@ Raisers = dict[int, list[int]]
 def verified(schedule: Schedule) -> Schedule:
     _check_budgets(schedule)
     _check_ring(schedule)
+    _check_early_pairs(schedule)
     _check_arena(schedule)
     _check_definitions(schedule)
     _check_homes(schedule)
@@ -71,6 +72,14 @@ def _check_ring(schedule: Schedule) -> None:
         if schedule.ring.slots < HELD_TILES or pieces * piece_bytes > PIECES * PIECE_BYTES:
             problem = f"holds {HELD_TILES} tiles in pieces of {piece_bytes} bytes: no room"
             raise _refuse("slot lifetime", index, op, problem)
+
+
+def _check_early_pairs(schedule: Schedule) -> None:
+    """Popping them overtakes the ops before. Those may not pop tiles themselves, or store what anyone waits for."""
+    firsts = prologues(schedule.ops) if schedule.ring.run_ahead else {}
+    for index, op in enumerate(schedule.ops):
+        if isinstance(op.routine, Multiply) and op.routine.early_pairs and index not in firsts:
+            raise _refuse("slot lifetime", index, op, "takes tiles early, which may not come before it has begun")
 
 
 def _overlap(a: Local, b: Local) -> bool:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from math import ceil
 
 from ..ir.effects import arena_use
 from ..ir.errors import CompileError
@@ -30,16 +31,18 @@ def allocate_slots(ops: Sequence[MicroOp], target: Target, real_sms: int, levers
     slots = streams * min((target.smem_bytes - start_bytes) // SLOT_BYTES, MAX_SLOTS)
     rings_bytes = target.sms * slots * SLOT_BYTES
     two_loaders = slots and (not target.has_bulk_copies or any(_is_narrow(op.routine, rings_bytes) for op in ops))
+    prefetches = levers.prefetch and not target.has_quick_memory
     target = replace(target, sms=real_sms) if target.sm_budget else target  # the rest is not in the kernel's source
-    # Just enough requests to cover the latency: a deeper queue slows the stream, and every hop that waits behind it.
+    # Just enough requests to cover the latency, and one that is being issued. A deeper queue slows the stream, and
+    # every hop that waits behind it.
     tile_us = PIECES * PIECE_BYTES / target.sm_bytes_per_us
-    cap = max(round(target.memory_latency_us / tile_us), HELD_TILES) if levers.cap else slots
+    cap = ceil(target.memory_latency_us / tile_us) + 1 if levers.cap else slots
     prefetch = min(int(target.l2_bytes * _PREFETCH_SHARE) // (target.sms * PIECES * PIECE_BYTES), _MAX_PREFETCH_TILES)
     pace_cycles = round(tile_us * target.clock_mhz * _PREFETCH_PACE)
     if two_loaders:
         slots -= slots % 2
         return Ring(start_bytes, slots, min(round_up(cap, 2), slots), 0, pace_cycles, levers.run_ahead, loaders=2)
-    prefetch *= levers.prefetch and not any(map(pool_of, ops))  # a tile from a pool might cross its link twice
+    prefetch *= prefetches and not any(map(pool_of, ops))  # a tile from a pool might cross its link twice
     return Ring(start_bytes, slots, min(cap, slots), prefetch, pace_cycles, levers.run_ahead)
 
 

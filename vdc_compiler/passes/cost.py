@@ -55,10 +55,10 @@ def duration_us(op: MicroOp, target: Target, full: bool = True) -> float:
             latency = _L2_READ_US * any(buffers(*loop.exprs) for loop in loops)
             return _DISPATCH_US + latency + sum(loop.work for loop in loops) / _ELEMENTS_PER_US
         case Multiply(panel=panel):
-            pairs = ceil_div(panel.share, HELD_TILES * PIECES) * ceil_div(panel.depth_bytes, panel.piece_bytes)
+            pairs = ceil_div(panel.share, HELD_TILES * PIECES) * panel.depth_pieces
             return _DISPATCH_US + _PAIR_US * pairs
         case MultiplyWide(panel=panel):
-            return _L2_READ_US + _WIDE_PIECE_US * ceil_div(panel.depth_bytes, panel.piece_bytes)
+            return _L2_READ_US + _WIDE_PIECE_US * panel.depth_pieces
         case Attend(blocks=blocks):
             keys = len(blocks.keys_of(op.parts[0], live := _live_keys(blocks, full)))
             return _DISPATCH_US + _KEY_BLOCK_US * ceil_div(keys, blocks.block_keys) + _MERGE_US * (0 < keys < live)
@@ -98,7 +98,8 @@ def _timeline(
     queue_us: float,
 ) -> Prediction:
     ops, ring = schedule.ops, schedule.ring
-    lead_us = (ring.slots + _PREFETCH_WORTH * ring.prefetch) * PIECES * PIECE_BYTES / target.sm_bytes_per_us
+    lead, tile_us = ring.slots + _PREFETCH_WORTH * ring.prefetch, PIECES * PIECE_BYTES / target.sm_bytes_per_us
+    early = {load: getattr(ops[user].routine, "early_pairs", 0) for load, user in consumers(ops).items()}
     free = {engine: np.full(schedule.real_sms, LAUNCH_US) for engine in ENGINES}
     links = dict.fromkeys(target.pools, LAUNCH_US)  # when each is free
     hops = np.zeros(schedule.sms, int)
@@ -109,8 +110,8 @@ def _timeline(
         seats, sms = slice(turn.seats.start, turn.seats.stop), slice(turn.sms.start, turn.sms.stop)
         seen = (ends[source][0] + (HOP_US if wait else _POLL_US) + queue_us for source, wait in sources.items())
         start = np.maximum(free[op.engine][seats], max(seen, default=0.0))
-        if op.engine == "load":  # it runs ahead of its consumer by as much as the ring and L2 hold
-            start = np.maximum(start, free["compute"][seats] - lead_us)
+        if op.engine == "load":  # it runs ahead of its consumer by as much as the ring, registers and L2 hold
+            start = np.maximum(start, free["compute"][seats] - (lead + HELD_TILES * early[index]) * tile_us)
         end = start + durations[index]
         if pool := pool_of(op):
             crossing_us = loaded_bytes(op) * len(turn.sms) / len(op.sms) / pool.bytes_per_us

@@ -34,13 +34,19 @@ class ComputeEngine(StreamEngine):
             return self.memory.operand(instruction.operands[int(memory.name)])[:size_bytes].view(memory.dtype)
 
         loops = Evaluation({PART: part, STEP: instruction.step}, self.memory.values, elements)
-        for distance, routine in self.program.bundles[instruction.opcode - Opcode.RUN]:
+        bundle = self.program.bundles[instruction.opcode - Opcode.RUN]
+        weights = {distance: _room_for(own.panel, part) for distance, own in bundle if isinstance(own, Multiply)}
+        for distance, routine in bundle:
+            if isinstance(routine, Multiply):
+                yield from self._pop_weight(weights[distance], routine.panel, part, slice(routine.early_pairs))
+        for distance, routine in bundle:
             self.op = instruction.op + distance
             if isinstance(routine, Loops):
                 for loop in routine.loops:
                     yield from _when_written(partial(loops.run, loop))
             elif isinstance(routine, Multiply):
-                yield from self._multiply(routine, part)
+                yield from self._pop_weight(weights[distance], routine.panel, part, slice(routine.early_pairs, None))
+                self._multiply(routine, weights[distance])
             elif isinstance(routine, MultiplyWide):
                 yield from self._multiply_wide(routine, part, instruction.step, elements)
             elif isinstance(routine, RunSnippet):
@@ -76,11 +82,12 @@ class ComputeEngine(StreamEngine):
         for tile in chain.from_iterable(panel.runs(part)):
             yield from self._pop([own[tile]])
 
-    def _multiply(self, routine: Multiply, part: int) -> Steps:
-        panel, columns = routine.panel, len(routine.panel.columns_of(part))
-        popped = np.empty((columns, panel.depth_bytes), np.uint8)
-        for pair in panel.runs(part):
-            yield from self._pop([popped[tile] for tile in pair])
+    def _pop_weight(self, into: np.ndarray, panel: Panel, part: int, pairs: slice) -> Steps:
+        for pair in list(panel.runs(part))[pairs]:
+            yield from self._pop([into[tile] for tile in pair])
+
+    def _multiply(self, routine: Multiply, popped: np.ndarray) -> None:
+        panel, columns = routine.panel, len(popped)
         weight = torch.from_numpy(popped).view(routine.weight_type).float()
         if routine.scales:
             groups = torch.arange(weight.shape[1]) // routine.group
@@ -96,7 +103,7 @@ class ComputeEngine(StreamEngine):
         memory, depth = elements(routine.x.buffer), panel.depth_bytes // routine.x.buffer.dtype.itemsize
         x = memory.as_strided(routine.x.shape, routine.x.strides, memory.storage_offset() + routine.x.offset)
         x = x[panel.row_block_of(part) * routine.rows :][: routine.rows, split * depth :][:, :depth]
-        popped, early = np.empty((columns, panel.depth_bytes), np.uint8), x[:, : depth // 2].clone()
+        popped, early = _room_for(panel, part), x[:, : depth // 2].clone()
         for tile in chain.from_iterable(panel.runs(part)):
             yield from self._pop([popped[tile]])
         self.sm.local(routine.staging).fill_(nan)
@@ -155,6 +162,10 @@ class ComputeEngine(StreamEngine):
         result = torch.where(merged[:, -1:] == 0, 0, merged[:, :size] / merged[:, -1:]).to(routine.result.dtype)
         by_head = elements(routine.result).view(-1, blocks.heads, routine.group * routine.tokens, size)
         by_head[request, head, rows] = publishable(result)
+
+
+def _room_for(panel: Panel, part: int) -> np.ndarray:
+    return np.empty((len(panel.columns_of(part)), panel.depth_bytes), np.uint8)
 
 
 def _when_written(run: Callable[[], None]) -> Steps:
