@@ -1,81 +1,124 @@
-"""Where the memory is quick, tiles wait for a product's input in registers. Where it is not, they wait in L2."""
+"""Products of one row where the memory is quick: weights stream as they lie, and the first tiles wait in registers."""
 
 from dataclasses import replace
 
 import pytest
 import torch
 from stress import stressed
-from support import compiled, gpu_of, plan_of
+from support import QWEN3, compiled, decoder, explain_step, gpu_of, plan_of
+from torch import nn
 from torch.nn import functional as F
 
+from vdc_compiler import offload
+from vdc_compiler.cli.gate import Decoding
+from vdc_compiler.cli.models import SHAPES
 from vdc_compiler.ir.errors import ScheduleError
-from vdc_compiler.ir.routines import Multiply
-from vdc_compiler.ir.target import TARGETS
+from vdc_compiler.ir.routines import Dot, Multiply
+from vdc_compiler.ir.target import TARGETS, is_quick
 from vdc_compiler.ir.verify import verified
 
-QUICK = gpu_of(3)
-SLOW = replace(QUICK, memory_bytes_per_us=3 * 20e3)
+QUICK = gpu_of(3, like="h200")
 
 
 def chain(x, first, second):
-    return F.linear(F.linear(x, first).relu(), second.to(x.dtype))
+    return F.linear(F.linear(x, first).relu(), second)
 
 
-def tensors(rows, depth, columns, dtype=torch.bfloat16, device="cpu"):
+def tensors(depth, columns, dtype=torch.bfloat16, device="cpu", rows=1):
     """Small integers, so that the sums are exact."""
-    x, first, second = (torch.randint(-1, 2, own, device=device) for own in [(rows, 32), (depth, 32), (columns, depth)])
-    return x.bfloat16(), first.bfloat16(), second.to(dtype)
+    return [torch.randint(-1, 2, own, device=device).to(dtype) for own in [(rows, 32), (depth, 32), (columns, depth)]]
+
+
+def exactly(inputs):
+    return chain(*(own.double() for own in inputs)).to(inputs[0].dtype)
 
 
 def early_pairs(schedule):
-    return [op.routine.early_pairs for op in schedule.ops if isinstance(op.routine, Multiply)]
+    return [op.routine.early_pairs for op in schedule.ops if isinstance(op.routine, Dot)]
 
 
 @pytest.mark.emulated
 @pytest.mark.parametrize(
     ("sizes", "pairs"),
-    [((1, 512, 20), 1), ((1, 2048, 110), 2), ((1, 1504, 50), 2), ((1, 3104, 70), 2), ((1, 4160, 70, torch.int8), 2)],
+    [((2048, 19), 1), ((2048, 35), 2), ((4096, 110, torch.float16), 2), ((6144, 50), 2), ((14336, 9), 2)],
 )
-def test_early_tiles(device, launches, sizes, pairs):
+def test_whole_and_ragged_parts(device, launches, sizes, pairs):
     inputs = tensors(*sizes, device=device)
-    expected = chain(*(own.double() for own in inputs)).bfloat16()
-    assert torch.equal(compiled(chain, device, target=QUICK)(*inputs), expected)
-    schedule = launches[-1].variant().plan.schedule
-    assert max(early_pairs(schedule)) == pairs and not schedule.ring.prefetch
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("like", ["h100", "a100"])
-def test_early_tiles_under_stress(like):
-    inputs = tensors(1, 4096, 900, device="cuda")
-    with stressed():
-        run = compiled(chain, "cuda", target=gpu_of(40, like))
-        results = [run(*inputs) for _ in range(30)]
-    expected = chain(*(own.double() for own in inputs)).bfloat16()
-    assert all(torch.equal(own, expected) for own in results)
+    assert torch.equal(compiled(chain, device, target=QUICK)(*inputs), exactly(inputs))
+    assert early_pairs(launches[-1].variant().plan.schedule) == [pairs]
 
 
 @pytest.mark.emulated
-def test_prefetched_tiles(device, launches):
-    inputs = tensors(1, 2048, 400, device=device)
-    result = compiled(chain, device, target=SLOW if device == "cpu" else None)(*inputs)
-    assert torch.equal(result, chain(*(own.double() for own in inputs)).bfloat16())
-    schedule = launches[-1].variant().plan.schedule
-    assert bool(schedule.ring.prefetch) != any(early_pairs(schedule)) == schedule.target.has_quick_memory
+def test_an_infinity_stays_in_its_column(device):
+    x, weight = torch.ones(1, 4096, device=device).bfloat16(), torch.ones(24, 4096, device=device).bfloat16()
+    x[0, 9], weight[5, 1], weight[6, 9], weight[7, 3000] = 0, torch.inf, torch.inf, torch.nan
+    ours = compiled(F.linear, device, target=QUICK)(x, weight)
+    torch.testing.assert_close(ours, F.linear(x.double(), weight.double()).bfloat16(), rtol=0, atol=0, equal_nan=True)
 
 
-@pytest.mark.parametrize(("name", "pairs"), [("h100", [0, 0]), ("h200", [0, 2])])
-def test_only_a_product_behind_a_hop_takes_tiles_early(name, pairs):
-    schedule = plan_of(chain, *tensors(1, 4096, 4096), target=TARGETS[name]).schedule
-    assert early_pairs(schedule) == pairs and bool(schedule.ring.prefetch) != any(pairs)
+@pytest.mark.emulated
+@pytest.mark.parametrize("sms", [None, 2])
+def test_pools_and_budgets_change_no_bit(device, launches, sms):
+    layers = nn.Linear(32, 2048), nn.Linear(2048, 16), nn.Linear(16, 2048), nn.Linear(2048, 70)
+    model, x = nn.Sequential(*layers).to(device, torch.bfloat16), torch.randn(1, 32, device=device).bfloat16()
+    before = compiled(model, device, target=QUICK)(x)
+    offload(model, "*.weight")
+    assert torch.equal(compiled(model, device, target=QUICK, sms=sms)(x), before)
+    schedule = list(launches[-1]._variants.values())[-1].plan.schedule
+    assert {op.routine.panel.aligned for op in schedule.ops if isinstance(op.routine, Dot)} == {False, True}
+
+
+@pytest.mark.gpu
+def test_under_stress():
+    inputs = tensors(6144, 3001, device="cuda")
+    with stressed():
+        run = compiled(chain, "cuda", target="h200")
+        results = [run(*inputs) for _ in range(30)]
+    assert all(torch.equal(own, exactly(inputs)) for own in results)
+
+
+@pytest.mark.gpu
+def test_a_decoder():
+    model = decoder(replace(QWEN3, num_hidden_layers=2, hidden_size=2048, intermediate_size=6144), "cuda")
+    verdicts = Decoding(batch=1, prompt=40, steps=4, capacity=64).judge(model, compiled(model, "cuda", target="h200"))
+    assert all(verdict.passed for verdict in verdicts.values()), verdicts
+
+
+def test_other_products_are_multiplied_as_on_any_gpu():
+    x, first, second = tensors(4096, 16)
+    cases = [
+        tensors(2048, 16, rows=2),
+        tensors(3072, 16),
+        tensors(2048, 16, torch.float32),
+        (x, first[:2048], second[:, :2048]),
+    ]
+    for inputs in cases:
+        assert not early_pairs(plan_of(chain, *inputs, target=QUICK).schedule)
+    assert not early_pairs(plan_of(chain, x, first, second, target="h100").schedule)
+
+
+def test_a_large_decoder_keeps_its_ring():
+    shape = replace(SHAPES["llama-3.1-8b"], num_hidden_layers=2)
+    slow, quick = (explain_step(shape, target=name)._plans[0].schedule for name in ("h100", "h200"))
+    assert quick.ring.slots == slow.ring.slots and slow.ring.prefetch and not quick.ring.prefetch
+    assert not any(isinstance(op.routine, Multiply) for op in quick.ops)
+
+
+def test_named_targets_are_as_quick_as_their_gpus_would_be_found():
+    real = [own for name, own in TARGETS.items() if name != "tiny"]
+    assert all(own.quick_memory == is_quick(own.memory_bytes_per_us, own.sms) for own in real)
 
 
 def test_tiles_may_not_overtake_others_or_wait_for_their_own_op():
-    def all_early(op):
-        return replace(op, routine=replace(op.routine, early_pairs=1)) if isinstance(op.routine, Multiply) else op
+    def gated(x, first, gate, up):
+        return F.linear(hidden := F.linear(x, first), gate) * F.linear(hidden, up)
 
-    schedule = plan_of(chain, *tensors(1, 20480, 96), target=QUICK).schedule
-    assert early_pairs(schedule)[-2:] == [2, 0]  # the second product is in chunks
+    def all_early(op):
+        return replace(op, routine=replace(op.routine, early_pairs=1)) if isinstance(op.routine, Dot) else op
+
+    x, first, gate = tensors(4096, 96)
+    schedule = plan_of(gated, x, first, gate, gate.clone(), target=QUICK).schedule
+    assert early_pairs(schedule) == [2, 0]
     for changes in ({"ops": tuple(map(all_early, schedule.ops))}, {"ring": replace(schedule.ring, run_ahead=False)}):
         with pytest.raises(ScheduleError, match=r"^slot lifetime.*early"):
             verified(replace(schedule, **changes))

@@ -16,6 +16,7 @@ from ..ir.routines import (
     Attend,
     ComputeRoutine,
     Deposit,
+    Dot,
     Loops,
     Multiply,
     MultiplyWide,
@@ -31,13 +32,14 @@ from .scalars import C_TYPES, Block, pointer, size
 
 _CONSTANTS = {
     machine: "THREADS COMPUTE_WARPS COMPUTE_THREADS PIECES PIECE_BYTES NARROW_PIECE_BYTES PITCH_BYTES SLOT_BYTES "
-    "MAX_SLOTS MAX_PIECE_KEYS CONTROL_BYTES",
+    "SEGMENT_BYTES MAX_SLOTS MAX_PIECE_KEYS CONTROL_BYTES",
     layout: "MAX_WAITS SIGNAL_BYTES SCRATCH_BIT SIZE_BIT NO_SIGNAL",
 }
 _HEADERS = {
     Loops: "loops.cuh",
     RunSnippet: "snippet.cuh",
     Multiply: "multiply.cuh",
+    Dot: "dot.cuh",
     MultiplyWide: "multiply_wide.cuh",
     Attend: "attend.cuh",
     Deposit: "deposit.cuh",
@@ -64,16 +66,16 @@ def emit_cuda(program: Program, instruction_set: int, traced: bool = False) -> s
 
 
 def _bundle(bundle: Bundle, numbers: Mapping[ComputeRoutine, int]) -> Iterator[str]:
-    yield from (f"const Early<Shape{numbers[own]}> early(engine);" for _, own in bundle if _takes_early(own))
+    yield from (f"const Dot<Shape{numbers[own]}> begun(engine);" for _, own in bundle if _takes_early(own))
     for distance, routine in bundle:
         if distance:
             yield f"if (!engine.go_on({distance})) return;"
-        yield f"routine_{numbers[routine]}(engine{', early' * _takes_early(routine)});"
+        yield f"routine_{numbers[routine]}(engine{', begun' * _takes_early(routine)});"
     yield "return;"
 
 
 def _takes_early(routine: ComputeRoutine) -> bool:
-    return isinstance(routine, Multiply) and routine.early_pairs > 0
+    return isinstance(routine, Dot) and routine.early_pairs > 0
 
 
 def standalone(template: str, **constants: int) -> str:
@@ -143,6 +145,8 @@ def _routine(number: int, routine: ComputeRoutine) -> list[str]:
         body = [variables, *emit_loops(routine)]
     elif isinstance(routine, Multiply):
         parameters, body = _multiply(routine, f"Shape{number}")
+    elif isinstance(routine, Dot):
+        parameters, body = _dot(routine, f"Shape{number}")
     elif isinstance(routine, MultiplyWide):
         parameters, body = _multiply_wide(routine, f"Shape{number}")
     elif isinstance(routine, RunSnippet):
@@ -153,8 +157,8 @@ def _routine(number: int, routine: ComputeRoutine) -> list[str]:
     else:
         parameters, body = _attend(routine, f"Shape{number}")
     body = [*_operands(operands_of(routine)), *body]
-    early = f", const Early<Shape{number}>& early" * _takes_early(routine)
-    head = f"DEVICE void routine_{number}(Compute& engine{early}) {{"
+    begun = f", const Dot<Shape{number}>& begun" * _takes_early(routine)
+    head = f"DEVICE void routine_{number}(Compute& engine{begun}) {{"
     return [*parameters, head, *(f"  {line}" for line in body), "}"]
 
 
@@ -176,7 +180,6 @@ def _multiply(routine: Multiply, shape: str) -> tuple[list[str], list[str]]:
         "x_pitch_bytes": x.size // rows * x.dtype.itemsize,
         "batched": routine.partials.size // (machine.COMPUTE_WARPS * rows),
         "accumulate": routine.accumulate,
-        "early_pairs": routine.early_pairs,
         "group": routine.group,
         "scale_pitch": routine.scales[0].size // routine.panel.share if routine.scales else 0,
         "shifted": len(routine.scales) > 1,
@@ -184,8 +187,15 @@ def _multiply(routine: Multiply, shape: str) -> tuple[list[str], list[str]]:
     arguments = f"ptx::shared_address({pointer(x)}), {pointer(routine.sums)}, {pointer(routine.partials)}"
     arguments += f", {{{', '.join(map(pointer, routine.scales))}}}"
     types = [f"using Type = {C_TYPES[x.dtype]}", f"using Weight = {C_TYPES[routine.weight_type]}"]
-    call = f"Multiply<{shape}>{{engine, {arguments}}}.run({'early' * _takes_early(routine)});"
+    call = f"Multiply<{shape}>{{engine, {arguments}}}.run();"
     return _struct(shape, [*types, *_integers(sizes)]), [call]
+
+
+def _dot(routine: Dot, shape: str) -> tuple[list[str], list[str]]:
+    x, begun = routine.x, "begun" if routine.early_pairs else f"Dot<{shape}>(engine)"
+    sizes = {"segments": x.size * x.dtype.itemsize // machine.SEGMENT_BYTES, "early_pairs": routine.early_pairs}
+    members = [f"using Type = {C_TYPES[x.dtype]}", *_integers(asdict(routine.panel) | sizes)]
+    return _struct(shape, members), [f"{begun}.run(ptx::shared_address({pointer(x)}), {pointer(routine.sums)});"]
 
 
 def _multiply_wide(routine: MultiplyWide, shape: str) -> tuple[list[str], list[str]]:

@@ -16,6 +16,7 @@ from .routines import (
     STEP,
     Attend,
     Deposit,
+    Dot,
     LoadKeys,
     LoadWeights,
     Loops,
@@ -130,6 +131,8 @@ def arena_use(routine: Routine) -> tuple[set[Local], set[Local]]:
             sources = {read.source for loop in loops for read in reads(*loop.exprs)}
             targets = {loop.target for loop in loops}
             return {s for s in sources if isinstance(s, Local)}, {t for t in targets if isinstance(t, Local)}
+        case Dot(x=x, sums=sums):
+            return {x}, {sums}
         case Multiply(x=x, sums=sums, partials=partials, accumulate=accumulate, scales=scales):
             return {x, *[sums] * accumulate, *scales}, {sums, partials}
         case MultiplyWide(staging=staging, sums=sums):

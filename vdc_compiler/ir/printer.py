@@ -8,7 +8,19 @@ from .errors import Origin
 from .expr import Expr, walk
 from .graph import Graph, Map, Node, Tiled
 from .index import ceil_div
-from .routines import Attend, Deposit, LoadKeys, LoadWeights, Loop, Multiply, MultiplyWide, Panel, RunSnippet, tiling
+from .routines import (
+    Attend,
+    Deposit,
+    Dot,
+    LoadKeys,
+    LoadWeights,
+    Loop,
+    Multiply,
+    MultiplyWide,
+    Panel,
+    RunSnippet,
+    tiling,
+)
 from .scalar import Apply, Buffer, Cast, Reduce, buffers, type_name
 from .schedule import Engine, MicroOp, Schedule, Wait
 from .stages import Fused, MapStage, ProductStage
@@ -103,9 +115,10 @@ def summary(op: MicroOp) -> str:
         case LoadKeys(_, key, value, shares, pages):
             paged = f", from the pages that {pages.starts.buffer} lists" if pages else ""
             return f"the rows of {key.buffer} and {value.buffer} that {shares} gives it{paged}"
-        case Multiply(panel, rows, x, sums, _, accumulate, early_pairs=pairs):
-            early = f", the first {HELD_TILES * pairs} taken early" * bool(pairs)
-            return f"multiply {sums}[{rows}, {panel.share}] {'+=' if accumulate else '='} {x} @ tiles{early}"
+        case Multiply(panel, rows, x, sums, _, accumulate):
+            return f"multiply {sums}[{rows}, {panel.share}] {'+=' if accumulate else '='} {x} @ tiles"
+        case Dot(_, x, sums, pairs):
+            return f"dot {sums}[{sums.size}] = {x} . tiles" + f", {HELD_TILES * pairs} taken early" * bool(pairs)
         case MultiplyWide(panel, rows, x, sums=sums):
             return f"multiply {sums}[{rows}, {panel.share}] = {x.buffer} @ tiles"
         case Attend(most_splits=splits, query=query, result=result, rows=rows):

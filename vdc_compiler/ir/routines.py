@@ -80,10 +80,6 @@ class Panel:
     tile_columns: int = PIECES
     aligned: bool = False
 
-    @property
-    def depth_pieces(self) -> int:
-        return ceil_div(self.depth_bytes, self.piece_bytes)
-
     def columns_of(self, part: int) -> range:
         first = part % ceil_div(self.columns, self.share) * self.share
         return range(first, min(first + self.share, self.columns))
@@ -172,6 +168,18 @@ class Multiply:
     weight_type: torch.dtype
     scales: tuple[Local, ...]  # as in `Scales`, each [share, pitch]
     group: int  # of the depth
+
+
+@dataclass(frozen=True)
+class Dot:
+    """For one row: the dot product of each segment of a weight with its segment of `x`.
+
+    The panel takes the weight as rows of one piece each, so a tile is one run of memory.
+    """
+
+    panel: Panel
+    x: Local  # [segments, their length]
+    sums: Local  # [share of the weight's own rows, segments]
     early_pairs: int = 0  # of tiles, which are popped into registers as soon as its instruction starts
 
 
@@ -237,13 +245,13 @@ class Deposit:
 
 
 LoadRoutine = LoadWeights | LoadKeys
-ComputeRoutine = Loops | Multiply | MultiplyWide | Attend | RunSnippet | Deposit
+ComputeRoutine = Loops | Multiply | Dot | MultiplyWide | Attend | RunSnippet | Deposit
 Routine = LoadRoutine | ComputeRoutine
 
 
 def tiling(routine: Routine) -> Panel | Blocks | None:
     """The tiles that a routine pushes into the ring or pops from it."""
-    if isinstance(routine, LoadWeights | Multiply | MultiplyWide | Deposit):
+    if isinstance(routine, LoadWeights | Multiply | Dot | MultiplyWide | Deposit):
         return routine.panel
     return None if isinstance(routine, Loops | RunSnippet) else routine.blocks
 

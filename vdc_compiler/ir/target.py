@@ -17,6 +17,8 @@ NARROW_PIECE_BYTES = PIECE_BYTES // 4
 """Or a tile is four times as many narrow pieces. Each further eight lie beside the eight before."""
 HELD_TILES = 2
 """The compute engine pops tiles in pairs: sixteen columns of a weight, or a block's keys and values."""
+SEGMENT_BYTES = 2 * PIECE_BYTES
+"""A warp's share of a pair, where a weight comes in the order in which it lies."""
 MAX_SLOTS = 16
 
 CONTROL_BYTES = 3840
@@ -53,6 +55,11 @@ CXL = Pool("cxl", 25e3, 2.5)  # an expander of eight PCIe 5 lanes, behind the ho
 POOLS = (PCIE_5.name, CXL.name)
 
 
+def is_quick(memory_bytes_per_us: float, sms: int) -> bool:
+    """Whether an SM's ring fills before a hop is over."""
+    return memory_bytes_per_us / sms > 30e3
+
+
 def staging_bytes(pooled_bytes: int) -> int:
     """What a launch may take of the GPU's memory, to bring that many bytes of weights from pools ahead of their use."""
     return min(pooled_bytes // 4, 128 << 20)
@@ -71,6 +78,7 @@ class Target:
     pools: tuple[Pool, ...] = (PCIE_5, CXL)
     sm_budget: int | None = None
     also_arch: int | None = None  # another architecture, whose instructions we keep to
+    quick_memory: bool = False  # `is_quick` of the whole GPU, so that setting SMs aside changes no sum's order
 
     def within(self, sms: int | None, smem_bytes: int | None) -> "Target":
         """This GPU under the user's budgets."""
@@ -82,7 +90,8 @@ class Target:
     def limited_to(self, other: "Target") -> "Target":
         """This GPU, using only what the other has too."""
         sms, smem_bytes = min(self.sms, other.sms), min(self.smem_bytes, other.smem_bytes)
-        return replace(self, name=f"{self.name} as {other.name}", sms=sms, smem_bytes=smem_bytes, also_arch=other.arch)
+        own = replace(self, name=f"{self.name} as {other.name}", sms=sms, smem_bytes=smem_bytes)
+        return replace(own, also_arch=other.arch, quick_memory=other.quick_memory)
 
     def pool(self, name: str) -> Pool:
         return next(own for own in self.pools if own.name == name)
@@ -100,11 +109,6 @@ class Target:
         return self.arch == (self.also_arch or self.arch) == 90
 
     @property
-    def has_quick_memory(self) -> bool:
-        """So quick that a ring fills in less than a hop's time, and that L2 hands a tile over no sooner."""
-        return self.memory_bytes_per_us / self.sms > 30e3
-
-    @property
     def sm_bytes_per_us(self) -> float:
         """One SM's share of the memory's speed. A few SMs cannot take all of it."""
         return min(self.memory_bytes_per_us / self.sms, 32.0 * self.clock_mhz)
@@ -114,9 +118,9 @@ TARGETS = {
     target.name: target
     for target in (
         Target("h100", 90, 132, 227 * 1024, 50 << 20, 1980, 3.1e6),
-        Target("h200", 90, 132, 227 * 1024, 60 << 20, 1980, 4.4e6),
+        Target("h200", 90, 132, 227 * 1024, 60 << 20, 1980, 4.4e6, quick_memory=True),
         Target("gh200", 90, 132, 227 * 1024, 60 << 20, 1980, 3.7e6, pools=(COHERENT, CXL)),
-        Target("b200", 100, 148, 227 * 1024, 126 << 20, 1965, 7.1e6),
+        Target("b200", 100, 148, 227 * 1024, 126 << 20, 1965, 7.1e6, quick_memory=True),
         Target("rtx6000pro", 120, 188, 99 * 1024, 128 << 20, 2600, 1.65e6),
         Target("a100", 80, 108, 163 * 1024, 40 << 20, 1410, 1.88e6, pools=(PCIE_4, CXL)),
         Target("rtx3090", 86, 82, 99 * 1024, 6 << 20, 1695, 0.86e6, pools=(PCIE_4, CXL)),

@@ -13,7 +13,7 @@ import networkx as nx
 from .clocks import Clocks
 from .effects import Conflict, accesses, arena_use, conflicts, consumers, intersect, pollable, prologues
 from .errors import ScheduleError
-from .routines import PART, Blocks, Loops, Multiply, Panel, tiling
+from .routines import PART, Blocks, Dot, Loops, Panel, tiling
 from .scalar import Buffer, Local, reads
 from .schedule import MicroOp, Schedule
 from .size import capacity
@@ -78,7 +78,7 @@ def _check_early_pairs(schedule: Schedule) -> None:
     """Popping them overtakes the ops before. Those may not pop tiles themselves, or store what anyone waits for."""
     firsts = prologues(schedule.ops) if schedule.ring.run_ahead else {}
     for index, op in enumerate(schedule.ops):
-        if isinstance(op.routine, Multiply) and op.routine.early_pairs and index not in firsts:
+        if isinstance(op.routine, Dot) and op.routine.early_pairs and index not in firsts:
             raise _refuse("slot lifetime", index, op, "takes tiles early, which may not come before it has begun")
 
 

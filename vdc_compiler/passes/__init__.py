@@ -44,7 +44,7 @@ def plan(
     rounds = after("decompose", decompose(fused, workers))
     ops = after("place", stream_from_pools(place(rounds, workers), staging))
     polled = choose_polled(ops, external)
-    ops = take_early(ops, polled) if target.has_quick_memory and levers.run_ahead else ops
+    ops = take_early(ops, polled) if levers.run_ahead else ops
     ops = after("synchronise", synchronise(ops, polled, target))  # after placing: an SM's own order spares signals
     homes = reuse_scratch(ops, external | polled | {staging.buffer}, target)  # it relies on the waits that are there
     seats = seat(ops, target, workers.sms)  # last, so that the budget of SMs changes nothing above

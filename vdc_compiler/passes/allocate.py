@@ -31,7 +31,6 @@ def allocate_slots(ops: Sequence[MicroOp], target: Target, real_sms: int, levers
     slots = streams * min((target.smem_bytes - start_bytes) // SLOT_BYTES, MAX_SLOTS)
     rings_bytes = target.sms * slots * SLOT_BYTES
     two_loaders = slots and (not target.has_bulk_copies or any(_is_narrow(op.routine, rings_bytes) for op in ops))
-    prefetches = levers.prefetch and not target.has_quick_memory
     target = replace(target, sms=real_sms) if target.sm_budget else target  # the rest is not in the kernel's source
     # Just enough requests to cover the latency, and one that is being issued. A deeper queue slows the stream, and
     # every hop that waits behind it.
@@ -42,7 +41,8 @@ def allocate_slots(ops: Sequence[MicroOp], target: Target, real_sms: int, levers
     if two_loaders:
         slots -= slots % 2
         return Ring(start_bytes, slots, min(round_up(cap, 2), slots), 0, pace_cycles, levers.run_ahead, loaders=2)
-    prefetch *= prefetches and not any(map(pool_of, ops))  # a tile from a pool might cross its link twice
+    # A tile from a pool might cross its link twice, and L2 hands one over no sooner than a quick memory.
+    prefetch *= levers.prefetch and not (any(map(pool_of, ops)) or target.quick_memory)
     return Ring(start_bytes, slots, min(cap, slots), prefetch, pace_cycles, levers.run_ahead)
 
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from ..ir.effects import consumers, hand_overs
 from ..ir.index import ceil_div
-from ..ir.routines import Attend, Blocks, LoadKeys, LoadWeights, Loops, Multiply, MultiplyWide, RunSnippet, tiling
+from ..ir.routines import Attend, Blocks, Dot, LoadKeys, LoadWeights, Loops, Multiply, MultiplyWide, RunSnippet, tiling
 from ..ir.scalar import buffers
 from ..ir.schedule import ENGINES, MicroOp, Schedule, Wait
 from ..ir.target import HELD_TILES, PIECE_BYTES, PIECES, Pool, Target
@@ -54,11 +54,11 @@ def duration_us(op: MicroOp, target: Target, full: bool = True) -> float:
         case Loops(loops):
             latency = _L2_READ_US * any(buffers(*loop.exprs) for loop in loops)
             return _DISPATCH_US + latency + sum(loop.work for loop in loops) / _ELEMENTS_PER_US
-        case Multiply(panel=panel):
-            pairs = ceil_div(panel.share, HELD_TILES * PIECES) * panel.depth_pieces
+        case Multiply(panel=panel) | Dot(panel=panel):
+            pairs = ceil_div(panel.share, HELD_TILES * PIECES) * ceil_div(panel.depth_bytes, panel.piece_bytes)
             return _DISPATCH_US + _PAIR_US * pairs
         case MultiplyWide(panel=panel):
-            return _L2_READ_US + _WIDE_PIECE_US * panel.depth_pieces
+            return _L2_READ_US + _WIDE_PIECE_US * ceil_div(panel.depth_bytes, panel.piece_bytes)
         case Attend(blocks=blocks):
             keys = len(blocks.keys_of(op.parts[0], live := _live_keys(blocks, full)))
             return _DISPATCH_US + _KEY_BLOCK_US * ceil_div(keys, blocks.block_keys) + _MERGE_US * (0 < keys < live)
@@ -99,7 +99,8 @@ def _timeline(
 ) -> Prediction:
     ops, ring = schedule.ops, schedule.ring
     lead, tile_us = ring.slots + _PREFETCH_WORTH * ring.prefetch, PIECES * PIECE_BYTES / target.sm_bytes_per_us
-    early = {load: getattr(ops[user].routine, "early_pairs", 0) for load, user in consumers(ops).items()}
+    users = {load: ops[user].routine for load, user in consumers(ops).items()}
+    early = {load: HELD_TILES * user.early_pairs for load, user in users.items() if isinstance(user, Dot)}
     free = {engine: np.full(schedule.real_sms, LAUNCH_US) for engine in ENGINES}
     links = dict.fromkeys(target.pools, LAUNCH_US)  # when each is free
     hops = np.zeros(schedule.sms, int)
@@ -111,7 +112,7 @@ def _timeline(
         seen = (ends[source][0] + (HOP_US if wait else _POLL_US) + queue_us for source, wait in sources.items())
         start = np.maximum(free[op.engine][seats], max(seen, default=0.0))
         if op.engine == "load":  # it runs ahead of its consumer by as much as the ring, registers and L2 hold
-            start = np.maximum(start, free["compute"][seats] - (lead + HELD_TILES * early[index]) * tile_us)
+            start = np.maximum(start, free["compute"][seats] - (lead + early.get(index, 0)) * tile_us)
         end = start + durations[index]
         if pool := pool_of(op):
             crossing_us = loaded_bytes(op) * len(turn.sms) / len(op.sms) / pool.bytes_per_us

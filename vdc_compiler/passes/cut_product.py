@@ -12,6 +12,7 @@ from ..ir.stages import Branch, ProductStage
 from ..ir.target import Target
 from .cut import cut_map
 from .cut_narrow import NarrowCut
+from .cut_row import RowCut
 from .cut_wide import WideCut
 from .product_cut import ProductCut
 from .script import Script, guarded
@@ -21,7 +22,7 @@ _SUM_WORK = 512  # elements of the splits' sum that are worth an SM
 
 def cut_product(stage: ProductStage, awaited: Collection[Buffer], target: Target) -> Iterator[list[Script]]:
     """The branches run side by side. If the depth is split, a second list of scripts adds up the splits."""
-    cut = WideCut.best(stage, target) if stage.wide else NarrowCut.best(stage, target)
+    cut = WideCut.best(stage, target) if stage.wide else RowCut.of(stage, target) or NarrowCut.best(stage, target)
     shares, awaited = cut.shares(stage.branches), () if stage.wide else awaited  # the arena has no room to fetch early
     splits = [_Splits(cut, *own) for own in zip(stage.branches, shares, strict=True)] if cut.splits > 1 else []
     branches = [own.storing for own in splits] or stage.branches
@@ -79,11 +80,11 @@ def _cut_branch(cut: ProductCut, branch: Branch, share: int, split: int, awaited
     script = Script.within(cut.target, prod(cut.grid(branch, share)), awaited)
     sums, pitch = cut.multiply(script, branch, share, split)
     (m, n), (first_row, first_column) = axes((cut.rows, share)), cut.corner(branch, share)
-    row, column = first_row + m, first_column + n
+    row, column, at = first_row + m, first_column + n, m * pitch + n
 
     def own_share(store: Loop) -> Loop:
         point = dict(zip(store.axes, (row, column), strict=True))
-        value = _with_sums(substitute(store.value, point), branch, lambda name, _: Read(sums[name], m * pitch + n))
+        value = _with_sums(substitute(store.value, point), branch, lambda name, _: cut.total(sums[name], at))
         guards = guarded((row, cut.stage.x.shape[0]), (column, branch.columns))
         return Loop(store.target, (m, n), substitute(store.offset, point), value, guards)
 

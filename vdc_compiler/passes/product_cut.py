@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from ..ir.index import Index, Var, ceil_div, round_up, unflatten
 from ..ir.routines import PART, STEP
-from ..ir.scalar import Buffer, Local
+from ..ir.scalar import Buffer, Local, Read, Scalar
 from ..ir.stages import Branch, ProductStage
 from ..ir.target import PIECES, Target
 from .script import Script
@@ -38,6 +38,10 @@ class ProductCut(ABC):
 
     @abstractmethod
     def multiply(self, script: Script, branch: Branch, share: int, split: int) -> Sums: ...
+
+    def total(self, sums: Local, at: Index) -> Scalar:
+        """One of the product's elements, from what `multiply` has left."""
+        return Read(sums, at)
 
     def share(self, branch: Branch, columns: int) -> int:
         return PIECES * max(columns // PIECES // len(branch.weights), 1)

@@ -11,7 +11,7 @@ import torch
 from cuda.bindings import driver
 
 from ..ir.errors import CompileError, LaunchError
-from ..ir.target import COHERENT, CXL, MIN_ARCH, PCIE_4, PCIE_5, Target
+from ..ir.target import COHERENT, CXL, MIN_ARCH, PCIE_4, PCIE_5, Target, is_quick
 
 _SEMAPHORE_BYTES = 64
 _SUSTAINED = 0.925  # of the memory's peak speed, which is what a plain read reaches on an H100
@@ -42,14 +42,17 @@ def target_of(index: int) -> Target:
     if arch < MIN_ARCH:
         raise CompileError(f"{name} is sm_{arch}, and vdcores needs sm_{MIN_ARCH} or later. Use another backend on it.")
     transfers_per_us = 2 * _attribute(index, "MEMORY_CLOCK_RATE") / 1000
+    speed = _SUSTAINED * transfers_per_us * _attribute(index, "GLOBAL_MEMORY_BUS_WIDTH") / 8
+    sms = _attribute(index, "MULTIPROCESSOR_COUNT")
     return Target(
         name,
         arch,
-        sms=_attribute(index, "MULTIPROCESSOR_COUNT"),
+        sms,
         smem_bytes=_attribute(index, "MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
         l2_bytes=_attribute(index, "L2_CACHE_SIZE"),
         clock_mhz=_attribute(index, "CLOCK_RATE") // 1000,
-        memory_bytes_per_us=_SUSTAINED * transfers_per_us * _attribute(index, "GLOBAL_MEMORY_BUS_WIDTH") / 8,
+        memory_bytes_per_us=speed,
+        quick_memory=is_quick(speed, sms),
         pools=(
             COHERENT if _attribute(index, "HOST_NATIVE_ATOMIC_SUPPORTED") else PCIE_5 if arch >= 90 else PCIE_4,
             CXL,

@@ -12,10 +12,10 @@ import torch
 from torch import Tensor
 
 from ..ir.program import NO_SIGNAL, Opcode
-from ..ir.routines import PART, STEP, Attend, Deposit, Loops, Multiply, MultiplyWide, Panel, RunSnippet
+from ..ir.routines import PART, STEP, Attend, Deposit, Dot, Loops, Multiply, MultiplyWide, Panel, RunSnippet
 from ..ir.scalar import Buffer, Local
 from ..ir.size import Values, value_of
-from ..ir.target import PIECES
+from ..ir.target import PIECES, SEGMENT_BYTES
 from .engine import StreamEngine
 from .evaluate import Elements, Evaluation, scored
 from .state import POISON, Early, Steps, Until, publishable
@@ -35,18 +35,18 @@ class ComputeEngine(StreamEngine):
 
         loops = Evaluation({PART: part, STEP: instruction.step}, self.memory.values, elements)
         bundle = self.program.bundles[instruction.opcode - Opcode.RUN]
-        weights = {distance: _room_for(own.panel, part) for distance, own in bundle if isinstance(own, Multiply)}
-        for distance, routine in bundle:
-            if isinstance(routine, Multiply):
-                yield from self._pop_weight(weights[distance], routine.panel, part, slice(routine.early_pairs))
+        dots = {own: _room_for(own.panel, part) for _, own in bundle if isinstance(own, Dot)}
+        for dot, weight in dots.items():
+            yield from self._pop_weight(weight, dot.panel, part, slice(dot.early_pairs))
         for distance, routine in bundle:
             self.op = instruction.op + distance
             if isinstance(routine, Loops):
                 for loop in routine.loops:
                     yield from _when_written(partial(loops.run, loop))
             elif isinstance(routine, Multiply):
-                yield from self._pop_weight(weights[distance], routine.panel, part, slice(routine.early_pairs, None))
-                self._multiply(routine, weights[distance])
+                yield from self._multiply(routine, part)
+            elif isinstance(routine, Dot):
+                yield from self._dot(routine, part, dots[routine])
             elif isinstance(routine, MultiplyWide):
                 yield from self._multiply_wide(routine, part, instruction.step, elements)
             elif isinstance(routine, RunSnippet):
@@ -86,8 +86,16 @@ class ComputeEngine(StreamEngine):
         for pair in list(panel.runs(part))[pairs]:
             yield from self._pop([into[tile] for tile in pair])
 
-    def _multiply(self, routine: Multiply, popped: np.ndarray) -> None:
-        panel, columns = routine.panel, len(popped)
+    def _dot(self, routine: Dot, part: int, popped: np.ndarray) -> Steps:
+        """`popped` has the early pairs already."""
+        yield from self._pop_weight(popped, routine.panel, part, slice(routine.early_pairs, None))
+        x = self.sm.local(routine.x).view(-1, SEGMENT_BYTES // routine.x.dtype.itemsize)
+        sums = (torch.from_numpy(popped).view(x.dtype).view(-1, *x.shape).float() * x).sum(-1).flatten()
+        self.sm.local(routine.sums)[: len(sums)] = sums
+
+    def _multiply(self, routine: Multiply, part: int) -> Steps:
+        panel, columns = routine.panel, len(routine.panel.columns_of(part))
+        yield from self._pop_weight(popped := _room_for(panel, part), panel, part, slice(None))
         weight = torch.from_numpy(popped).view(routine.weight_type).float()
         if routine.scales:
             groups = torch.arange(weight.shape[1]) // routine.group

@@ -31,15 +31,6 @@ template <class P> struct TensorCoreSums {
   static constexpr int EIGHTS = ceil_div(P::ROWS, 8);
   float sums[EIGHTS][2][4] = {};  // two chains of dependent mmas, each half as long
 
-  struct Weights {
-    uint4 low, high;
-  };
-
-  DEVICE static Weights weights(Sweep<P> sweep, u32 row) {
-    return {ptx::load_matrices_4(sweep.at(row, lane() / 16 * 16)),
-            ptx::load_matrices_4(sweep.at(row, lane() / 16 * 16 + 32))};
-  }
-
   template <class Visit> DEVICE void for_sums(Visit visit) const {
 #pragma unroll
     for (int eight = 0; eight < EIGHTS; eight++)
@@ -53,7 +44,6 @@ template <class P> struct TensorCoreSums {
 // The half types go to the tensor cores as they are.
 template <class P, int WEIGHT_BYTES = sizeof(typename P::Weight)> struct Accumulator : TensorCoreSums<P> {
   using TensorCoreSums<P>::EIGHTS;
-  using typename TensorCoreSums<P>::Weights;
 
   struct Input {
     uint4 eights[EIGHTS];
@@ -67,8 +57,9 @@ template <class P, int WEIGHT_BYTES = sizeof(typename P::Weight)> struct Accumul
     return own;
   }
 
-  DEVICE void add(Sweep<P>, const Weights& weights, const Input& x, Scales) {
-    const auto [low, high] = weights;
+  DEVICE void add(Sweep<P> sweep, u32 weights, const Input& x, Scales) {
+    const uint4 low = ptx::load_matrices_4(sweep.at(weights, lane() / 16 * 16));
+    const uint4 high = ptx::load_matrices_4(sweep.at(weights, lane() / 16 * 16 + 32));
 #pragma unroll
     for (int i = 0; i < EIGHTS; i++) {
       ptx::mma<typename P::Type>(this->sums[i][0], low, {x.eights[i].x, x.eights[i].y});
@@ -81,7 +72,6 @@ template <class P, int WEIGHT_BYTES = sizeof(typename P::Weight)> struct Accumul
 // That is not the order that an mma expects, but any order serves if x is read in the same.
 template <class P> struct Accumulator<P, 1> : TensorCoreSums<P> {
   using TensorCoreSums<P>::EIGHTS;
-  using typename TensorCoreSums<P>::Weights;
   using T = typename P::Type;
 
   struct Input {
@@ -116,8 +106,9 @@ template <class P> struct Accumulator<P, 1> : TensorCoreSums<P> {
              P::GROUP;
   }
 
-  DEVICE void add(Sweep<P> sweep, const Weights& weights, const Input& x, Scales scales) {
-    const auto [low, high] = weights;
+  DEVICE void add(Sweep<P> sweep, u32 weights, const Input& x, Scales scales) {
+    const uint4 low = ptx::load_matrices_4(sweep.at(weights, lane() / 16 * 16));
+    const uint4 high = ptx::load_matrices_4(sweep.at(weights, lane() / 16 * 16 + 32));
     const uint2 fours[] = {{low.x, low.y}, {low.z, low.w}, {high.x, high.y}, {high.z, high.w}};  // of two columns
 #pragma unroll
     for (int step = 0; step < 4; step++) {
@@ -135,13 +126,10 @@ template <class P> struct Accumulator<P, 1> : TensorCoreSums<P> {
 template <class P> struct Accumulator<P, 4> {
   float sums[P::ROWS] = {};
 
-  // Both stay in shared memory.
   using Input = u32;
-  using Weights = u32;
   DEVICE static Input input(Sweep<P>, u32 x) { return x; }
-  DEVICE static Weights weights(Sweep<P>, u32 row) { return row; }
 
-  DEVICE void add(Sweep<P> sweep, Weights weights, Input x, Scales) {
+  DEVICE void add(Sweep<P> sweep, u32 weights, Input x, Scales) {
 #pragma unroll 1
     for (int offset = lane() / 16 * 16; offset < 64; offset += 32) {
       const auto weight = read<4>(ptx::shared_pointer<float>(sweep.at(weights, offset)));

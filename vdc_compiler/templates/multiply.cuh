@@ -5,40 +5,9 @@
 #pragma once
 #include "accumulators.cuh"
 
-constexpr int PAIR = 2 * PIECES;
-
-template <class P> DEVICE int columns_of_part(const Compute& engine) {
-  const int start = engine.instruction->part() % ceil_div(P::COLUMNS, P::SHARE) * P::SHARE;
-  return P::COLUMNS % P::SHARE ? min(P::SHARE, P::COLUMNS - start) : P::SHARE;
-}
-
-// `use(sweep, where this lane's row of the weight starts)`. A last pair may be a single tile. It then stands in for its
-// partner too, whose sums nobody reads.
-template <class P, class Use> DEVICE void pop_pair(Compute& engine, int piece, bool paired, Use use) {
-  const u32 first = engine.pop_tile(), second = paired ? engine.pop_tile() : first;
-  const u32 row = engine.slot(lane() & 8 ? second : first) + lane() % 8 * pitch_bytes(P::ALIGNED);
-#pragma unroll
-  for (int i = 0; i < Sweep<P>::EACH_PIECE; i++) use(Sweep<P>{piece, i}, row);
-  engine.free_tiles(first, second);
-}
-
-// A product's first pairs, which wait for its input in registers, so that the load engine can fill their slots again.
-template <class P> struct Early {
-  static_assert(P::EARLY_PAIRS <= ceil_div(P::DEPTH_BYTES, P::PIECE_BYTES) && sizeof(typename P::Weight) < 4);
-  typename Accumulator<P>::Weights weights[P::EARLY_PAIRS][Sweep<P>::EACH_PIECE];
-
-  DEVICE explicit Early(Compute& engine) {
-#pragma unroll
-    for (int piece = 0; piece < P::EARLY_PAIRS; piece++)
-      pop_pair<P>(engine, piece, PIECES < columns_of_part<P>(engine),
-                  [&](Sweep<P> sweep, u32 row) { weights[piece][sweep.number] = Accumulator<P>::weights(sweep, row); });
-    engine.starved_ns = 0;  // that was part of the hop
-  }
-};
-
 template <class P> struct Multiply {
   using Sums = Accumulator<P>;
-  static constexpr int DEPTH_PIECES = ceil_div(P::DEPTH_BYTES, P::PIECE_BYTES);
+  static constexpr int PAIR = 2 * PIECES, DEPTH_PIECES = ceil_div(P::DEPTH_BYTES, P::PIECE_BYTES);
   static constexpr int SWEEPS = Sweep<P>::EACH_PIECE, WARP_SUMS = P::ROWS * P::BATCHED;
   static constexpr bool KEEPS_X = P::SHARE > PAIR&& DEPTH_PIECES <= 2 &&
                                   sizeof(typename Sums::Input) <= (DEPTH_PIECES == 1 ? 64 : 16);
@@ -50,26 +19,16 @@ template <class P> struct Multiply {
   Scales scales;
   typename Sums::Input kept[KEEPS_X ? DEPTH_PIECES : 1][SWEEPS];  // in registers
 
-  DEVICE void run(const Early<P>& early) {
-    Sums own;
-#pragma unroll
-    for (int i = 0; i < P::EARLY_PAIRS * SWEEPS; i++) {
-      const Sweep<P> sweep{i / SWEEPS, i % SWEEPS};
-      own.add(sweep, early.weights[sweep.piece][sweep.number], Sums::input(sweep, x), scales);
-    }
-    run(own);
-  }
-
-  // `own` has the early pairs' sums.
-  DEVICE void run(Sums own = {}) {
-    const int columns = columns_of_part<P>(engine);
+  DEVICE void run() {
+    const int start = engine.instruction->part() % ceil_div(P::COLUMNS, P::SHARE) * P::SHARE;
+    const int columns = P::COLUMNS % P::SHARE ? min(P::SHARE, P::COLUMNS - start) : P::SHARE;
 #pragma unroll
     for (int i = 0; i < KEEPS_X * DEPTH_PIECES * SWEEPS; i++)
       kept[i / SWEEPS][i % SWEEPS] = Sums::input({i / SWEEPS, i % SWEEPS}, x);
 
 #pragma unroll 1
-    for (int first = 0; first < columns; first += PAIR, own = {}) {
-      multiply_pair(own, first, first + PIECES < columns);
+    for (int first = 0; first < columns; first += PAIR) {
+      const Sums own = multiply_pair(first, first + PIECES < columns);
       const int in_batch = u32(first) % P::BATCHED;
       if (first && !in_batch) engine.sync();  // the batch before has been added up
       own.for_sums([&](int row, int column, float sum) { partial(warp(), row, in_batch + column) = sum; });
@@ -77,16 +36,21 @@ template <class P> struct Multiply {
     }
   }
 
-  DEVICE void multiply_pair(Sums& own, int column, bool paired) {
+  // A last pair may be a single tile. It then stands in for its partner too, whose sums nobody reads.
+  DEVICE Sums multiply_pair(int column, bool paired) {
     constexpr int UNROLL = KEEPS_X ? DEPTH_PIECES : 1;
+    Sums own;
 #pragma unroll UNROLL
     for (int piece = 0; piece < DEPTH_PIECES; piece++) {
-      if (P::EARLY_PAIRS && !column && piece < P::EARLY_PAIRS) continue;
-      pop_pair<P>(engine, piece, paired, [&](Sweep<P> sweep, u32 row) {
-        const auto input = KEEPS_X ? kept[piece][sweep.number] : Sums::input(sweep, x);
-        own.add(sweep, Sums::weights(sweep, row), input, scales + column * P::SCALE_PITCH);
-      });
+      const u32 first = engine.pop_tile(), second = paired ? engine.pop_tile() : first;
+      const u32 weights = engine.slot(lane() & 8 ? second : first) + lane() % 8 * pitch_bytes(P::ALIGNED);
+#pragma unroll
+      for (int i = 0; i < SWEEPS; i++)
+        own.add({piece, i}, weights, KEEPS_X ? kept[piece][i] : Sums::input({piece, i}, x),
+                scales + column * P::SCALE_PITCH);
+      engine.free_tiles(first, second);
     }
+    return own;
   }
 
   // Swizzled, so that the four pairs of rows which a warp writes at once lie in different banks.
