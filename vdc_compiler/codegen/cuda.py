@@ -115,10 +115,8 @@ def _layout(program: Program, instruction_set: int, traced: bool) -> Iterator[st
     yield '#include "ptx.cuh"'
     yield f"constexpr bool TRACED = {traced:d}, RUN_AHEAD = {program.ring.run_ahead:d};"
     wide = any(isinstance(routine, MultiplyWide) for routine in routines)
-    panels = [panel for routine in routines if isinstance(panel := tiling(routine), Panel)]
-    aligned, dealt = any(panel.aligned for panel in panels), any(panel.dealt for panel in panels)
-    yield f"constexpr bool SIZES_VARY = {bool(program.sizes):d};"
-    yield f"constexpr bool WIDE_TILES = {wide:d}, ALIGNED_TILES = {aligned:d}, DEALT_TILES = {dealt:d};"
+    aligned = any(isinstance(panel := tiling(routine), Panel) and panel.aligned for routine in routines)
+    yield f"constexpr bool SIZES_VARY = {bool(program.sizes):d}, WIDE_TILES = {wide:d}, ALIGNED_TILES = {aligned:d};"
     yield f"constexpr int LOADERS = {program.ring.loaders};"
     yield f"constexpr bool LOADS = {bool(program.ring.slots):d}, GATHERS = {program.gathers:d};"
     for module, names in _CONSTANTS.items():

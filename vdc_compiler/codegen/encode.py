@@ -38,7 +38,6 @@ from ..ir.routines import (
 from ..ir.scalar import Buffer, Read
 from ..ir.schedule import ENGINES, Engine, MicroOp, Schedule
 from ..ir.size import Extent, Size, tree
-from ..ir.target import HELD_TILES, PIECES
 from ..ir.view import Strided
 
 Fields = dict[str, Any]
@@ -183,7 +182,6 @@ def _load_fields(routine: LoadRoutine, word: Callable[[Extent], int]) -> tuple[F
         matrices = replace(weight, strides=(picks.stride if picks else 0, weight.strides[0]))
         fields = asdict(routine.panel) | places(matrices)
         fields["opcode"] = Opcode.LOAD_ALIGNED if fields.pop("aligned") else Opcode.LOAD_WEIGHTS
-        fields["inner_strides"].append(fields.pop("dealt") * routine.panel.column_blocks * HELD_TILES * PIECES)
         return fields, [weight.buffer, *([picks.matrices] if picks else [])]
     blocks, key = routine.blocks, routine.key
     fields = {"opcode": Opcode.LOAD_KEYS, "piece_bytes": blocks.piece_keys * blocks.row_bytes}

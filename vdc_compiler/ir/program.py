@@ -142,7 +142,6 @@ _BLOCKS = {"heads": 1, "row_blocks": 1, "row_bytes": 1}  # and `piece_bytes`
 _PAGES = {"pages": 1, "page_keys": 1, "key_stride": 1}  # zeros, where bulk copies serve
 _PLACES = {"starts": 2, "outer_strides": 2, "inner_strides": 2}  # of each source, in units of 16 bytes
 # Keys have them between requests and between heads; a weight between the matrices to pick from, and between rows.
-# A weight is one source. Its second inner stride is the columns from a part's run to its next, if those are dealt.
 
 FORMATS: dict[Engine, Format] = {
     "load": Format(_HEADER | _PANEL | _BLOCKS | _PAGES | _PLACES, operands=4),

@@ -10,7 +10,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 
 from .expr import Expr
@@ -72,8 +71,6 @@ class Panel:
 
     Pieces from a pool are `aligned` in their slot, at the price of bank conflicts. A copy is cut at the 128-byte lines
     of both its ends, and a link takes almost as long for a part of a line as for a whole one.
-
-    Where runs of two tiles are `dealt`, the parts take them in turn, so that all SMs sweep the weight together.
     """
 
     columns: int
@@ -82,30 +79,17 @@ class Panel:
     piece_bytes: int
     tile_columns: int = PIECES
     aligned: bool = False
-    dealt: bool = False
 
-    @property
-    def column_blocks(self) -> int:
-        return ceil_div(self.columns, self.share)
-
-    def columns_of(self, part: int) -> np.ndarray:
-        held = HELD_TILES * PIECES if self.dealt else self.share
-        turn, within = np.divmod(np.arange(self.share), held)
-        columns = (turn * self.column_blocks + part % self.column_blocks) * held + within
-        return columns[columns < self.columns]
-
-    def count_of(self, part: int) -> int:
-        """As `len(columns_of(part))`, which planning asks for too often to list them."""
-        held = HELD_TILES * PIECES if self.dealt else self.share
-        turns, rest = divmod(self.columns, self.column_blocks * held)
-        return turns * held + min(max(rest - part % self.column_blocks * held, 0), held)
+    def columns_of(self, part: int) -> range:
+        first = part % ceil_div(self.columns, self.share) * self.share
+        return range(first, min(first + self.share, self.columns))
 
     def row_block_of(self, part: int) -> int:
-        return part // self.column_blocks
+        return part // ceil_div(self.columns, self.share)
 
     def runs(self, part: int) -> Iterator[list[tuple[slice, slice]]]:
         """The tiles in order: each one's columns within the part, and its bytes of the depth."""
-        tiles = [slice(at, at + self.tile_columns) for at in range(0, self.count_of(part), self.tile_columns)]
+        tiles = [slice(at, at + self.tile_columns) for at in range(0, len(self.columns_of(part)), self.tile_columns)]
         run = HELD_TILES if self.tile_columns == PIECES else len(tiles)
         for first in range(0, len(tiles), run):
             for at in range(0, self.depth_bytes, self.piece_bytes):

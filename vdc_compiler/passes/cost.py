@@ -37,7 +37,7 @@ def loaded_bytes(op: MicroOp, full: bool = True) -> int:
     """Over all of the op's SMs."""
     match op.routine:
         case LoadWeights(panel=panel):
-            return sum(map(panel.count_of, op.parts)) * panel.depth_bytes
+            return sum(len(panel.columns_of(part)) for part in op.parts) * panel.depth_bytes
         case LoadKeys(blocks=blocks):
             keys = _live_keys(blocks, full)
             return sum(len(blocks.keys_of(part, keys)) for part in op.parts) * 2 * blocks.row_bytes

@@ -79,8 +79,8 @@ def _with_sums(value: Scalar, branch: Branch, found: Callable[[Buffer, Index], S
 def _cut_branch(cut: ProductCut, branch: Branch, share: int, split: int, awaited: Collection[Buffer]) -> Script:
     script = Script.within(cut.target, prod(cut.grid(branch, share)), awaited)
     sums, pitch = cut.multiply(script, branch, share, split)
-    m, n = axes((cut.rows, share))
-    row, column, at = cut.corner(branch, share)[0] + m, cut.column(branch, share, n + 0), m * pitch + n
+    (m, n), (first_row, first_column) = axes((cut.rows, share)), cut.corner(branch, share)
+    row, column, at = first_row + m, first_column + n, m * pitch + n
 
     def own_share(store: Loop) -> Loop:
         point = dict(zip(store.axes, (row, column), strict=True))

@@ -7,11 +7,11 @@ from dataclasses import replace
 
 import torch
 
-from ..ir.index import Index, Var, axes
-from ..ir.routines import PART, Dot, LoadWeights, Loop, Panel
+from ..ir.index import Index, axes
+from ..ir.routines import Dot, LoadWeights, Loop, Panel
 from ..ir.scalar import HALF_TYPES, Local, Read, Scalar, folded
 from ..ir.stages import Branch, ProductStage
-from ..ir.target import COMPUTE_WARPS, PIECE_BYTES, SEGMENT_BYTES, Target
+from ..ir.target import PIECE_BYTES, SEGMENT_BYTES, Target
 from .cut_narrow import NarrowCut
 from .product_cut import Sums
 from .script import Script
@@ -34,17 +34,6 @@ class RowCut(NarrowCut):
     def segments(self) -> int:
         return self.depth * self.weight_type.itemsize // SEGMENT_BYTES
 
-    @property
-    def dealt(self) -> bool:
-        """If a pair of tiles holds whole rows of the weight."""
-        return COMPUTE_WARPS % self.segments == 0
-
-    def column(self, branch: Branch, share: int, own: Index) -> Index:
-        if not self.dealt:
-            return super().column(branch, share, own)
-        held, (_, parts) = COMPUTE_WARPS // self.segments, self.grid(branch, share)
-        return (own // held * parts + Var(PART, parts)) * held + own % held
-
     def most_columns(self, branches: Collection[Branch]) -> int:
         return min(super().most_columns(branches), _SEGMENT_SUMS) // self.segments
 
@@ -54,7 +43,7 @@ class RowCut(NarrowCut):
         sums = {name: script.local(torch.float32, share * self.segments) for name, _ in branch.weights}
         script.run_loops([Loop(staged, (row, at), at + 0, x.element)])
         pieces = self.depth // piece
-        panel = Panel(branch.columns * pieces, share * pieces, PIECE_BYTES, PIECE_BYTES, dealt=self.dealt)
+        panel = Panel(branch.columns * pieces, share * pieces, PIECE_BYTES, PIECE_BYTES)
         for name, weight in branch.weights:
             script.run(LoadWeights(panel, replace(weight, shape=(panel.columns, piece), strides=(piece, 1)), None))
             script.run(Dot(panel, staged, sums[name]))

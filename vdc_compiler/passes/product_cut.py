@@ -64,10 +64,6 @@ class ProductCut(ABC):
         row_block, column_block = unflatten(Var(PART, row_blocks * column_blocks) + 0, grid)
         return row_block * self.rows, column_block * share
 
-    def column(self, branch: Branch, share: int, own: Index) -> Index:
-        """The branch's column that is the part's `own`."""
-        return self.corner(branch, share)[1] + own
-
     def parts(self, branches: Collection[Branch], shares: Collection[int]) -> int:
         return self.splits * sum(rows * columns for rows, columns in map(self.grid, branches, shares))
 

@@ -94,7 +94,7 @@ class ComputeEngine(StreamEngine):
         self.sm.local(routine.sums)[: len(sums)] = sums
 
     def _multiply(self, routine: Multiply, part: int) -> Steps:
-        panel, columns = routine.panel, routine.panel.count_of(part)
+        panel, columns = routine.panel, len(routine.panel.columns_of(part))
         yield from self._pop_weight(popped := _room_for(panel, part), panel, part, slice(None))
         weight = torch.from_numpy(popped).view(routine.weight_type).float()
         if routine.scales:
@@ -107,7 +107,7 @@ class ComputeEngine(StreamEngine):
 
     def _multiply_wide(self, routine: MultiplyWide, part: int, split: int, elements: Elements) -> Steps:
         """The input is read both first and last, so that a race on either side shows."""
-        panel, columns = routine.panel, routine.panel.count_of(part)
+        panel, columns = routine.panel, len(routine.panel.columns_of(part))
         memory, depth = elements(routine.x.buffer), panel.depth_bytes // routine.x.buffer.dtype.itemsize
         x = memory.as_strided(routine.x.shape, routine.x.strides, memory.storage_offset() + routine.x.offset)
         x = x[panel.row_block_of(part) * routine.rows :][: routine.rows, split * depth :][:, :depth]
@@ -173,7 +173,7 @@ class ComputeEngine(StreamEngine):
 
 
 def _room_for(panel: Panel, part: int) -> np.ndarray:
-    return np.empty((panel.count_of(part), panel.depth_bytes), np.uint8)
+    return np.empty((len(panel.columns_of(part)), panel.depth_bytes), np.uint8)
 
 
 def _when_written(run: Callable[[], None]) -> Steps:

@@ -40,8 +40,7 @@ class LoadEngine(StreamEngine):
         return self.memory.operand(load.operands[which]).numpy().view(np.int32)
 
     def _weight_tiles(self, load: SimpleNamespace, part: int) -> Iterator[Tile]:
-        sizes = load.columns, load.share, load.depth_bytes, load.piece_bytes, load.tile_columns
-        panel = Panel(*sizes, dealt=bool(load.inner_strides[1]))
+        panel = Panel(load.columns, load.share, load.depth_bytes, load.piece_bytes, load.tile_columns)
         matrix = self._integers(load, 1)[panel.row_block_of(part)].item() if load.outer_strides[0] else 0
         weight, stride = self._source(load, 0, matrix), 16 * load.inner_strides[0]
         rows = [_exactly(weight, column * stride, panel.depth_bytes) for column in panel.columns_of(part)]

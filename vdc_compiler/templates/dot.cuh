@@ -18,13 +18,10 @@ template <class P> struct Dot {
   const int pieces;                                    // of this part
   Segment early[P::EARLY_PAIRS ? P::EARLY_PAIRS : 1];  // they wait for x in registers, so their slots are free again
 
-  DEVICE static int pieces_of(int part) {
-    constexpr int HELD = P::DEALT ? PAIR : P::SHARE, TURN = ceil_div(P::COLUMNS, P::SHARE) * HELD;
-    return P::COLUMNS / TURN * HELD + min(max(P::COLUMNS % TURN - part * HELD, 0), HELD);
-  }
-
   DEVICE explicit Dot(Compute& engine)
-      : engine(engine), pieces(P::COLUMNS % P::SHARE ? pieces_of(engine.instruction->part()) : P::SHARE) {
+      : engine(engine),
+        pieces(P::COLUMNS % P::SHARE ? min(P::SHARE, P::COLUMNS - int(engine.instruction->part()) * P::SHARE)
+                                     : P::SHARE) {
 #pragma unroll
     for (int pair = 0; pair < P::EARLY_PAIRS; pair++) early[pair] = pair * PAIR < pieces ? pop(pair) : Segment{};
     engine.starved_ns = 0;  // that was part of the hop

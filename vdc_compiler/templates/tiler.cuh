@@ -6,15 +6,13 @@
 template <class Visit> DEVICE void for_weight_tiles(const Decoded<LoadInstruction>& load, Visit visit) {
   const int share = load.share, depth_bytes = load.depth_bytes, piece_bytes = load.piece_bytes;
   const u32 column_blocks = ceil_div(load.columns, share);
-  const int dealt_stride = DEALT_TILES ? load.inner_strides[1] : 0;
-  const int first = load.part() % column_blocks * (dealt_stride ? 2 * PIECES : share);
-  const int end = dealt_stride ? load.columns : min(first + share, int(load.columns));
+  const int first = load.part() % column_blocks * share, end = min(first + share, int(load.columns));
   const u64 matrix = load.outer_strides[0] ? load.operand<int>(1)[load.part() / column_blocks] : 0;
   const u64 stride_bytes = u64(load.inner_strides[0]) * 16;
   const u8* weight = load.operand<u8>(0) + (load.starts[0] + matrix * load.outer_strides[0]) * 16;
   const int tile_columns = WIDE_TILES ? load.tile_columns : PIECES,
             run_columns = tile_columns == PIECES ? 2 * PIECES : share;
-  for (int run = first; run < end; run += dealt_stride ? dealt_stride : run_columns)
+  for (int run = first; run < end; run += run_columns)
     for (int at = 0; at < depth_bytes; at += piece_bytes)
 #pragma unroll 1
       for (int column = run; column < min(run + run_columns, end); column += tile_columns) {
