@@ -18,10 +18,10 @@ template <class P> struct Dot {
   const int pieces;                                    // of this part
   Segment early[P::EARLY_PAIRS ? P::EARLY_PAIRS : 1];  // they wait for x in registers, so their slots are free again
 
+  DEVICE static int pieces_of(int part) { return min(max(P::COLUMNS - part * P::SHARE, 0), P::SHARE); }
+
   DEVICE explicit Dot(Compute& engine)
-      : engine(engine),
-        pieces(P::COLUMNS % P::SHARE ? min(P::SHARE, P::COLUMNS - int(engine.instruction->part()) * P::SHARE)
-                                     : P::SHARE) {
+      : engine(engine), pieces(P::COLUMNS % P::SHARE ? pieces_of(engine.instruction->part()) : P::SHARE) {
 #pragma unroll
     for (int pair = 0; pair < P::EARLY_PAIRS; pair++) early[pair] = pair * PAIR < pieces ? pop(pair) : Segment{};
     engine.starved_ns = 0;  // that was part of the hop
