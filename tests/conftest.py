@@ -3,6 +3,7 @@
 Those marked `emulated` also run the generated CUDA itself, compiled for the CPU: see `emulator.py`.
 """
 
+import gc
 from functools import cache
 
 import emulator
@@ -32,6 +33,15 @@ def launches(monkeypatch):
     calls, run = [], Launcher.run
     monkeypatch.setattr(Launcher, "run", lambda self, *args: calls.append(self) or run(self, *args))
     return calls
+
+
+@pytest.fixture
+def memory_given_back():
+    """For tests that take many gigabytes of the GPU, which their worker's allocator would keep from the others."""
+    yield
+    torch._dynamo.reset()
+    gc.collect()
+    torch.cuda.empty_cache()
 
 
 @pytest.fixture(scope="session", autouse=True)

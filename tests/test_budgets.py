@@ -116,8 +116,9 @@ def test_kernels_compile_without_spills(plan, name):
 
 
 @pytest.mark.gpu
+@pytest.mark.xdist_group("targets")  # one at a time, since each takes 12 GB
 @pytest.mark.parametrize("name", [name for name in TARGETS if name not in ("h200", "gh200")])
-def test_each_targets_budgets_and_engine_on_this_gpu(name):
+def test_each_targets_budgets_and_engine_on_this_gpu(memory_given_back, name):
     shape = replace(SHAPES["llama-3.2-1b"], num_hidden_layers=2, vocab_size=5000)
     assert_passes(replace(LONG, batch=20, padding=30, steps=4), "cuda", shape, target=name)
 

@@ -1,6 +1,5 @@
 """Unmodified transformers decoders, through the accuracy gate."""
 
-import gc
 import re
 from dataclasses import replace
 
@@ -51,12 +50,9 @@ def test_steps_are_one_accurate_launch(device, launches, shape, dtype, decoding)
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_published_shapes(name, dtype, decoding):
+def test_published_shapes(memory_given_back, name, dtype, decoding):
     """`vdc bench` gates them at batch 1."""
     assert_passes(decoding, decoder(SHAPES[name], "cuda", dtype), "cuda")
-    torch._dynamo.reset()
-    gc.collect()
-    torch.cuda.empty_cache()
 
 
 @pytest.mark.emulated
