@@ -42,6 +42,10 @@ def explain_step(shape, batch=1, capacity=1024, **options):
     return explain(model, token, past_key_values=static_cache(model, batch, capacity), options=options)
 
 
+def newest_ops(launcher):
+    return list(launcher._variants.values())[-1].plan.schedule.ops
+
+
 def assert_matches_eager(function, *inputs, device="cpu", **options):
     """Results and mutated inputs, against eager on the same device: floats by the gate, the rest exactly."""
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 import torch
 from stress import stressed
-from support import QWEN3, compiled, decoder, gpu_of
+from support import QWEN3, compiled, decoder, gpu_of, newest_ops
 from torch import nn
 
 from vdc_compiler import decode, explain, offload
@@ -24,10 +24,6 @@ def stack(device):
     """The staging buffer holds two of the small weights, and not the large one."""
     layers = [nn.Linear(128, 128) for _ in range(6)] + [nn.Linear(128, 400), nn.Tanh(), nn.Linear(400, 7)]
     return nn.Sequential(*layers).to(device)
-
-
-def newest_ops(launcher):
-    return list(launcher._variants.values())[-1].plan.schedule.ops
 
 
 def step_report(model, **options):

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 from stress import stressed
-from support import QWEN3, compiled, decoder, explain_step, gpu_of, plan_of
+from support import QWEN3, compiled, decoder, explain_step, gpu_of, newest_ops, plan_of
 from torch import nn
 from torch.nn import functional as F
 
@@ -64,8 +64,7 @@ def test_pools_and_budgets_change_no_bit(device, launches, sms):
     before = compiled(model, device, target=QUICK)(x)
     offload(model, "*.weight")
     assert torch.equal(compiled(model, device, target=QUICK, sms=sms)(x), before)
-    schedule = list(launches[-1]._variants.values())[-1].plan.schedule
-    assert {op.routine.panel.aligned for op in schedule.ops if isinstance(op.routine, Dot)} == {False, True}
+    assert {op.routine.panel.aligned for op in newest_ops(launches[-1]) if isinstance(op.routine, Dot)} == {False, True}
 
 
 @pytest.mark.gpu

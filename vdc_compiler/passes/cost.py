@@ -85,7 +85,8 @@ def predict(schedule: Schedule, full: bool) -> Prediction:
     users = [ops[consumer.get(index, index)].routine for index in range(len(ops))]
     all_keys = [full or (isinstance(user, Attend) and not user.mask) for user in users]
     durations = [duration_us(op, target, own) for op, own in zip(ops, all_keys, strict=True)]
-    timeline = partial(_timeline, schedule, target, durations, hand_overs(schedule))
+    early_tiles = [HELD_TILES * user.early_pairs if isinstance(user, Dot) else 0 for user in users]
+    timeline = partial(_timeline, schedule, target, durations, early_tiles, hand_overs(schedule))
     busy = sum(map(loaded_bytes, ops, all_keys)) / target.memory_bytes_per_us / timeline(queue_us=0).time_us
     return timeline(queue_us=_QUEUE_US * busy**2)
 
@@ -94,13 +95,12 @@ def _timeline(
     schedule: Schedule,
     target: Target,
     durations: Sequence[float],
+    early_tiles: Sequence[int],
     sources_of: Sequence[Mapping[int, Wait | None]],
     queue_us: float,
 ) -> Prediction:
     ops, ring = schedule.ops, schedule.ring
     lead, tile_us = ring.slots + _PREFETCH_WORTH * ring.prefetch, PIECES * PIECE_BYTES / target.sm_bytes_per_us
-    users = {load: ops[user].routine for load, user in consumers(ops).items()}
-    early = {load: HELD_TILES * user.early_pairs for load, user in users.items() if isinstance(user, Dot)}
     free = {engine: np.full(schedule.real_sms, LAUNCH_US) for engine in ENGINES}
     links = dict.fromkeys(target.pools, LAUNCH_US)  # when each is free
     hops = np.zeros(schedule.sms, int)
@@ -112,7 +112,7 @@ def _timeline(
         seen = (ends[source][0] + (HOP_US if wait else _POLL_US) + queue_us for source, wait in sources.items())
         start = np.maximum(free[op.engine][seats], max(seen, default=0.0))
         if op.engine == "load":  # it runs ahead of its consumer by as much as the ring, registers and L2 hold
-            start = np.maximum(start, free["compute"][seats] - (lead + early.get(index, 0)) * tile_us)
+            start = np.maximum(start, free["compute"][seats] - (lead + early_tiles[index]) * tile_us)
         end = start + durations[index]
         if pool := pool_of(op):
             crossing_us = loaded_bytes(op) * len(turn.sms) / len(op.sms) / pool.bytes_per_us

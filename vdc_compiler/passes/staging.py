@@ -38,15 +38,15 @@ class Staging:
         products = (node for node in graph.nodes if isinstance(node, Product) and not node.picks)
         weights = {own for node in products for own in buffers(node.weight.element) if own in pools and _has_rows(own)}
         buffer = Buffer("staging", torch.uint8, staging_bytes(sum(own.size_bytes for own in weights)))
-        wanted = max((_sms_to_fill(pools[own]) for own in weights if own.size_bytes <= buffer.size), default=0)
-        wanted += wanted and (target.sms - wanted) % _WORKERS_STEP
+        wanted = max((_stagers(pools[own], target) for own in weights if own.size_bytes <= buffer.size), default=0)
         sms = min(wanted, ceil_div(target.sms - 1, 8))
         return Staging(pools, buffer, range(target.sms - sms, target.sms))
 
 
-def _sms_to_fill(pool: Pool) -> int:
+def _stagers(pool: Pool, target: Target) -> int:
     """A link is busy if as much is under way as it carries during its latency."""
-    return ceil_div(int(pool.bytes_per_us * pool.latency_us), _SM_IN_FLIGHT_BYTES)
+    fewest = ceil_div(int(pool.bytes_per_us * pool.latency_us), _SM_IN_FLIGHT_BYTES)
+    return fewest + (target.sms - fewest) % _WORKERS_STEP
 
 
 def _has_rows(weight: Buffer) -> bool:
