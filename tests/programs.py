@@ -67,7 +67,9 @@ class Writer:
 
     def __init__(self, draw):
         self.draw, self.lines, self.inputs, self.names, self.scope = draw, [], [], [], dict(SCOPE)
-        self.dtype = self.pick(torch.float32, torch.bfloat16, torch.float16)
+        self.gpu = self.pick("h100", "h100", "a100", "h200")
+        self.dots = self.gpu == "h200"  # they take one row, of a half type and a certain depth
+        self.dtype = self.pick(*[torch.float32] * (not self.dots), torch.bfloat16, torch.float16)
 
     def pick(self, *choices):
         return self.draw(st.sampled_from(choices))
@@ -118,7 +120,8 @@ class Writer:
     def step(self):
         x = self.pick(*self.names[-3:], self.pick(*self.names))
         shape = tuple(self.scope[x].shape)
-        kind = self.pick(self.view, self.pointwise, self.reduction, self.product, self.gather, *[self.mutation] * 2)
+        products = [self.product, *[self.bottleneck] * (3 * self.dots)]
+        kind = self.pick(self.view, self.pointwise, self.reduction, *products, self.gather, *[self.mutation] * 2)
         self.write(kind(x, shape, self.below(len(shape))))
 
     def view(self, x, shape, dim):
@@ -154,6 +157,13 @@ class Writer:
             return f"fold({x} @ {self.values(depth, columns)})"
         return " * ".join(f"fold(F.linear({x}, {self.weight(columns, depth)}))" for _ in range(1 + (kind == "gated")))
 
+    def bottleneck(self, x, shape, dim):
+        """Two products, of which the second is a dot with an input to wait for."""
+        depth, columns = self.pick(2048, 4096), self.draw(SMALL | st.sampled_from([72, 131]))
+        few = f"{x}.flatten()[None, :{min(prod(shape), 32)}]"
+        wide = f"fold(F.linear({few}, {self.values(depth, min(prod(shape), 32))}))"
+        return " * ".join(f"fold(F.linear({wide}, {self.weight(columns, depth)}))" for _ in range(self.pick(1, 2)))
+
     def gather(self, x, shape, dim):
         if self.pick(True, False):
             return f"{x}.gather({dim}, {self.given(f'indices({shape[dim]}, *{shape})')})"
@@ -175,11 +185,8 @@ class Writer:
 @st.composite
 def programs(draw, most_sms):
     writer = Writer(draw)
-    writer.names.append(
-        writer.values(
-            *draw(st.lists(SMALL, min_size=1, max_size=2).filter(lambda own: prod(own) <= 72)), draw(EDGES | SMALL)
-        )
-    )
+    rows = st.lists(SMALL, min_size=1, max_size=2).filter(lambda own: prod(own) <= 72)
+    writer.names.append(writer.values(*([1] if writer.dots else draw(rows)), draw(EDGES | SMALL)))
     for _ in range(draw(st.integers(2, 9))):
         writer.step()
     if not writer.lines:
@@ -187,7 +194,7 @@ def programs(draw, most_sms):
     results = dict.fromkeys([f"v{len(writer.lines) - 1}", *writer.names[-2:], writer.pick(*writer.names)])
     head = f"def program({', '.join(f'in{number}' for number in range(len(writer.inputs)))}):"
     source = "\n    ".join([head, *writer.lines, f"return {', '.join(results)},"])
-    target = gpu_of(writer.pick(1, 2, 3, 7, most_sms, most_sms), writer.pick("h100", "h100", "a100"))
+    target = gpu_of(writer.pick(1, 2, 3, 7, most_sms, most_sms), writer.gpu)
     budgets = {"target": target, "sms": writer.pick(None, None, 1 + writer.below(target.sms))}
     budgets |= {"smem": writer.pick(None, None, 101_376, 70_000)}
     return Program(source, writer.inputs, budgets | {"fallback": "error"}, draw(st.integers(0, 1000)))
