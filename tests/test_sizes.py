@@ -6,12 +6,14 @@ import weakref
 import pytest
 import torch
 import transformers
-from support import compiled, gpu_of
+from support import compiled, gpu_of, newest_ops, plan_of
 from test_families import FAMILIES, GROUPED, VOCABULARY, causal_model
 from torch.nn import functional as F
 
 from vdc_compiler import LaunchError, passes
 from vdc_compiler.cli.gate import judge
+from vdc_compiler.ir.scalar import Reduce
+from vdc_compiler.ir.size import varies
 from vdc_compiler.runtime.launcher import Launcher
 
 
@@ -50,6 +52,32 @@ def test_views_maps_and_reductions(device, plans):
 
     calls = [[(5, 3, 7), (4, 3)], [(6, 3, 6), (6, 3)], [(130, 3, 41), (9, 3)], [(4, 3, 700), (2, 3)]]
     assert_one_plan(function, calls, device, plans)
+
+
+@pytest.mark.emulated
+def test_warps_share_a_row_of_any_length(device, plans):
+    def function(x):
+        return x.sum(), (x - 10).amax(), (x + 10).amin(), x.sign().add(0.5).sign().prod(), (x > -10).all()
+
+    assert_one_plan(function, [[(length,)] for length in (2, 7, 8, 9, 257, 5001)], device, plans)
+
+
+def test_ranges_as_indices_are_checked_only_where_they_may_miss(launches):
+    def picked(x, y, shift):
+        return x[torch.arange(2)[:, None], torch.arange(y.shape[1]) + shift]
+
+    def is_checked(x, y, shift):
+        torch._dynamo.reset()
+        torch._dynamo.mark_dynamic(y, 1)
+        assert torch.equal(compiled(picked)(x, y, shift), picked(x, y, shift))
+        return any("checked" in str(op.routine).lower() for op in newest_ops(launches[-1]))
+
+    x, shorter, longer = (torch.randn(2, length) for length in (9, 5, 10))
+    assert not is_checked(x, x, 0)
+    assert is_checked(x, x, -1) and is_checked(x, shorter, 4)
+    for y, shift in ((x, 1), (longer, 0)):
+        with pytest.raises(LaunchError, match="index 9"):
+            is_checked(x, y, shift)
 
 
 def test_padding_cancels_where_many_axes_vary(plans):
@@ -106,6 +134,24 @@ def test_attention_over_any_number_of_keys(device, plans):
         assert torch.equal(keys, expected)
         assert judge(ours, eager, step(*(x.double() for x in inputs), mask)[0]).passed
     assert len(plans) == 2  # Dynamo takes sizes for constants until one has changed
+
+
+def test_a_mask_of_any_length_is_scanned_at_once_by_an_sm_for_each_request():
+    def step(query, keys, padding, length):
+        mask = padding & (torch.arange(keys.shape[2], device="meta") < length)
+        return F.scaled_dot_product_attention(query, keys, keys, mask[:, None, None])
+
+    query, keys = (torch.empty(4, 2, n, 64, dtype=torch.bfloat16, device="meta") for n in (1, 99))
+    padding, length = torch.empty(4, 99, dtype=torch.bool, device="meta"), torch.tensor(5, device="meta")
+    torch._dynamo.mark_dynamic(keys, 2), torch._dynamo.mark_dynamic(padding, 1)
+    schedule = plan_of(step, query, keys, padding, length).schedule
+    scans = [
+        (len(op.sms), op.waits)
+        for op in schedule.ops
+        for loop in getattr(op.routine, "loops", ())
+        if isinstance(loop.value, Reduce) and varies(loop.value.var.extent)
+    ]
+    assert scans == [(4, ())] * 3
 
 
 def assert_generates(model, generations, device, plans, launches):

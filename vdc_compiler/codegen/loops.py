@@ -12,7 +12,7 @@ from ..ir.expr import substitute, walk
 from ..ir.index import Index, Var, ceil_div, counted_out, unflatten
 from ..ir.routines import Loop, Loops
 from ..ir.scalar import Reduce, Scalar, buffers, folded, neutral
-from ..ir.size import Extent, typical, varies
+from ..ir.size import Extent, ample, typical, varies
 from ..ir.target import COMPUTE_WARPS
 from .scalars import C_TYPES, Block, index_type, is_run, literal, operation, pointer, size
 
@@ -86,7 +86,7 @@ def _map(loop: Loop, team: _Team) -> list[str]:
     lanes, items = _lanes(loop, width), loop.points // width
     body = _body(loop, lanes[0], [substitute(loop.value, lane) for lane in lanes])
     count, item_type = _counter(items)
-    unroll = _unroll(loop, ceil_div(typical(items), team.threads), body)
+    unroll = _unroll(loop, items, team.threads, width, body)
     call = f"map<{team}, {unroll}>(engine, {_target(loop)}, {count}, [&]({item_type} item, bool& early)"
     return _call(call, loop, width, body)
 
@@ -99,7 +99,7 @@ def _reduce(loop: Loop, reduce: Reduce, team: _Team) -> list[str]:
     body = _body(loop, point, [folded(reduce.op, values)])
     lanes = min(1 << typical(term.extent).bit_length() - 1, 32)
     (count, item_type), (terms, term_type), c_type = _counter(loop.points), _counter(term.extent), C_TYPES[reduce.dtype]
-    shape = f"{lanes}, {team}, {_unroll(loop, ceil_div(typical(term.extent), lanes), body)}"
+    shape = f"{lanes}, {team}, {_unroll(loop, term.extent, lanes, width, body)}"
     fold = f"[]({c_type} a, {c_type} b) -> {c_type} {{ return {operation(reduce.op, 'a', 'b')}; }}"
     start = literal(neutral(reduce.op, reduce.dtype))
     call = f"reduce<{shape}>(engine, {_target(loop)}, {count}, {terms}, {start}, {fold}"
@@ -119,7 +119,8 @@ def _counter(items: Extent) -> tuple[str, str]:
     return f"{c_type}({size(items)})", c_type
 
 
-def _unroll(loop: Loop, rounds: int, body: Sequence[str]) -> int:
+def _unroll(loop: Loop, count: Extent, threads: int, width: int, body: Sequence[str]) -> int:
+    rounds = ceil_div(typical(count) if width > 1 else ample(count), threads)
     lines = _UNROLLED_LINES if buffers(*loop.exprs) else _UNROLLED_LINES_IN_ARENA
     most = min(max(lines // len(body), 1), _MAX_UNROLL)
     return ceil_div(rounds, ceil_div(rounds, most))

@@ -51,8 +51,12 @@ class Loop:
         return volume(axis.extent for axis in self.axes)
 
     @property
+    def terms(self) -> Any:
+        return self.points * (self.value.var.extent if isinstance(self.value, Reduce) else 1)
+
+    @property
     def work(self) -> int:
-        return typical(self.points) * (typical(self.value.var.extent) if isinstance(self.value, Reduce) else 1)
+        return typical(self.terms)
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,7 @@ from torch.utils._sympy import functions
 
 SYMBOL_RANGE = range(2, 1 << 24)
 """A plan serves any values in here. As in Dynamo, zero and one mean something else, and are constants."""
-_TYPICAL = 512
+_TYPICAL, _AMPLE = 512, 4096
 
 _OPERATIONS: dict[str, Any] = {
     "add": sympy.Add,
@@ -159,9 +159,18 @@ def capacity(extent: Extent) -> int:
 
 def typical(extent: Extent) -> int:
     """For choices that affect only speed."""
+    return _guessed(extent, _TYPICAL)
+
+
+def ample(extent: Extent) -> int:
+    """For those in which too high a guess costs little, and too low a one much."""
+    return _guessed(extent, _AMPLE)
+
+
+def _guessed(extent: Extent, value: int) -> int:
     if isinstance(extent, int):
         return extent
-    return max(int(extent.expr.xreplace(dict.fromkeys(extent.expr.free_symbols, sympy.Integer(_TYPICAL)))), 1)
+    return max(int(extent.expr.xreplace(dict.fromkeys(extent.expr.free_symbols, sympy.Integer(value)))), 1)
 
 
 @lru_cache(maxsize=1 << 12)

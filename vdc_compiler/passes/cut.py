@@ -11,7 +11,7 @@ from ..ir.graph import Attention, Share, Tiled
 from ..ir.index import Checked, Var, axes, ceil_div, fixed, flatten, round_up, unflatten
 from ..ir.routines import PART, Attend, Blocks, Guard, LoadKeys, Loop, RunSnippet
 from ..ir.scalar import Buffer, Local, Read, Reduce, math_type
-from ..ir.size import capacity, typical, varies
+from ..ir.size import ample, capacity, typical, varies
 from ..ir.target import COMPUTE_WARPS, MAX_PIECE_KEYS, MAX_QUERY_ROWS, PIECE_BYTES, PIECES, Target
 from ..ir.view import Strided, View
 from .script import SPARE_SHARE, Script, guarded
@@ -32,8 +32,8 @@ def cut_map(
     """
     shape = [typical(axis.extent) for axis in loop.axes]
     inner_reductions = (inner for inner in walk(*loop.value.children) if isinstance(inner, Reduce))
-    repeated = max((typical(inner.var.extent) for inner in inner_reductions), default=0)
-    wanted = ceil_div(loop.work, max(part_work, repeated))
+    repeated = max((ample(inner.var.extent) for inner in inner_reductions), default=0)
+    wanted = ceil_div(ample(loop.terms), max(part_work, repeated))
     if isinstance(loop.value, Reduce) and not is_short(loop.value) and not repeated:  # a warp takes one row at a time
         wanted = max(wanted, ceil_div(prod(shape), COMPUTE_WARPS))
     wanted = min(wanted, max(target.sms // peers, 1), prod(shape))

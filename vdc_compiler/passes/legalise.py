@@ -8,12 +8,13 @@ from dataclasses import replace
 import torch
 
 from ..ir.builder import Builder
-from ..ir.graph import Attention, Graph, Product
+from ..ir.graph import Attention, Graph, Map, Product
 from ..ir.index import axes
-from ..ir.scalar import HALF_TYPES
+from ..ir.scalar import HALF_TYPES, Read, Reduce
+from ..ir.size import varies
 from ..ir.target import Target
 from ..ir.view import View
-from .caches import Definitions, find_cache
+from .caches import Definitions, find_cache, seen_in
 from .cut import blocks_of
 from .share_keys import share_keys
 from .writes import touched_rows
@@ -47,11 +48,20 @@ def _streamable(
 ) -> Attention:
     """Attention with keys and values that the load engine can fetch, a mask in memory, and each SM's share."""
     mask, keys = node.mask and _distinct(node.mask), node.keys
+    scanned = mask and varies(keys) and _recomputed(mask, definitions)
     if mask and not (mask.compact.strided and mask.dtype in (torch.bool, torch.float32, node.key.dtype)):
         mask = builder.define(mask if mask.dtype == torch.bool else mask.to(torch.float32))
     cache = find_cache(builder, node.key, node.value, mask, definitions)
     node = replace(node, **vars(cache), mask=mask and mask.broadcast((*node.query.shape[:3], keys)))
-    return replace(node, shares=share_keys(builder, blocks_of(node, target), keys, mask, target.sms, balance))
+    return replace(
+        node, shares=share_keys(builder, blocks_of(node, target), keys, scanned or mask, target.sms, balance)
+    )
+
+
+def _recomputed(x: View, definitions: Definitions) -> View | None:
+    """Scans of a length that varies are stages of their own. They start a hop sooner if they compute the mask again."""
+    node = definitions.get(x.element.source) if isinstance(x.element, Read) else None
+    return seen_in(x, node.value) if isinstance(node, Map) and not isinstance(node.value.element, Reduce) else None
 
 
 def _distinct(x: View) -> View:

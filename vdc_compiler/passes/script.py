@@ -15,9 +15,9 @@ from ..ir.index import Index, Var, affine, fixed, flatten, padded, round_up
 from ..ir.program import MAX_OPERANDS
 from ..ir.routines import PART, STEP, Guard, Loop, Loops, Routine, operands_of
 from ..ir.scalar import Apply, Buffer, Cast, Local, Read, Reduce, Scalar, buffers, folded, reads, uncast
-from ..ir.size import Extent, capacity, typical, varies
+from ..ir.size import Extent, ample, capacity, varies
 from ..ir.target import COMPUTE_WARPS, CONTROL_BYTES, Target
-from .unroll import in_bands, is_short, runs_down_columns, unrolled, with_few_reads_unrolled
+from .unroll import in_bands, is_short, runs_down_columns, share_of, unrolled, with_few_reads_unrolled
 
 _WARP_REDUCTION = 256  # the fewest elements that are worth a warp of their own
 _THREAD_POINTS = 64  # the fewest for which a short reduction is left to one thread each
@@ -179,11 +179,10 @@ class Script:
             return unrolled(reduce)
         reduce = self._banded(reduce, guards)
         extent, rows = reduce.var.extent, _points(reduce)
-        fitting = (n for n in range(1, COMPUTE_WARPS // rows + 1) if extent % (8 * n) == 0)
-        ways = max((n for n in fitting if typical(extent) // n >= _WARP_REDUCTION), default=1)
-        way, var = Var("way", ways), Var(reduce.var.name, extent // ways)
-        share = Reduce(reduce.op, var, substitute(reduce.body, {reduce.var: way * var.extent + var}))
-        read = self._hoist(share, guards, self._pending, way)
+        fitting = (n for n in range(1, COMPUTE_WARPS // rows + 1) if varies(extent) or extent % (8 * n) == 0)
+        ways = max((n for n in fitting if ample(extent) // n >= _WARP_REDUCTION), default=1)
+        way = Var("way", ways)
+        read = self._hoist(share_of(reduce, way), guards, self._pending, way)
         shares = [substitute(read, {way: fixed(n)}) for n in range(ways)]
         return folded(reduce.op, shares)
 

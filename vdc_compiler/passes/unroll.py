@@ -1,8 +1,8 @@
 """Reductions that one thread does better than a warp: it has all its terms in flight at once, and reads vectors."""
 
 from ..ir.expr import Expr, rewrite, substitute, walk
-from ..ir.index import Index, Var, fixed
-from ..ir.scalar import Read, Reduce, Scalar, folded, reads, uncast
+from ..ir.index import Index, Var, ceil_div, fixed
+from ..ir.scalar import Read, Reduce, Scalar, apply, below, folded, neutral, reads, uncast
 
 _FEW_READS = 8
 _SHORT_TERMS, _SHORT_EXPRESSIONS = 64, 2048
@@ -43,3 +43,14 @@ def in_bands(reduce: Reduce) -> tuple[Var, Scalar]:
     """A new variable, and for each of its values a few of the terms, folded."""
     band, term = Var("band", reduce.var.extent // _COLUMN_TERMS), Var(reduce.var.name, _COLUMN_TERMS)
     return band, unrolled(Reduce(reduce.op, term, substitute(reduce.body, {reduce.var: term * band.extent + band})))
+
+
+def share_of(reduce: Reduce, way: Var) -> Reduce:
+    """One of `way.extent` equal runs of the terms. Where they do not come out even, neutral ones fill the last."""
+    extent, ways = reduce.var.extent, int(way.extent)
+    var = Var(reduce.var.name, ceil_div(extent, ways) if extent % ways != 0 else extent // ways)
+    term = way * var.extent + var
+    if extent % ways == 0:
+        return Reduce(reduce.op, var, substitute(reduce.body, {reduce.var: term}))
+    body = substitute(reduce.body, {reduce.var: term % extent})
+    return Reduce(reduce.op, var, apply("where", below(term, extent), body, neutral(reduce.op, reduce.dtype)))

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 
 from ...ir.expr import walk
-from ...ir.index import Checked, Index, axes
-from ...ir.scalar import Position, apply
+from ...ir.index import Checked, Index, axes, fixed
+from ...ir.scalar import Apply, Const, Position, apply
 from ...ir.view import View, common_shape
 from .table import CannotLower, Context, aten, lowers, with_an_axis
 
@@ -19,7 +19,23 @@ def _checked(index: View, at: Sequence[Index], extent: int, wraps: bool = False)
     if not extent:
         raise CannotLower("it indexes an axis with no elements")
     value = index.at(*at).to(torch.int64)
+    if isinstance(value, Position) and value.index.bounds[0] >= 0 and value.index % extent is value.index:
+        return value.index
     return Checked(apply("where", apply("lt", value, 0), value + extent, value) if wraps else value, extent)
+
+
+def _as_positions(cx: Context, index: View) -> View:
+    """A sum of ranges and constants is not data, and may need no check. Checked reads wait for each other."""
+    match (defined := cx.definition(index)).element:
+        case Position():
+            return defined
+        case Const(int(number), torch.int64):
+            return View(index.shape, Position(fixed(number)))
+        case Apply("add", terms, torch.int64):
+            a, b = (_as_positions(cx, View(index.shape, term)).element for term in terms)
+            if isinstance(a, Position) and isinstance(b, Position):
+                return View(index.shape, Position(a.index + b.index))
+    return index
 
 
 def is_mask(index: View) -> bool:
@@ -78,7 +94,7 @@ def index_select(cx: Context, x: View, dim: int, index: View) -> View:
 
 @lowers(aten.index.Tensor, aten._unsafe_index.Tensor)
 def index(cx: Context, x: View, indices: Sequence[View | None]) -> View:
-    return _gather(cx, x, advanced_picks(x, indices))
+    return _gather(cx, x, advanced_picks(x, [own and _as_positions(cx, own) for own in indices]))
 
 
 @lowers(aten.take.default)
