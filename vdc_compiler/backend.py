@@ -3,8 +3,6 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from torch import nn
-
 from .frontend.aliasing import strides_outside_a_written_view
 from .frontend.capture import UNTRACEABLE_STRIDES, AtenGraph, capture, needs_gradients
 from .runtime.executable import Executable
@@ -28,8 +26,7 @@ def vdcores(
 
 def _eager(module: AtenGraph, warning: str) -> Callable[..., Any]:
     def call(*args: Any) -> Any:
-        # If a function is compiled, and no module, then its first weight tells one model from another.
-        warn_once_per_model(warning, next((arg for arg in args if isinstance(arg, nn.Parameter)), module))
+        warn_once_per_model(warning, args, module)
         return module.forward(*args)
 
     return call

@@ -2,6 +2,7 @@
 
 import linecache
 import logging
+from functools import partial
 
 import pytest
 import torch
@@ -88,3 +89,22 @@ def test_each_model_warns_once(device, caplog):
         for _ in range(2):
             run(x.clone(), weight.clone())
         assert sum("slow path" in message and "[in, out]" in message for message in caplog.messages) == models
+
+
+@pytest.mark.parametrize("compiles", ["the module", "a function"])
+def test_models_that_share_a_graph_each_warn_once(device, caplog, compiles):
+    class Model(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.weight = torch.nn.Parameter(torch.ones(80, 80, device=device))
+
+        def forward(self, x):
+            return (x @ self.weight).mode(1).values
+
+    function = compiled(lambda model, x: model(x), device, fallback="aten")
+    models = [Model(), Model()]
+    for count, model in enumerate(models, 1):
+        run = compiled(model, device, fallback="aten") if compiles == "the module" else partial(function, model)
+        for _ in range(2):
+            run(torch.ones(1, 80, device=device))
+        assert [sum(kind in message for message in caplog.messages) for kind in ("slow path", "on ATen")] == [count] * 2

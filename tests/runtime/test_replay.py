@@ -34,8 +34,6 @@ def test_a_replay_repeats_the_launches_of_several_calls(device):
     replay(), replay()
     assert values.tolist() == [6] * 3 and sums.item() == 3 + 12 + 18
 
-    assert recorded(weight)[0].repeats(recording)
-    assert not recorded(torch.ones_like(weight))[0].repeats(recording)
     copied, _ = recorded(weight, torch.clone)
     assert "temporary" in copied.obstacle()
     with pytest.raises(ValueError, match="cannot be replayed"):

@@ -13,9 +13,11 @@ from ..frontend.partition import Fallback, Partition
 from ..frontend.sizes import Sizes, Symbols
 from ..frontend.stitch import Stitched, stitch
 from ..ir.errors import CompileError
+from ..ir.expr.size import Values
 from ..passes.slow_paths import SlowPath
 from .call_end import has_work_after_a_launch, poisoning_at_its_end
 from .launcher import Launcher
+from .notices import given_to_model
 from .options import FALLBACKS, Options
 from .overlap import refusing_overlaps
 from .replay import unreplayable
@@ -32,7 +34,6 @@ class Executable:
         drop_copies_of_results(graph)
         self._graph, self._options, self._symbols = graph, options, Symbols(graph)
         self._plans: deque[tuple[Sizes, Stitched]] = deque(maxlen=_KEPT_PLANS)
-        self._logged: set[object] = set()
 
     def __call__(self, args: list[Any]) -> Sequence[Any]:
         if self._plans and not self._symbols.places:
@@ -42,13 +43,13 @@ class Executable:
             if (values := sizes.values(given)) is not None:
                 return stitched(args, values, 0)
         partition = self.partition(args)
-        if partition.fallbacks:
-            self._log_once(_summary(partition, self._options.fallback))
         stitched = stitch(
             partition,
             lambda segment: Launcher(segment, partition.device, self._options, self._warn_of_slow_paths).run,
             _inductor if self._options.fallback == "inductor" else None,
         )
+        if partition.fallbacks:
+            stitched = self._warning_of(_summary(partition, self._options.fallback), stitched)
         if partition.on_aten:
             stitched = unreplayable(stitched, partition)
         poisons = partition.device.type == "cuda" and self._options.on_fault == "report"
@@ -77,19 +78,24 @@ class Executable:
             )
         return partition
 
-    def _warn_of_slow_paths(self, paths: Sequence[SlowPath]) -> None:
-        """Once for each op and reason, however many layers and launches have it."""
-        if new := [path for path in paths if (path.origin, path.reason) not in self._logged]:
-            self._logged.update((path.origin, path.reason) for path in new)
+    def _warn_of_slow_paths(self, paths: Sequence[SlowPath], inputs: Sequence[Any]) -> None:
+        """Once for each model, op and reason, however many layers and launches have it."""
+        given = given_to_model(inputs, self)
+        if new := [path for path in paths if (path.origin, path.reason) not in given]:
+            given.update((path.origin, path.reason) for path in new)
             time_us = sum(path.estimated_us for path in new)
             log.warning(
                 "vdcores: %d op(s) take a slow path, for about %.0f us a call. %s.", len(new), time_us, _listed(new)
             )
 
-    def _log_once(self, message: str) -> None:
-        if message not in self._logged:
-            self._logged.add(message)
-            log.warning("vdcores: %s", message)
+    def _warning_of(self, message: str, call: Stitched) -> Stitched:
+        def warned(args: list[Any], values: Values, stop: int) -> Sequence[Any]:
+            if message not in (given := given_to_model(args, self)):
+                given.add(message)
+                log.warning("vdcores: %s", message)
+            return call(args, values, stop)
+
+        return warned
 
 
 def _inductor(module: AtenGraph) -> Callable[..., Sequence[Any]]:

@@ -94,9 +94,9 @@ class Launcher:
         segment: Segment,
         device: torch.device,
         options: Options,
-        warn: Callable[[Sequence[SlowPath]], None] = lambda _: None,
+        warn: Callable[[Sequence[SlowPath], Sequence[Tensor]], None] = lambda *_: None,
     ) -> None:
-        """`warn` is given the slow paths of each plan, before its first launch."""
+        """`warn` is given the plan's slow paths and the inputs, whenever those lie at new addresses."""
         self._warn = warn
         check_arguments(len(segment.inputs) + len(segment.outputs) + segment.sizes.count)  # before planning
         self._segment, self._device, self._options = segment, device, options
@@ -126,7 +126,8 @@ class Launcher:
         if (variant := self._checked.get(key := (pointers, values, ablation.optimizations.get()))) is None:
             addresses = np.frombuffer(pointers, np.int64)
             variant = self.variant(tuple((addresses & 15).nonzero()[0].tolist()), pools_of(inputs))
-            self._warn(variant.plan.image.slow_paths if self._on_gpu else variant.plan.slow_paths)
+            if slow_paths := variant.plan.image.slow_paths if self._on_gpu else variant.plan.slow_paths:
+                self._warn(slow_paths, inputs)
             if self._segment.mutated:
                 self._overlaps(values).check(addresses)
             if len(self._checked) >= _MAX_CHECKED:
@@ -150,7 +151,7 @@ class Launcher:
         if self._on_gpu:
             variant.launch(pointers + self._pack_outputs(*map(Tensor.data_ptr, outputs)), values, stop)
         else:
-            warn_once_per_model(_SIMULATED, self._options)  # the launches of one graph share their options
+            warn_once_per_model(_SIMULATED, (), self._options)  # the launches of one graph share their options
             variant.simulate((*inputs, *outputs), values)
         if recording := replay.current.get():
             recording.add(variant, inputs, outputs, values)

@@ -6,22 +6,33 @@ class. Either would leave the second model silent, so this is called at run time
 
 import sys
 import warnings
-from traceback import walk_stack
+from collections.abc import Hashable, Iterable
+from types import FrameType
 
 from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-_given = WeakIdKeyDictionary()  # for each model, the messages that it has had
+_given = WeakIdKeyDictionary()
+_MODULE_CALL = nn.Module.__call__.__code__
 
 
-def warn_once_per_model(message: str, stand_in: object) -> None:
-    """The model is the outermost module that is being called. If there is none, `stand_in` takes its place."""
-    model = stand_in
-    for frame, _ in walk_stack(sys._getframe()):
-        if frame.f_code is nn.Module.__call__.__code__:
-            model = frame.f_locals["self"]
-    given = _given.setdefault(getattr(model, "_orig_mod", model), set())  # the module behind `torch.compile`'s wrapper
-    if message not in given:
+def given_to_model(args: Iterable[object], stand_in: object) -> set[Hashable]:
+    """What the model that is being called has been warned of. Add to it.
+
+    The model is the outermost module on the stack. In a plain function, the first weight among `args` tells one model
+    from another. If there is none, `stand_in` takes its place.
+    """
+    frame: FrameType | None = sys._getframe()
+    model = None
+    while frame:
+        model, frame = frame.f_locals["self"] if frame.f_code is _MODULE_CALL else model, frame.f_back
+    if model is None:
+        model = next((arg for arg in args if isinstance(arg, nn.Parameter)), stand_in)
+    return _given.setdefault(getattr(model, "_orig_mod", model), set())  # the module behind `torch.compile`'s wrapper
+
+
+def warn_once_per_model(message: str, args: Iterable[object], stand_in: object) -> None:
+    if message not in (given := given_to_model(args, stand_in)):
         caller = sys._getframe(1)
         module = caller.f_globals["__name__"]
         warnings.warn_explicit(f"vdcores: {message}", UserWarning, caller.f_code.co_filename, caller.f_lineno, module)

@@ -11,12 +11,12 @@ A replay runs our launches and nothing else: no Python, no guards and no eager o
 calls of functions that were compiled with `fullgraph=True`, and views. Draw random numbers outside it, in place.
 
 A replay reads its inputs at the addresses that they had, and does not keep them alive. When one may have moved, or a
-guard may have changed, record the calls again and ask `recording.repeats(replay.recording)`.
+guard may have changed, record the calls again.
 """
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from struct import pack
@@ -73,20 +73,12 @@ class Recording:
 
     def __init__(self) -> None:
         self.launches: list[_Launch] = []
-        self._outputs: dict[UntypedStorage, int] = {}
-        self._signature: list[object] = []
+        self._outputs: list[Tensor] = []
         self._obstacle: str | None = None
 
     def add(self, variant: _Variant, inputs: Sequence[Tensor], outputs: Sequence[Tensor], values: Values) -> None:
-        self._signature.append((variant, values, tuple(map(self._identity, inputs))))
         self.launches.append(_Launch(variant, list(map(_Operand.of, (*inputs, *outputs))), values))
-        for output in outputs:
-            self._outputs[output.untyped_storage()] = len(self._outputs)
-
-    def _identity(self, tensor: Tensor) -> Hashable:
-        """An earlier launch's output has a new address in each recording, so it goes by its number."""
-        number = self._outputs.get(tensor.untyped_storage())
-        return tensor.data_ptr() if number is None else (number, tensor.storage_offset())
+        self._outputs += outputs
 
     def obstacle(self) -> str | None:
         """Why the block cannot be replayed, in words for the user, or None if it can. Ask after the block has ended."""
@@ -100,10 +92,6 @@ class Recording:
         if any(operand.storage() is None and operand.layout.span for operand in operands):
             return "a launch reads a temporary tensor that an eager op made"
         return None
-
-    def repeats(self, other: Recording) -> bool:
-        """Whether both made the same launches on the same inputs, so that a replay of one stands for the other."""
-        return self._signature == other._signature and self._obstacle == other._obstacle
 
 
 current: ContextVar[Recording | None] = ContextVar("recording", default=None)
