@@ -204,6 +204,8 @@ def test_calls_leak_nothing(device):
         torch.randn(1_000_000 if device == "cuda" else 3000, device=device),
     )
     calls, held = 10_000 if device == "cuda" else 300, []
+    while gc.collect():  # what earlier tests left would otherwise go between the two readings
+        lifetime.release_retired()
     tracemalloc.start()
     for _ in range(2):
         for call in range(calls):
