@@ -11,6 +11,7 @@ import pytest
 import torch
 from tuning import tune_process
 
+from vdc_compiler import passes
 from vdc_compiler.runtime import nvrtc
 from vdc_compiler.runtime.launcher import Launcher, Variant
 
@@ -39,6 +40,15 @@ def launches(monkeypatch):
     calls, run = [], Launcher.run
     monkeypatch.setattr(Launcher, "run", lambda self, *args: calls.append(self) or run(self, *args))
     return calls
+
+
+@pytest.fixture
+def plans(monkeypatch, tmp_path):
+    """The arguments of each plan that the test makes, from an empty disk cache."""
+    made, plan = [], passes.plan
+    monkeypatch.setenv("VDC_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(passes, "plan", lambda *args: made.append(args) or plan(*args))
+    return made
 
 
 @pytest.fixture

@@ -10,19 +10,11 @@ from families import FAMILIES, GROUPED, VOCABULARY, causal_model
 from support import compiled, gpu_of, newest_ops, plan_of
 from torch.nn import functional as F
 
-from vdc_compiler import LaunchError, passes
+from vdc_compiler import LaunchError
 from vdc_compiler.cli.gate import judge
 from vdc_compiler.ir.expr.scalar import Reduce
 from vdc_compiler.ir.expr.size import varies
 from vdc_compiler.runtime.launcher import Launcher
-
-
-@pytest.fixture
-def plans(monkeypatch, tmp_path):
-    made, plan = [], passes.plan
-    monkeypatch.setenv("VDC_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr(passes, "plan", lambda *args: made.append(args) or plan(*args))
-    return made
 
 
 def assert_one_plan(function, calls, device, plans):
@@ -198,16 +190,6 @@ def test_a_sliding_window(device, plans, launches, cache):
 def test_a_new_capacity(device, plans, launches):
     generations = [(5, 2, 16), (7, 2, 24), (11, 3, 333)]
     assert_generates(causal_model("llama", GROUPED), generations, device, plans, launches)
-
-
-def test_each_batch_size_gets_a_separate_plan_up_to_a_limit(plans, caplog):
-    layer = torch.nn.Linear(16, 16)
-    run = torch.compile(lambda x: layer(x).relu(), backend="vdcores", dynamic=True, options={"target": gpu_of(2)})
-    for rows in (*range(2, 15), 2):
-        x = torch.randn(rows, 16)
-        torch.testing.assert_close(run(x), layer(x).relu())
-    assert len(plans) == 9  # the last serves all the rest, beside ATen's matmul
-    assert caplog.text.count("its number of rows varies") == 1
 
 
 def test_nothing_is_kept_of_sizes_that_have_passed(monkeypatch):

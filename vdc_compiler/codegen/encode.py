@@ -103,7 +103,9 @@ class _Memory:
         self._place(sorted(schedule.polled, key=str))
         self.reset_bytes = self.scratch_bytes
         used = [buffer for routine in routines for buffer in routine.operands if buffer not in self._aliases]
-        self._place(sorted(used, key=lambda buffer: isinstance(buffer.size, Size)))  # so that few offsets vary
+        self._place(
+            sorted(used, key=lambda buffer: isinstance(buffer.reserved_bytes, Size))
+        )  # so that few offsets vary
 
     @property
     def arguments(self) -> int:
@@ -113,7 +115,7 @@ class _Memory:
         for buffer in buffers:
             if buffer not in self._operands:
                 self._operands[buffer] = SCRATCH_BIT | self.word(self.scratch_bytes // 16)
-                self.scratch_bytes += round_up(buffer.size_bytes, 128)
+                self.scratch_bytes += round_up(buffer.reserved_bytes, 128)
 
     def word(self, units: Extent) -> int:
         """Encodes an offset or a stride, which is given in units of 16 bytes."""

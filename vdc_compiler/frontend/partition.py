@@ -18,10 +18,9 @@ from torch.utils._pytree import tree_leaves
 from ..ir.errors import Origin
 from ..ir.expr.scalar import Layout
 from ..ir.graph import Graph
-from ..ir.target import MAX_WGMMA_ROWS
 from .collectives import base_of, is_collective, is_start, is_wait, start_of
 from .levels import Needs, assign_levels, with_waits_deferred
-from .lowering import CannotLower, RowsVary
+from .lowering import CannotLower
 from .sizes import Sizes
 from .translate import Translator, is_constant, is_view, mutates, origin
 from .trial import try_lowering
@@ -89,7 +88,6 @@ class Partition:
         self.device = _device(module)
         verdict = try_lowering(self._calls, module.graph.output_node(), sizes, self._check_storage, may_fall_back)
         self.on_aten = verdict.on_aten
-        self.worth_pinning = self._worth_pinning(may_fall_back)
         self._needs = self._find_needs()
         self.levels = self._beside_their_users(assign_levels(self._needs, self.on_aten), verdict.absorbed)
         self.collectives = tuple(origin(node) for node in self.on_aten if is_start(node))
@@ -121,16 +119,11 @@ class Partition:
                 users[needed].append(node)
         return levels
 
-    def _worth_pinning(self, may_fall_back: bool) -> set[int]:
-        """The given values that deserve a plan of their own: a batch size does, but not each length of a prompt."""
-        rows = [refusal for refusal in self.on_aten.values() if isinstance(refusal, RowsVary)]
-        values = self.sizes.given_in_sizes(extent for refusal in rows for extent in refusal.extents)
-        if may_fall_back:
-            is_prompt = any(refusal.is_prompt for refusal in rows)
-            return set() if is_prompt or max(values, default=0) > MAX_WGMMA_ROWS else values
-        fallbacks = (node for node in self.on_aten if not is_collective(node))
-        refused = [other.meta.get("val") for node in fallbacks for other in (node, *node.all_input_nodes)]
-        return values or self.sizes.given_in_examples(refused)
+    def given_in_refusals(self, kind: type[CannotLower]) -> set[int]:
+        """The given values of the sizes that vary in the ops that are on ATen for this kind of reason."""
+        ops = (node for node, refusal in self.on_aten.items() if isinstance(refusal, kind) and not is_collective(node))
+        examples = [other.meta.get("val") for node in ops for other in (node, *node.all_input_nodes)]
+        return self.sizes.given_in_examples(examples)
 
     def _check_storage(self, node: fx.Node) -> None:
         """A launch sees a tensor only as elements at an address on its device. This refuses any that is more."""

@@ -7,7 +7,7 @@ that the layers share their code. Each call checks that those values are still e
 from __future__ import annotations
 
 import operator
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import reduce
 from math import gcd
 from typing import Any
@@ -36,6 +36,10 @@ _OPERATIONS: dict[Any, Any] = {
 }
 
 
+Ranges = Mapping[int, range]
+"""The values that one plan serves of each bounded symbol, by the symbol's position among the given values."""
+
+
 class Unknown(Exception):
     """A size or a number depends on the contents of a tensor."""
 
@@ -47,7 +51,7 @@ def is_empty(value: object) -> bool:
     return isinstance(value, Layout) and 0 in value.shape
 
 
-def _symbols(values: Iterable[Any]) -> set[sympy.Symbol]:
+def symbols_in(values: Iterable[Any]) -> set[sympy.Symbol]:
     return {name for value in values if isinstance(value, SYMBOLIC) for name in value.node.expr.free_symbols}
 
 
@@ -68,8 +72,8 @@ class Symbols:
                 if isinstance(size, SYMBOLIC) and size.node.expr.is_Symbol:
                     self.places.setdefault(size.node.expr, (position, how, axis))
         tensors = [value for value in examples if isinstance(value, torch.Tensor) and value.layout == torch.strided]
-        in_shapes = _symbols(n for tensor in tensors for n in tensor.shape)
-        self.only_in_strides = _symbols(n for tensor in tensors for n in tensor.stride()) - in_shapes
+        in_shapes = symbols_in(n for tensor in tensors for n in tensor.shape)
+        self.only_in_strides = symbols_in(n for tensor in tensors for n in tensor.stride()) - in_shapes
 
     def given(self, args: Sequence[Any]) -> list[Any]:
         """The value that a call with these arguments gives to each symbol."""
@@ -79,18 +83,20 @@ class Symbols:
 class Sizes:
     """What each of a graph's symbols stands for in one plan: a size that varies, or the value that it was given."""
 
-    def __init__(self, symbols: Symbols, given: Sequence[Any], pinned: Collection[int] = ()) -> None:
-        """A symbol whose given value is in `pinned` becomes that constant."""
+    def __init__(self, symbols: Symbols, given: Sequence[Any], ranges: Ranges, pinned: Collection[int] = ()) -> None:
+        """A symbol whose given value is in `pinned`, or whose range has one value, becomes that constant."""
         self._given = dict(zip(symbols.places, given, strict=True))
-        # One entry for each of the plan's symbols: from its given value and its alignment to a position in `given`.
-        self._sources: dict[tuple[int, int], int] = {}
+        self.ranges = ranges
+        # One entry for each of the plan's symbols: from its given value, alignment and range to a position in `given`.
+        self._sources: dict[tuple[int, int, range], int] = {}
         self._sizes: dict[sympy.Symbol, Size] = {}
         self._constants: dict[sympy.Symbol, sympy.Basic] = {}
         for position, (name, value) in enumerate(self._given.items()):
             unit = gcd(value, _ALIGNMENT) if name in symbols.only_in_strides else 1
-            if type(value) is int and value // unit in SYMBOL_RANGE and value not in pinned:
-                self._sources.setdefault((value, unit), position)
-                self._sizes[name] = Size(symbol(list(self._sources).index((value, unit)))) * unit
+            served = ranges.get(position, SYMBOL_RANGE)
+            if type(value) is int and value // unit in served and len(served) > 1 and value not in pinned:
+                self._sources.setdefault(source := (value, unit, served), position)
+                self._sizes[name] = Size(symbol(list(self._sources).index(source), served)) * unit
             else:
                 self._constants[name] = sympy.sympify(value)
         self._varying = [name in self._sizes for name in self._given]
@@ -101,16 +107,19 @@ class Sizes:
         return len(self._sources)
 
     def values(self, given: Sequence[Any]) -> Values | None:
-        """The values of the plan's symbols in a call, or None if the plan does not serve that call."""
-        values = tuple([given[position] // unit for (_, unit), position in self._sources.items()])
+        """The values of the plan's symbols in a call, or None if the plan does not serve that call.
+
+        The caller has checked that the call has the same `ranges`.
+        """
+        values = tuple([given[position] // unit for (_, unit, _), position in self._sources.items()])
         sizes = iter(self._expected(values))
         expected = [next(sizes) if varies else n for varies, n in zip(self._varying, self._given.values(), strict=True)]
         return values if expected == given and all(map(SYMBOL_RANGE.__contains__, values)) else None
 
-    def given_in_sizes(self, extents: Iterable[Extent]) -> set[int]:
-        """The given values that these sizes depend on."""
-        used = {name for extent in extents if isinstance(extent, Size) for name in extent.expr.free_symbols}
-        return {value for number, (value, _) in enumerate(self._sources) if symbol(number) in used}
+    @property
+    def given_rows(self) -> set[int]:
+        """The given values of the bounded symbols."""
+        return {value for value, _, served in self._sources if served != SYMBOL_RANGE}
 
     def given_in_examples(self, examples: Any) -> set[int]:
         """The given values that the varying sizes and strides of these example values depend on."""
@@ -120,7 +129,7 @@ class Sizes:
             else value
             for value in tree_leaves(examples)
         ]
-        return {self._given[name] for name in _symbols(tree_leaves(numbers)) if name in self._sizes}
+        return {self._given[name] for name in symbols_in(tree_leaves(numbers)) if name in self._sizes}
 
     def of(self, value: Any) -> Any:
         """A node's example value with numbers or sizes for its symbols, and a `Layout` for each tensor."""

@@ -21,7 +21,7 @@ from ..ir.expr.scalar import Buffer, Layout, buffers, const, reads
 from ..ir.expr.size import Size, Varies, typical
 from ..ir.expr.view import Strided, View, compact_offset
 from ..ir.graph import Graph, Node, Scatter, Write
-from .lowering import CannotLower, Context, check_supported, has_lowering
+from .lowering import CannotLower, Context, NeedsSize, check_supported, has_lowering
 from .lowering.complex_numbers import Complex, as_pairs, is_complex, lower_complex
 from .sizes import Sizes, Unknown, is_empty
 
@@ -107,7 +107,7 @@ class Translator:
             reason = "it takes or gives a size, a number or a layout that is known only when it runs"
             raise CannotLower(reason) from None
         except Varies:
-            raise CannotLower("it needs the value of a size that varies") from None
+            raise NeedsSize from None
 
     def _lower(self, node: fx.Node) -> Lowered:
         examples = tree_leaves([other.meta.get("val") for other in (node, *node.all_input_nodes)])

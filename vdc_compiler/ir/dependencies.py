@@ -11,7 +11,7 @@ import torch
 
 from .expr.index import Index, Var, fixed
 from .expr.scalar import HALF_TYPES, Buffer
-from .expr.size import Size, capacity
+from .expr.size import capacity, is_bounded
 from .expr.tree import substitute
 from .loop import STEP, WORK_ITEM
 from .routines.base import Access, Routine
@@ -64,12 +64,12 @@ def _regions(routine: Routine, work_items: range, step: int) -> tuple[Region, ..
 
 def _region(access: Access, values: Mapping[str, Index]) -> Region:
     size, offset = access.buffer.size, access.offset
-    if offset is None or isinstance(size, Size):
+    if offset is None or not is_bounded(size):
         return Region(access, range(capacity(size)))
     offset = substitute(offset, {var: values[var.name] for var in offset.free if var.name in values})
     pitch = max((abs(factor) for _, factor in offset.terms), default=1)
     (low, high), (left, right) = offset.bounds, (offset % pitch).bounds
-    return Region(access, range(low, min(high + 1, size)), pitch, range(left, right + 1))
+    return Region(access, range(low, min(high + 1, capacity(size))), pitch, range(left, right + 1))
 
 
 def pollable(ops: Sequence[MicroOp]) -> set[Buffer]:
@@ -80,7 +80,7 @@ def pollable(ops: Sequence[MicroOp]) -> set[Buffer]:
         for access in op.effects.accesses:
             if access.writes:
                 writers[access.buffer].add(op.stage)
-            if not access.pollable or isinstance(access.buffer.size, Size):
+            if not access.pollable or not is_bounded(access.buffer.size):
                 barred.add(access.buffer)
     floats = (*HALF_TYPES, torch.float32)
     return {buffer for buffer, stages in writers.items() if len(stages) == 1 and buffer.dtype in floats} - barred

@@ -192,7 +192,7 @@ class Tilewise:
         return tuple(output.buffer for output in self.outputs)
 
     @property
-    def tiles(self) -> int:
+    def tiles(self) -> Extent:
         return self.outputs[0].shape[0]
 
     @property

@@ -78,9 +78,10 @@ _HEADER = _words("opcode", "op", "first_sm", "sm_count", "first_work_item", sign
 # Starts and strides count in units of 16 bytes.
 _LOAD_DESCRIPTORS: dict[int, Fields] = {
     # Operands: the weight and, if `matrix_stride` is not zero, the matrix of each block of rows.
+    # If `live_items` is not zero, the work items from that one on load nothing.
     Opcode.LOAD_WEIGHTS: _words(
         "columns", "item_columns", "depth_bytes", "piece_bytes", "tile_columns", "aligned",
-        "start", "matrix_stride", "row_stride",
+        "live_items", "start", "matrix_stride", "row_stride",
     ),
     # Operands: the keys, the values, the KV splits and, if `page_keys` is not zero, the page table.
     Opcode.LOAD_KEYS: _words(

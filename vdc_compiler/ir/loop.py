@@ -1,12 +1,13 @@
 """A loop nest around one assignment: the form that maps, reductions, gathers and scatters take after fusion."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from .expr.index import Index, Var, axes, flatten, volume
 from .expr.scalar import Buffer, Local, Reduce, Scalar
-from .expr.size import Extent, typical
-from .expr.tree import Expr
+from .expr.size import Extent, capacity, is_bounded, typical, varies
+from .expr.tree import Expr, substitute
 from .expr.view import View
 
 WORK_ITEM = "work_item"
@@ -43,6 +44,19 @@ class Loop:
         """Stores each element of a view at `offset`, or else in row-major order."""
         points = axes(value.shape)
         return Loop(target, points, offset or flatten(points, value.shape), value.element)
+
+    def at(self, point: Mapping[Var, Index], axes: tuple[Var, ...], *limits: tuple[Index, Extent]) -> "Loop":
+        """The loop over other `axes`, of which `point` makes its own, and within further limits."""
+        kept = ((substitute(guard.index, point), guard.limit) for guard in self.guards)
+        offset, value = substitute(self.offset, point), substitute(self.value, point)
+        return Loop(self.target, axes, offset, value, guards(*kept, *limits))
+
+    def with_constant_axes(self) -> "Loop":
+        """A bounded axis runs to its greatest length, behind a guard. Constant counts unroll and vectorise."""
+        bounded = (axis for axis in self.axes if varies(axis.extent) and is_bounded(axis.extent))
+        point = {axis: Var(axis.name, capacity(axis.extent)) for axis in bounded}
+        limits = ((longest, axis.extent) for axis, longest in point.items())
+        return self.at(point, tuple(point.get(axis, axis) for axis in self.axes), *limits) if point else self
 
     @property
     def exprs(self) -> tuple[Expr, ...]:

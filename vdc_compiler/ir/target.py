@@ -28,6 +28,8 @@ CONTROL_BYTES = 3840
 MAX_MMA_ROWS = 32
 """The rows of a matmul's input that one pass over the weight serves."""
 MAX_WGMMA_ROWS = 64
+MAX_LAUNCH_ROWS = MAX_WGMMA_ROWS
+"""Up to this many rows, of requests times tokens, a model's weights are read once and it stays in one launch."""
 SWIZZLE_BYTES = 1024  # the alignment of wgmma's operand in shared memory
 MAX_PIECE_KEYS = 16
 MAX_QUERY_ROWS = 16

@@ -4,6 +4,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 
 from .expr.scalar import Buffer
+from .expr.size import Extent
 from .expr.tree import Expr
 from .expr.view import Strided, View
 from .formats import WeightFormat
@@ -15,10 +16,7 @@ class WeightIndex:
 
     matrices: Buffer  # of int32, known to be in range
     stride: int
-
-    @property
-    def blocks(self) -> int:
-        return int(self.matrices.size)
+    blocks: Extent
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,9 @@ import torch
 
 from ..frontend.capture import AtenGraph
 from ..frontend.collectives import drop_copies_of_results
+from ..frontend.lowering import CannotLower, NeedsSize
 from ..frontend.partition import Fallback, Partition
+from ..frontend.rows import Rows
 from ..frontend.sizes import Sizes, Symbols
 from ..frontend.stitch import Stitched, stitch
 from ..ir.errors import CompileError
@@ -33,14 +35,16 @@ class Executable:
     def __init__(self, graph: AtenGraph, options: Options) -> None:
         drop_copies_of_results(graph)
         self._graph, self._options, self._symbols = graph, options, Symbols(graph)
+        self._rows, self._is_strict = Rows(graph, self._symbols), options.fallback == "error"
         self._plans: deque[tuple[Sizes, Stitched]] = deque(maxlen=_KEPT_PLANS)
 
     def __call__(self, args: list[Any]) -> Sequence[Any]:
         if self._plans and not self._symbols.places:
             return self._plans[0][1](args, (), 0)
         given = self._symbols.given(args)
+        ranges = self._rows.ranges(given, self._is_strict)
         for sizes, stitched in tuple(self._plans):  # another thread may add one
-            if (values := sizes.values(given)) is not None:
+            if sizes.ranges == ranges and (values := sizes.values(given)) is not None:
                 return stitched(args, values, 0)
         partition = self.partition(args)
         stitched = stitch(
@@ -61,22 +65,31 @@ class Executable:
         return stitched(args, partition.sizes.values(given) or (), 0)
 
     def partition(self, args: Sequence[Any]) -> Partition:
-        strict, given, pinned = self._options.fallback == "error", self._symbols.given(args), set[int]()
+        strict, given, pinned = self._is_strict, self._symbols.given(args), set[int]()
+        ranges = self._rows.ranges(given, strict)
         while True:
-            partition = Partition(self._graph, Sizes(self._symbols, given, pinned), may_fall_back=not strict)
-            if not partition.worth_pinning or (len(self._plans) >= _MAX_PLANS and not strict):
+            partition = Partition(self._graph, Sizes(self._symbols, given, ranges, pinned), may_fall_back=not strict)
+            if not (more := self._worth_pinning(partition)):
                 break
-            pinned |= partition.worth_pinning
+            pinned |= more
         if partition.device.type not in ("cuda", "cpu", "meta"):
             raise CompileError(f"vdcores does not run on {partition.device.type}. Move the model to an NVIDIA GPU.")
         if strict and partition.fallbacks:
             first, others = partition.fallbacks[0], len(partition.fallbacks) - 1
-            more = f" (and {others} more)" if others else ""
+            rest = f" (and {others} more)" if others else ""
             raise CompileError(
-                f"Cannot lower {first.origin}: {first.reason}{more}. "
+                f"Cannot lower {first.origin}: {first.reason}{rest}. "
                 'Pass options={"fallback": "aten"} to run it on ATen between launches, or use supported ops.'
             )
         return partition
+
+    def _worth_pinning(self, partition: Partition) -> set[int]:
+        """The values that get a plan of their own, for an op's sake: a batch size does, but not a prompt's length."""
+        if self._is_strict:
+            return partition.given_in_refusals(CannotLower)
+        if self._rows.count_tokens or len(self._plans) >= _MAX_PLANS:
+            return set()
+        return partition.given_in_refusals(NeedsSize) & partition.sizes.given_rows
 
     def _warn_of_slow_paths(self, paths: Sequence[SlowPath], inputs: Sequence[Any]) -> None:
         """Once for each model, op and reason, however many layers and launches have it."""

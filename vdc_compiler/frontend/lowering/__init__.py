@@ -15,6 +15,6 @@ from . import (
     sorting,
     views,
 )
-from .table import LOWERINGS, MICRO_OPS, CannotLower, Context, RowsVary, check_supported, has_lowering
+from .table import LOWERINGS, MICRO_OPS, CannotLower, Context, NeedsSize, check_supported, has_lowering
 
-__all__ = ["LOWERINGS", "MICRO_OPS", "CannotLower", "Context", "RowsVary", "check_supported", "has_lowering"]
+__all__ = ["LOWERINGS", "MICRO_OPS", "CannotLower", "Context", "NeedsSize", "check_supported", "has_lowering"]

@@ -7,14 +7,15 @@ import torch
 
 from ...ir.expr.argument import ARGUMENT
 from ...ir.expr.scalar import HALF_TYPES, Scalar, apply, type_name
+from ...ir.expr.size import bounds, planned, typical
 from ...ir.expr.view import View
 from ...ir.graph import Attention, Softmax, is_live
-from ...ir.target import MAX_HEAD_SIZE, MAX_QUERY_ROWS
+from ...ir.target import MAX_HEAD_SIZE, MAX_LAUNCH_ROWS, MAX_QUERY_ROWS
 from ..capture import ATTENTION
 from ..patterns.attention import Operands
 from .pointwise import lower_triangle
 from .scalar_matmul import pairs, scalar_matmul, summed
-from .table import Context, check_rows, lowers, widened
+from .table import SMALL_WORK, Context, check_rows, lowers, widened
 
 
 @lowers(ATTENTION)
@@ -23,10 +24,8 @@ def attention(
 ) -> View:
     *batch, tokens, _size = cx.out.shape
     keys, size = key.shape[-2], int(key.shape[-1])
-    check_rows([*batch, *key.shape[:-2]], tokens)
-    if tokens > MAX_QUERY_ROWS:
-        cx.prefer_library(f"it has {tokens} query tokens, and above {MAX_QUERY_ROWS} ATen's attention is faster")
-    heads = batch[-1] if batch else 1
+    check_rows(*batch, *key.shape[:-2], tokens)
+    heads = int(batch[-1]) if batch else 1
 
     def by_head(x: View) -> View:
         if x.rank > 2 and 1 < x.shape[-3] < heads:
@@ -40,11 +39,20 @@ def attention(
     mask = mask and by_head(mask.broadcast([*batch, tokens, keys]))
     factor = size**-0.5 if scale is None else scale
     operands = Operands(query, key, value, mask, Softmax(ARGUMENT * factor))
-    if not (obstacle := obstacle_to_tensor_cores(operands)):
+    obstacle, terms = obstacle_to_tensor_cores(operands), prod(query.shape[:3]) * keys * (size + value.shape[-1])
+    if has_many_tokens(query) or (obstacle and planned(tokens) > MAX_QUERY_ROWS and typical(terms) > SMALL_WORK):
+        cx.prefer_library(f"ATen's attention is faster at its {tokens} query tokens")
+    if not obstacle:
         return attention_node(cx, operands).reshape(cx.out.shape)
     result = _scalar_attention(cx, query, key, value, mask, factor)
-    cx.note_scalar_loops(result, obstacle, terms=query.size // max(size, 1) * keys * (size + value.shape[-1]))
+    cx.note_scalar_loops(result, obstacle, terms)
     return result.reshape(cx.out.shape)
+
+
+def has_many_tokens(query: View) -> bool:
+    """Whether `[..., head, token, :]` takes several passes over the keys, in more rows than one launch would serve."""
+    (tokens, _), (requests, _) = bounds(query.shape[-2]), bounds(prod(query.shape[:-3]))
+    return tokens > MAX_QUERY_ROWS and requests * tokens > MAX_LAUNCH_ROWS
 
 
 def obstacle_to_tensor_cores(operands: Operands) -> str | None:

@@ -8,14 +8,13 @@ import torch
 
 from ...ir.expr.index import Checked, Index
 from ...ir.expr.scalar import HALF_TYPES, Number, Position, Scalar, apply, type_name
-from ...ir.expr.size import Varies, typical, varies
+from ...ir.expr.size import Varies, bounds, is_bounded, planned, typical, varies
 from ...ir.expr.view import View
 from ...ir.graph import Matmul
-from ...ir.target import MAX_QUERY_ROWS
 from ...ir.weight import Weight
 from ..patterns.attention import written_attention
 from ..patterns.weights import find_weight, is_slender
-from .attention import attention_node, obstacle_to_tensor_cores
+from .attention import attention_node, has_many_tokens, obstacle_to_tensor_cores
 from .library import library_is_faster
 from .scalar_matmul import is_transposed, scalar_matmul
 from .table import SMALL_WORK, CannotLower, Context, aten, check_rows, lowers, widened
@@ -26,18 +25,20 @@ _MAX_LOW_RANK = 64  # up to this depth, one thread sums an adapter's second matm
 def _matmul(cx: Context, x: View, weight: View) -> View:
     """`x @ weight.mT`, not yet rounded. Both may have a leading axis of blocks."""
     rows, (columns, depth) = x.shape[-2], weight.shape[-2:]
-    check_rows(x.shape[:-2] or [rows], rows if x.rank > 2 else 1)
-    if varies(*x.shape, *weight.shape):
+    check_rows(*x.shape[:-1])
+    if varies(columns, depth):
         return _on_scalar_loops(cx, x, weight, "its weight's size varies")
     if x.dtype not in (*HALF_TYPES, torch.float32):
         return _on_scalar_loops(cx, x, weight, f"no matmul routine takes {type_name(x.dtype)}")
     blocked_x, blocked_weight = (operand.broadcast([1, *operand.shape][-3:]) for operand in (x, weight))
-    if rows > columns and (found := find_weight(cx, blocked_weight, blocked_x)) and found.index:  # as in `W[ids] @ x`
+    if (
+        not varies(rows) and rows > columns and (found := find_weight(cx, blocked_weight, blocked_x)) and found.index
+    ):  # as in `W[ids] @ x`
         return _transposed(_node(cx, blocked_weight, found)).reshape([*x.shape[:-1], columns])
-    found, all_rows = find_weight(cx, blocked_x, blocked_weight), prod(x.shape[:-1])
+    found, (all_rows, _) = find_weight(cx, blocked_x, blocked_weight), bounds(prod(x.shape[:-1]))
     shares_weight = not found.index if found else x.rank == 2
     if shares_weight and depth > 1 and library_is_faster(all_rows, columns, depth, x.dtype):
-        cx.prefer_library(f"cuBLAS is faster at its {all_rows} rows")
+        cx.prefer_library(f"cuBLAS is faster at its {all_rows}{' or more' * varies(*x.shape)} rows")
     if found:
         return _node(cx, blocked_x, found).reshape([*x.shape[:-1], columns])
     if depth > 1 and is_transposed(cx, weight):
@@ -49,7 +50,8 @@ def _matmul(cx: Context, x: View, weight: View) -> View:
 def _node(cx: Context, x: View, weight: Weight) -> View:
     blocks, rows, depth = x.shape
     flat = x.reshape((blocks * rows, depth))
-    return cx.add((blocks, rows, weight.columns), torch.float32, lambda to: Matmul(to, flat, weight, cx.origin))
+    result = cx.add((blocks * rows, weight.columns), torch.float32, lambda to: Matmul(to, flat, weight, cx.origin))
+    return result.reshape((blocks, rows, weight.columns))
 
 
 def _on_scalar_loops(cx: Context, x: View, weight: View, obstacle: str) -> View:
@@ -74,9 +76,10 @@ def matmul(cx: Context, a: View, b: View) -> View:
 
 @lowers(aten.bmm.default)
 def batched_matmul(cx: Context, a: View, b: View) -> View:
-    if not varies(*a.shape[:2], b.shape[2]) and a.shape[1] <= MAX_QUERY_ROWS:
+    if is_bounded(*a.shape[:2]) and not varies(b.shape[2]):
         with suppress(Varies):
-            if (found := written_attention(cx, a, b)) and not obstacle_to_tensor_cores(found):
+            found = written_attention(cx, a, b)
+            if found and not obstacle_to_tensor_cores(found) and not has_many_tokens(found.query):
                 return attention_node(cx, found).reshape(cx.out.shape)
     result = matmul(cx, a, b)
     cx.factors[result.buffer] = a, b
@@ -125,7 +128,8 @@ def grouped_matmul(
     if offs is None or bias is not None or (x.rank, weights.rank) != (2, 3) or not offs.size:
         raise CannotLower("it is not groups of rows, each with one weight")
     (rows, depth), (groups, _, columns) = x.shape, weights.shape
-    if rows > 2 * groups and rows * depth * columns > SMALL_WORK:
+    check_rows(rows)
+    if planned(rows) > 2 * groups and planned(rows) * depth * columns > SMALL_WORK:
         cx.prefer_library(f"its {rows} rows share {groups} weights, which ATen reads once each")
     ended = View.of((rows, groups), lambda row, group: apply("le", offs.at(group).to(torch.int64), Position(row)))
     passed = cx.reduce("add", ended.to(torch.int32), [1]).reshape([rows])

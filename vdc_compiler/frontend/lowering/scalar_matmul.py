@@ -28,7 +28,11 @@ def scalar_matmul(cx: Context, x: View, weight: View) -> View:
     left, right = pairs(widened(x), widened(weight))
     terms = View(left.shape, left.element * right.element)
     *outer, columns, depth = terms.shape
-    if varies(*terms.shape) or depth % _DEPTH_SPLITS or not (is_slender(columns, depth) and is_transposed(cx, weight)):
+    if (
+        varies(columns, depth)
+        or depth % _DEPTH_SPLITS
+        or not (is_slender(columns, depth) and is_transposed(cx, weight))
+    ):
         return summed(cx, terms)
     # The few columns of such a weight are adjacent in memory. So that an SM reads whole lines, SMs divide the depth.
     by_split = terms.reshape([*outer, columns, _DEPTH_SPLITS, depth // _DEPTH_SPLITS])

@@ -7,6 +7,7 @@ import torch
 
 from ...ir.builder import chunked
 from ...ir.expr.scalar import Position, Scalar, apply, is_nan, neutral
+from ...ir.expr.size import planned
 from ...ir.expr.view import View
 from .table import Context, aten, from_rows, lowers, rows_of, widened
 
@@ -15,9 +16,9 @@ _DIRECT_PAIRS = 1 << 18  # Up to this many terms, reducing each prefix whole cos
 
 
 def _scan(cx: Context, op: str, rows: View) -> View:
-    cx.allow_pairs(rows.size * min(rows.shape[-1], _CHUNK))
+    cx.allow_pairs(rows.size * min(planned(rows.shape[-1]), _CHUNK))
     last, length, identity = rows.rank - 1, rows.shape[-1], neutral(op, rows.dtype)
-    if length <= _CHUNK or rows.size * length <= _DIRECT_PAIRS:
+    if planned(length) <= _CHUNK or planned(rows.size * length) <= _DIRECT_PAIRS:
         terms = View.of(
             (*rows.shape, length),
             lambda *i: apply("where", apply("le", Position(i[-1] - i[-2]), 0), rows.at(*i[:-2], i[-1]), identity),

@@ -73,7 +73,7 @@ def lower_snippet(
     numbers = {name: value for name, value in bound.arguments.items() if name not in tensors}
     leading = cx.out.shape[: len(cx.out.shape) - len(axes.result)]
     sizes = axes.sizes([tensor.shape for tensor in tensors.values()])
-    check_rows(leading)
+    check_rows(*leading)
     if varies(*sizes.values(), *numbers.values()):
         raise Varies
     if 0 in sizes.values():

@@ -11,10 +11,11 @@ from torch.utils._pytree import tree_leaves, tree_map
 from ...ir.builder import Builder
 from ...ir.expr.index import row_major
 from ...ir.expr.scalar import DTYPES, QUANTIZED_TYPES, Buffer, Layout, Number, buffers, const, math_type, type_name
-from ...ir.expr.size import Extent, typical, varies
+from ...ir.expr.size import Extent, is_bounded, planned, typical, varies
 from ...ir.expr.view import Strided, View
 from ...ir.graph import ScalarFallback, Tilewise
 from ...ir.routines.tilewise import TileRoutine
+from ...ir.target import MAX_LAUNCH_ROWS
 from ..sizes import is_empty
 
 aten = torch.ops.aten
@@ -36,17 +37,17 @@ class CannotLower(Exception):
     """Its message completes the sentence "This op runs on ATen because ..."."""
 
 
-class RowsVary(CannotLower):
-    """Matmuls and attention are tiled for a known number of rows."""
+class NeedsSize(CannotLower):
+    """A plan in which the op's sizes are constants could lower it."""
 
-    def __init__(self, extents: Sequence[Extent], is_prompt: bool) -> None:
-        super().__init__("its number of rows varies")
-        self.extents, self.is_prompt = extents, is_prompt
+    def __init__(self) -> None:
+        super().__init__("it needs the value of a size that varies")
 
 
-def check_rows(batch: Sequence[Extent], tokens: Extent = 1) -> None:
-    if varies(*batch, tokens):
-        raise RowsVary((*batch, tokens), varies(tokens))
+def check_rows(*extents: Extent) -> None:
+    """Matmuls and attention are tiled for a bounded number of rows."""
+    if not is_bounded(*extents):
+        raise CannotLower(f"its number of rows varies, and is above {MAX_LAUNCH_ROWS}")
 
 
 @dataclass
@@ -101,11 +102,12 @@ class Context(Builder):
             buffer = Buffer.of(f"{self.prefix}{len(self.nodes)}_{number}", Layout.dense(shape, layout.dtype))
             outputs.append(Strided(buffer, shape, row_major(shape)))
         self.nodes.append(Tilewise(tuple(outputs), tuple(inputs), routine, self.origin))
-        return tuple(View.whole(output.buffer, layout.shape) for output, layout in zip(outputs, layouts, strict=True))
+        return tuple(output.view.reshape(layout.shape) for output, layout in zip(outputs, layouts, strict=True))
 
     def allow_pairs(self, pairs: Extent) -> None:
         """For a lowering that compares every element with many others, and so suits only small tensors."""
-        reason = f"here it would compare {int(pairs):,} pairs of elements"
+        pairs = planned(pairs)
+        reason = f"here it would compare {pairs:,} pairs of elements"
         if pairs > _MAX_PAIRS:
             raise CannotLower(reason)
         if pairs > SMALL_WORK:

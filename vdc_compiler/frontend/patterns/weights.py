@@ -9,6 +9,7 @@ import torch
 
 from ...ir.expr.index import affine, axes, fixed
 from ...ir.expr.scalar import HALF_TYPES, Buffer, Position, Read, buffers
+from ...ir.expr.size import planned, varies
 from ...ir.expr.view import Strided, View
 from ...ir.formats import Float32, Half
 from ...ir.target import MAX_MMA_ROWS
@@ -60,9 +61,11 @@ def _first_matrix(values: View) -> Strided | None:
 
 def _indexed(cx: Context, values: View, rows: int) -> tuple[Strided, WeightIndex] | None:
     (blocks, columns, depth), itemsize, element = values.shape, values.dtype.itemsize, values.element
-    if blocks > _MAX_BLOCKS or not 0 < rows <= MAX_MMA_ROWS or columns * depth * itemsize < _MIN_MATRIX_BYTES:
+    if planned(blocks) > _MAX_BLOCKS or varies(rows) or not 0 < rows <= MAX_MMA_ROWS:
         return None
-    if is_slender(columns, depth) and values.size * itemsize <= _MAX_SLENDER_BYTES:
+    if columns * depth * itemsize < _MIN_MATRIX_BYTES:
+        return None
+    if is_slender(columns, depth) and planned(values.size) * itemsize <= _MAX_SLENDER_BYTES:
         return None
     if not (isinstance(element, Read) and isinstance(element.source, Buffer)):
         return None
@@ -78,4 +81,4 @@ def _indexed(cx: Context, values: View, rows: int) -> tuple[Strided, WeightIndex
         return None
     matrices = cx.define(View((blocks,), Position(shift // stride).to(torch.int32))).buffer
     assert matrices
-    return storage, WeightIndex(matrices, stride)
+    return storage, WeightIndex(matrices, stride, blocks)

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from .index import Checked, Index, Shape, Var, fixed, padded, row_major, volume
-from .size import Extent, Size, capacity, varies
+from .size import Extent, Size, capacity, is_bounded, varies
 from .tree import Expr, walk
 
 Number = bool | int | float | Size
@@ -93,6 +93,19 @@ class Buffer:
     @property
     def size_bytes(self) -> Any:
         return self.size * self.dtype.itemsize
+
+    @property
+    def reserved_bytes(self) -> Any:
+        """In scratch memory. Room for a bounded size's greatest value keeps every address a constant."""
+        return capacity(self.size_bytes) if is_bounded(self.size) else self.size_bytes
+
+    @property
+    def is_padded(self) -> bool:
+        """Whether offsets into it differ from the real ones. They do not if it is dense and only its length varies."""
+        if not (layout := self.layout):
+            return False
+        strides = zip(layout.shape, layout.strides, row_major(padded(layout.shape)), strict=True)
+        return any(extent != 1 and real != assumed for extent, real, assumed in strides)
 
     def __str__(self) -> str:
         return f"{self.name}.v{self.version}" if self.version else self.name

@@ -2,11 +2,15 @@
 
 A `Size` has no value while a plan is made. Code that asks for one, or for a comparison that its bounds leave open,
 raises `Varies`. So nothing can depend on one launch's sizes by accident.
+
+A *bounded* size, such as a number of rows, has only symbols of a narrow range. Work is tiled and memory is reserved for
+its greatest value, and a launch skips what lies past the real one.
 """
 
 from __future__ import annotations
 
 import operator
+import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache, reduce
@@ -18,7 +22,7 @@ from torch.utils._sympy import functions
 
 SYMBOL_RANGE = range(2, 1 << 24)
 """The values of a symbol that one plan serves. As in Dynamo, sizes of 0 and 1 are specialised to constants."""
-_TYPICAL, _AMPLE = 512, 4096  # the value that `typical` and `ample` assume for each symbol
+_TYPICAL, _AMPLE = 512, 4096  # the value that `typical` and `ample` assume for a symbol without a bound
 
 _OPERATIONS: dict[str, Any] = {
     "add": sympy.Add,
@@ -31,7 +35,7 @@ _PYTHON = {"symbol": "n[{}]", "add": "({} + {})", "mul": "({} * {})", "floordiv"
 _PYTHON |= {"max": "max({}, {})", "min": "min({}, {})"}
 
 Tree = int | Sequence[Any]
-"""A size as JSON: an integer, `("symbol", its number)`, or the name of an operation followed by its arguments."""
+"""A size as JSON: an integer, `("symbol", number, least, greatest)`, or an operation's name and its arguments."""
 Values = tuple[int, ...]
 """The value of each symbol in one launch, indexed by the symbol's number."""
 
@@ -49,6 +53,10 @@ class Size:
     @cached_property
     def bounds(self) -> tuple[int, int]:
         return _interval(tree(self))
+
+    @cached_property
+    def is_bounded(self) -> bool:
+        return all(_number_and_bounds(name)[-1] < SYMBOL_RANGE[-1] for name in self.expr.free_symbols)
 
     @cached_property
     def terms(self) -> tuple[tuple[Any, int], ...]:
@@ -130,8 +138,15 @@ def sized(expr: sympy.Expr) -> Any:
     return size
 
 
-def symbol(number: int) -> sympy.Symbol:
-    return sympy.Symbol(f"n{number}", integer=True, positive=True)
+def symbol(number: int, values: range = SYMBOL_RANGE) -> sympy.Symbol:
+    """A bounded symbol has its range in its name, as in `n0[5..8]`."""
+    bounded = f"[{values[0]}..{values[-1]}]" if values != SYMBOL_RANGE else ""
+    return sympy.Symbol(f"n{number}{bounded}", integer=True, positive=True)
+
+
+def _number_and_bounds(name: sympy.Symbol) -> tuple[int, ...]:
+    number, *ends = map(int, re.findall(r"\d+", name.name))
+    return number, *(ends or (SYMBOL_RANGE[0], SYMBOL_RANGE[-1]))
 
 
 @lru_cache(maxsize=1 << 12, typed=True)
@@ -157,6 +172,11 @@ def varies(*extents: object) -> bool:
     return any(isinstance(extent, Size) for extent in extents)
 
 
+def is_bounded(*extents: Extent) -> bool:
+    """Whether each is a constant, or has only bounded symbols."""
+    return all(extent.is_bounded for extent in extents if isinstance(extent, Size))
+
+
 def bounds(extent: Extent) -> tuple[int, int]:
     return extent.bounds if isinstance(extent, Size) else (extent, extent)
 
@@ -164,6 +184,13 @@ def bounds(extent: Extent) -> tuple[int, int]:
 def capacity(extent: Extent) -> int:
     """The greatest value that the extent can take."""
     return extent.bounds[1] if isinstance(extent, Size) else extent
+
+
+def planned(extent: Extent) -> int:
+    """The value that work is tiled for: the greatest. Raises `Varies` unless the extent is bounded."""
+    if not is_bounded(extent):
+        raise Varies
+    return capacity(extent)
 
 
 def typical(extent: Extent) -> int:
@@ -176,17 +203,19 @@ def ample(extent: Extent) -> int:
     return _guessed(extent, _AMPLE)
 
 
+@lru_cache(maxsize=1 << 12)
 def _guessed(extent: Extent, value: int) -> int:
     if isinstance(extent, int):
         return extent
-    return max(int(extent.expr.xreplace(dict.fromkeys(extent.expr.free_symbols, sympy.Integer(value)))), 1)
+    guesses = {name: sympy.Integer(min(value, _number_and_bounds(name)[-1])) for name in extent.expr.free_symbols}
+    return capacity(extent) if is_bounded(extent) else max(int(extent.expr.xreplace(guesses)), 1)
 
 
 @lru_cache(maxsize=1 << 12)
 def tree(extent: Extent) -> Tree:
     def branch(expr: sympy.Expr) -> Tree:
         if expr.is_Integer or expr.is_Symbol:
-            return int(expr) if expr.is_Integer else ("symbol", int(expr.name[1:]))
+            return int(expr) if expr.is_Integer else ("symbol", *_number_and_bounds(expr))
         if expr.is_Pow and expr.exp.is_Integer and expr.exp > 0:
             return "mul", *[branch(expr.base)] * int(expr.exp)
         for name, operation in _OPERATIONS.items():
@@ -203,7 +232,7 @@ def _interval(root: Tree) -> tuple[int, int]:
         return root, root
     name, *args = root
     if name == "symbol":
-        return SYMBOL_RANGE[0], SYMBOL_RANGE[-1]
+        return args[1], args[2]
 
     def combined(left: tuple[int, int], right: tuple[int, int]) -> tuple[int, int]:
         if name == "floordiv" and right[0] < 1:

@@ -164,9 +164,9 @@ class Strided:
     @property
     def is_distinct(self) -> bool:
         """Whether it is certain that no two coordinates share an address."""
-        if varies(*self.shape, *self.strides):
+        if varies(*self.strides):
             return False
-        laid_out = sorted((stride, n) for stride, n in zip(self.strides, self.shape, strict=True) if n > 1)
+        laid_out = sorted((stride, n) for stride, n in zip(self.strides, padded(self.shape), strict=True) if n > 1)
         return all(outer >= stride * n for (stride, n), (outer, _) in pairwise([(1, 1), *laid_out]))
 
     @property
@@ -174,7 +174,7 @@ class Strided:
         """Whether bulk copies can fetch its rows: they are dense, and start and end on 16-byte boundaries."""
         edges = (self.offset, self.shape[-1], *self.strides[:-1])
         on_boundaries = all(edge * self.buffer.dtype.itemsize % 16 == 0 for edge in edges)
-        return self.buffer.aligned and not self.buffer.layout and self.strides[-1] == 1 and on_boundaries
+        return self.buffer.aligned and not self.buffer.is_padded and self.strides[-1] == 1 and on_boundaries
 
 
 def compact_buffer(buffer: Buffer) -> Buffer:
@@ -184,7 +184,7 @@ def compact_buffer(buffer: Buffer) -> Buffer:
 
 def compact_offset(buffer: Buffer, offset: Index) -> Index:
     """Converts a padded offset into the buffer to the real offset."""
-    if layout := buffer.layout:
+    if (layout := buffer.layout) and buffer.is_padded:
         offset = strided_offset(unflatten(offset, layout.shape), layout.strides)
     return compacted(offset)
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..expr.index import ceil_div
 from ..expr.scalar import Buffer, Local
-from ..expr.size import Extent
+from ..expr.size import Extent, planned
 from ..expr.view import Strided
 from ..graph import Softmax
 from ..target import MAX_QUERY_ROWS, PIECES
@@ -54,7 +54,7 @@ class Attend(ComputeRoutine):
 
     tiling: KvTiling
     group: int  # query heads for each KV head
-    tokens: int
+    tokens: Extent
     softmax: Softmax
     query: Local  # [rows, pitch]
     split: Local  # this work item's row of the table of KV splits
@@ -72,7 +72,7 @@ class Attend(ComputeRoutine):
 
     @property
     def rows(self) -> int:
-        return min(self.group * self.tokens, MAX_QUERY_ROWS)
+        return min(self.group * planned(self.tokens), MAX_QUERY_ROWS)
 
     @property
     def head_size(self) -> int:
@@ -126,7 +126,6 @@ class Attend(ComputeRoutine):
             **{name: getattr(self.tiling, name) for name in ("heads", "row_blocks", "row_bytes", "piece_keys")},
             max_splits=self.max_splits,
             group=self.group,
-            tokens=self.tokens,
             rows=self.rows,
             query_pitch=self.query.size // self.rows,
             new_rows=new.positions.size if new else 0,
@@ -153,6 +152,7 @@ class Attend(ComputeRoutine):
             f"*arena<Attend<{parameters}>::Work>({self.work.start_bytes})",
             *map(cuda.pointer, (self.result, self.partials, self.tickets)),
             masking,
+            f"u32({cuda.size(self.tokens)})",
         ]
         cuda.line(f"Attend<{parameters}>{{engine, {', '.join(arguments)}}}.run();")
 
@@ -160,9 +160,9 @@ class Attend(ComputeRoutine):
         request, first, end, dense, split, splits = sm.elements(self.split).tolist()
         if split >= splits:
             return
-        tiling, keys, size = self.tiling, range(first, end), self.head_size
+        tiling, keys, size, tokens = self.tiling, range(first, end), self.head_size, sm.size(self.tokens)
         head, row_block = divmod(sm.work_item % tiling.items_per_split, tiling.row_blocks)
-        rows = torch.arange(self.group * self.tokens)[row_block * self.rows :][: self.rows]
+        rows = torch.arange(self.group * tokens)[row_block * self.rows :][: self.rows]
         partial = torch.zeros(len(rows), size + 2)  # the sums, the greatest score, the total weight
         partial[:, size] = -inf
         if keys:
@@ -191,7 +191,7 @@ class Attend(ComputeRoutine):
         tops = partials[:, :, size, None]
         merged = (partials * _weights(tops, tops.amax(dim=0))).sum(dim=0)
         result = torch.where(merged[:, -1:] == 0, self.softmax.empty_row.value, merged[:, :size] / merged[:, -1:])
-        by_head = sm.elements(self.result).view(-1, tiling.heads, self.group * self.tokens, size)
+        by_head = sm.elements(self.result).view(-1, tiling.heads, self.group * tokens, size)
         by_head[request, head, rows] = sm.publishable(result.to(self.result.dtype))
 
     def _pop_rows(self, sm: SimulatedSm, request: int, keys: range) -> Generator[Any, None, tuple[Tensor, Tensor]]:
@@ -221,7 +221,7 @@ class Attend(ComputeRoutine):
         memory = sm.elements(self.mask.buffer)
         shape, strides = (list(map(sm.size, extents)) for extents in (self.mask.shape, self.mask.strides))
         mask = memory.as_strided(shape, strides, memory.storage_offset() + self.mask.offset)
-        entries = mask[request, head * self.group + rows // self.tokens, rows % self.tokens, keys.start : keys.stop]
+        entries = mask[request, head * self.group + rows // shape[2], rows % shape[2], keys.start : keys.stop]
         return torch.where(entries, 0.0, -inf) if entries.dtype == torch.bool else entries.float()
 
 

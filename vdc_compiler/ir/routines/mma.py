@@ -7,6 +7,7 @@ import torch
 
 from ..expr.index import ceil_div
 from ..expr.scalar import Local
+from ..expr.size import Size
 from ..formats import WeightFormat
 from ..target import COMPUTE_WARPS, HELD_TILES, PIECES
 from ..tiles import WeightTiling
@@ -24,6 +25,15 @@ def empty_weight(tiling: WeightTiling, work_item: int) -> np.ndarray:
     return np.empty((len(tiling.columns_of(work_item)), tiling.depth_bytes), np.uint8)
 
 
+def skip_dead_items(cuda: CudaWriter, live_items: Size | None) -> None:
+    if live_items is not None:
+        cuda.line(f"if (engine.instruction->work_item() >= {cuda.size(live_items)}) return;")
+
+
+def is_dead_item(sm: SimulatedSm, live_items: Size | None) -> bool:
+    return live_items is not None and sm.work_item >= sm.size(live_items)
+
+
 @dataclass(frozen=True)
 class Mma(ComputeRoutine):
     """`sums[row, column] (+)= x[row, :] @ weight[column, :]`, with the weight popped from the ring."""
@@ -37,6 +47,7 @@ class Mma(ComputeRoutine):
     format: WeightFormat
     scales: tuple[Local, ...]  # the factors and perhaps the zeros, each [item_columns, pitch]
     group: int  # values along the depth that share a scale
+    live_items: Size | None = None  # later work items have no rows, and pop nothing
 
     header = "matmul/mma.cuh"
 
@@ -52,6 +63,7 @@ class Mma(ComputeRoutine):
         return f"mma {self.sums}[{self.rows}, {self.tiling.item_columns}] {assigns} {self.x} @ tiles"
 
     def emit_cuda(self, cuda: CudaWriter) -> None:
+        skip_dead_items(cuda, self.live_items)
         cuda.include(self.format.header)
         parameters = cuda.parameters(
             type=self.x.dtype,
@@ -70,6 +82,8 @@ class Mma(ComputeRoutine):
         cuda.line(f"Mma<{parameters}>{{engine, {arguments}}}.run();")
 
     def simulate(self, sm: SimulatedSm) -> Steps:
+        if is_dead_item(sm, self.live_items):
+            return
         stored = empty_weight(self.tiling, sm.work_item)
         for pair in self.tiling.tile_groups(sm.work_item):
             yield from sm.pop([stored[tile] for tile in pair])

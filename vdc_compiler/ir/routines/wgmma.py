@@ -7,11 +7,12 @@ from math import nan
 import torch
 
 from ..expr.scalar import Local
+from ..expr.size import Size
 from ..expr.view import Strided
 from ..tiles import WeightTiling
 from ..timing import L2_READ_US
 from .base import Access, ComputeRoutine, CudaWriter, Effects, Estimate, SimulatedSm, Steps
-from .mma import empty_weight
+from .mma import empty_weight, is_dead_item, skip_dead_items
 
 _PIECE_US = 0.8  # for one piece of the depth, in all of a work item's columns
 
@@ -28,6 +29,7 @@ class Wgmma(ComputeRoutine):
     stage_bytes: int
     sums: Local  # [rows, sums_pitch]; it may be `pipeline`
     sums_pitch: int
+    live_items: Size | None = None  # later work items have no rows, and pop nothing
 
     header = "matmul/wgmma.cuh"
 
@@ -41,25 +43,27 @@ class Wgmma(ComputeRoutine):
         return f"wgmma {self.sums}[{self.rows}, {self.tiling.item_columns}] = {self.x.buffer} @ tiles"
 
     def emit_cuda(self, cuda: CudaWriter) -> None:
+        skip_dead_items(cuda, self.live_items)
         x = self.x
         parameters = cuda.parameters(
             type=x.buffer.dtype,
             **asdict(self.tiling),
             rows=self.rows,
-            all_rows=x.shape[0],
             x_stride_bytes=x.strides[0] * x.buffer.dtype.itemsize,
             stages=self.stages,
             stage_bytes=self.stage_bytes,
             sums_pitch=self.sums_pitch,
         )
         start, pipeline, sums = cuda.pointer(x.buffer), cuda.pointer(self.pipeline), cuda.pointer(self.sums)
-        arguments = f"{start} + {x.offset}, ptx::shared_address({pipeline}), {sums}"
+        arguments = f"{start} + {x.offset}, int({cuda.size(x.shape[0])}), ptx::shared_address({pipeline}), {sums}"
         cuda.line(f"Wgmma<{parameters}>{{engine, {arguments}}}.run();")
 
     def simulate(self, sm: SimulatedSm) -> Steps:
         """Half of the input is read before the weight and half after it, so that a race on either side shows."""
+        if is_dead_item(sm, self.live_items):
+            return
         memory, depth = sm.elements(self.x.buffer), self.tiling.depth_bytes // self.x.buffer.dtype.itemsize
-        x = memory.as_strided(self.x.shape, self.x.strides, memory.storage_offset() + self.x.offset)
+        x = memory.as_strided(list(map(sm.size, self.x.shape)), self.x.strides, memory.storage_offset() + self.x.offset)
         x = x[self.tiling.row_block_of(sm.work_item) * self.rows :][: self.rows, sm.step * depth :][:, :depth]
         stored, first_half = empty_weight(self.tiling, sm.work_item), x[:, : depth // 2].clone()
         for tile in chain.from_iterable(self.tiling.tile_groups(sm.work_item)):

@@ -12,7 +12,7 @@ import torch
 from ...ir.builder import Builder
 from ...ir.expr.index import Checked, Index, axes, ceil_div, fixed, round_up
 from ...ir.expr.scalar import Position, Scalar, apply, below, const
-from ...ir.expr.size import Extent, capacity, typical
+from ...ir.expr.size import Extent, capacity, planned, typical, varies
 from ...ir.expr.view import View
 from ...ir.graph import Attention, KvSplit, KvSplits, is_live
 from ...ir.target import MAX_PIECE_KEYS, MAX_QUERY_ROWS, PIECE_BYTES, PIECES, Target
@@ -25,8 +25,9 @@ _SLACK = 5, 4  # A split may exceed an SM's fair share by this ratio, which spar
 
 
 def kv_tiling(node: Attention, target: Target) -> KvTiling:
-    (requests, heads, _, size), keys = node.key.shape, node.keys
-    row_blocks = ceil_div(node.query.shape[1] // heads * node.query.shape[2], MAX_QUERY_ROWS)
+    (_, heads, _, size), keys = node.key.shape, node.keys
+    requests, query_heads, tokens = map(planned, node.query.shape[:3])
+    row_blocks = ceil_div(query_heads // heads * tokens, MAX_QUERY_ROWS)
     row_bytes = size * node.query.dtype.itemsize
     piece_keys = min(PIECE_BYTES // row_bytes // 2 * 2, MAX_PIECE_KEYS)
     worthwhile = ceil_div(capacity(keys), _MIN_SPLIT_BLOCKS * PIECES * piece_keys)
@@ -36,35 +37,44 @@ def kv_tiling(node: Attention, target: Target) -> KvTiling:
 
 @dataclass(frozen=True)
 class _Spans:
-    """For each request, the run of keys from its first live one to its last."""
+    """For each request that the tiling has room for, the run of keys from its first live one to its last."""
 
     first: View
     end: View
     dense: View  # whether the mask changes no score in the run
+    requests: Extent  # those from this one on are dead: they have no keys, and no split
 
 
 def split_keys(
-    builder: Builder, tiling: KvTiling, keys: Extent, mask: View | None, sms: int, balance: bool
+    builder: Builder, node: Attention, tiling: KvTiling, mask: View | None, sms: int, balance: bool
 ) -> KvSplits:
     """Where requests may differ much in length, long ones get the SMs that short ones do not need."""
-    spans, requests = _spans(builder, mask, tiling.requests, keys), tiling.requests
+    keys, requests = node.keys, tiling.requests
+    spans = _spans(builder, mask, node.query.shape[0], keys)
     count = round_up(requests * tiling.items_per_split + sms // 2, sms) // tiling.items_per_split
     long = capacity(keys) > _MIN_BLOCKS_TO_BALANCE * tiling.splits * tiling.block_keys
     if balance and long and mask and mask.shape[0] > 1 and count > requests:
         return KvSplits(_balanced(builder, spans, tiling, count, sms), count - requests + 1, balanced=True)
 
     def entry(request: Index, split: Index, field: Index) -> Scalar:
-        live = _live_blocks(spans, tiling, request)
-        length = apply("maximum", _ceil_div(live, tiling.splits), tiling.min_split_blocks)
-        return _entry(spans, tiling, request, _number(split), _split_count(live, length), field)
+        fair = _ceil_div(_live_blocks(spans, tiling, request), tiling.splits)
+        length = apply("maximum", fair, tiling.min_split_blocks)
+        return _entry(spans, tiling, request, _number(split), _split_count(spans, tiling, request, length), field)
 
     table = builder.define(View.of((requests, tiling.splits, len(KvSplit)), entry))
     return KvSplits(table.reshape((requests * tiling.splits, len(KvSplit))), tiling.splits, balanced=False)
 
 
-def _spans(builder: Builder, mask: View | None, requests: int, keys: Extent) -> _Spans:
+def _spans(builder: Builder, mask: View | None, requests: Extent, keys: Extent) -> _Spans:
+    def of_live_requests(*values: Scalar) -> _Spans:
+        views = [View((requests,), value) for value in values]
+        first, end, dense = (
+            x.padded(0, 0, planned(requests), const(0, x.dtype)) if varies(requests) else x for x in views
+        )
+        return _Spans(first, end, dense, requests)
+
     if mask is None:
-        return _Spans(*(View((requests,), _number(fixed(value))) for value in (0, keys, 1)))
+        return of_live_requests(*(_number(fixed(value)) for value in (0, keys, 1)))
     mask = mask.broadcast((*mask.shape[:3], keys))
     live, key = is_live(mask.element), _number(axes(mask.shape)[3] + 0)
     unchanged = live if mask.dtype == torch.bool else apply("eq", mask.element.to(torch.float32), 0)
@@ -75,7 +85,7 @@ def _spans(builder: Builder, mask: View | None, requests: int, keys: Extent) -> 
     first, end = folded("minimum", apply("where", live, key, keys)), folded("maximum", apply("where", live, key + 1, 0))
     entries = (end.element - first.element) * (mask.shape[1] * mask.shape[2])
     dense = apply("eq", folded("add", unchanged.to(torch.int32)).element, entries)
-    return _Spans(first, end, View((requests,), dense.to(torch.int32)))
+    return of_live_requests(first.element, end.element, dense.to(torch.int32))
 
 
 def _balanced(builder: Builder, spans: _Spans, tiling: KvTiling, count: int, sms: int) -> View:
@@ -93,7 +103,7 @@ def _balanced(builder: Builder, spans: _Spans, tiling: KvTiling, count: int, sms
 
     def splits_before(choice: Index, request: Index, other: Index) -> Scalar:
         length = shortest + (longest - shortest) * _number(choice) / (_LENGTH_CHOICES - 1)
-        return apply("where", below(other - request, 0), _split_count(_live_blocks(spans, tiling, other), length), 0)
+        return apply("where", below(other - request, 0), _split_count(spans, tiling, other, length), 0)
 
     starts = summed((_LENGTH_CHOICES, requests + 1, requests), splits_before)
     too_short = summed((_LENGTH_CHOICES,), lambda choice: apply("lt", count, starts.at(choice, fixed(requests))))
@@ -102,7 +112,8 @@ def _balanced(builder: Builder, spans: _Spans, tiling: KvTiling, count: int, sms
     begun = summed((count, requests), lambda split, request: apply("le", chosen.at(request), _number(split)))
 
     def entry(split: Index, field: Index) -> Scalar:
-        request = Checked((begun.at(split) - 1).to(torch.int64), requests)
+        owner = begun.at(split) - 1  # the splits that are left over go to the last live request, and stay idle
+        request = Checked((apply("minimum", owner, spans.requests - 1)).to(torch.int64), requests)
         start = chosen.at(request)
         return _entry(spans, tiling, request, _number(split) - start, chosen.at(request + 1) - start, field)
 
@@ -111,7 +122,7 @@ def _balanced(builder: Builder, spans: _Spans, tiling: KvTiling, count: int, sms
 
 def _entry(spans: _Spans, tiling: KvTiling, request: Index, index: Scalar, count: Scalar, field: Index) -> Scalar:
     """One field of split number `index` of a request's `count`."""
-    length = _ceil_div(_live_blocks(spans, tiling, request), count) * tiling.block_keys
+    length = _ceil_div(_live_blocks(spans, tiling, request), apply("maximum", count, 1)) * tiling.block_keys
     first = spans.first.at(request) + apply("minimum", index, count) * length
     fields = {
         KvSplit.REQUEST: _number(request),
@@ -131,9 +142,10 @@ def _live_blocks(spans: _Spans, tiling: KvTiling, request: Index) -> Scalar:
     return _ceil_div(apply("maximum", spans.end.at(request) - spans.first.at(request), 0), tiling.block_keys)
 
 
-def _split_count(live_blocks: Scalar, length: Scalar) -> Scalar:
-    """A request with no live key still has one split, which writes its result."""
-    return apply("maximum", _ceil_div(live_blocks, length), 1)
+def _split_count(spans: _Spans, tiling: KvTiling, request: Index, length: Scalar) -> Scalar:
+    """A live request with no live key still has one split, which writes its result."""
+    fewest = below(request, spans.requests).to(torch.int32)
+    return apply("maximum", _ceil_div(_live_blocks(spans, tiling, request), length), fewest)
 
 
 def _ceil_div(count: Scalar, unit: Scalar | int) -> Scalar:

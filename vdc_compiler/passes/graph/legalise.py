@@ -10,7 +10,7 @@ import torch
 from ...ir.builder import Builder
 from ...ir.expr.index import axes
 from ...ir.expr.scalar import Reduce
-from ...ir.expr.size import varies
+from ...ir.expr.size import is_bounded
 from ...ir.expr.view import View
 from ...ir.graph import Attention, Graph, Map
 from ...ir.target import Target
@@ -35,14 +35,13 @@ def legalise(graph: Graph, target: Target, balance: bool) -> Graph:
 def _streamable(builder: Builder, node: Attention, caches: CacheFinder, target: Target, balance: bool) -> Attention:
     """Attention with keys and values that the load engine can fetch, a mask in memory, and a table of KV splits."""
     mask, keys = node.mask and _without_broadcasts(node.mask), node.keys
-    scanned = mask and varies(keys) and _recomputed(mask, caches)
+    scanned = mask and not is_bounded(keys) and _recomputed(mask, caches)
     if mask and not (mask.compact.strided and mask.dtype in (torch.bool, torch.float32, node.key.dtype)):
         mask = builder.define(mask if mask.dtype == torch.bool else mask.to(torch.float32))
     cache = caches.find(node.key, node.value, mask)
     node = replace(node, **vars(cache), mask=mask and mask.broadcast((*node.query.shape[:3], keys)))
-    return replace(
-        node, splits=split_keys(builder, kv_tiling(node, target), keys, scanned or mask, target.sms, balance)
-    )
+    splits = split_keys(builder, node, kv_tiling(node, target), scanned or mask, target.sms, balance)
+    return replace(node, splits=splits)
 
 
 def _recomputed(mask: View, caches: CacheFinder) -> View | None:

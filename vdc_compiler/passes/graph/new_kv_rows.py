@@ -13,7 +13,7 @@ import torch
 from ...ir.builder import Builder
 from ...ir.expr.index import Checked, Index, axes, fixed
 from ...ir.expr.scalar import Position, Scalar, apply, folded
-from ...ir.expr.size import varies
+from ...ir.expr.size import planned, varies
 from ...ir.expr.view import Strided, View
 from ...ir.graph import NewKvRows, SharedKvRows, is_live
 from ...ir.target import MAX_QUERY_ROWS, Target
@@ -61,10 +61,10 @@ def rows_in_pages(
     paging = pagings[0]
     (requests, heads, _, size), (_, head_stride, key_stride, _) = paging.first.shape, paging.first.strides
     offsets, value_offsets = map(_offsets, (key, value), pagings)
-    if not offsets or offsets != value_offsets or varies(offsets.size) or head_stride % size:
+    if not offsets or offsets != value_offsets or head_stride % size:
         return None
-    tokens, left = divmod(offsets.size, requests * heads * size)
-    if left or tokens > MAX_QUERY_ROWS:
+    tokens = offsets.size // (requests * heads * size)
+    if varies(tokens) or tokens > MAX_QUERY_ROWS or requests * heads * tokens * size != offsets.size:
         return None
 
     def starts_a_row(offset: Index) -> bool:
@@ -84,10 +84,8 @@ def rows_in_pages(
         by_data = all(isinstance(atom, Checked) or (atom is request and paging.pages == 1) for atom, _ in row.terms)
         if row.free <= {request, token} and by_data and starts_a_row(row):
             may_share = not _stays_in_own_page(paging, row)
-            if (
-                may_share
-                and 2 * requests * tokens * size * key.source.dtype.itemsize > target.smem_bytes * _SHARED_ROWS_SMEM
-            ):
+            shared_bytes = 2 * planned(requests) * tokens * size * key.source.dtype.itemsize
+            if may_share and shared_bytes > target.smem_bytes * _SHARED_ROWS_SMEM:
                 return None
             positions, shared = _search(builder, paging, _by_request_and_token(View(shape, Position(row))), mask)
             return NewKvRows(positions, arrange(key.source), arrange(value.source), shared if may_share else None)

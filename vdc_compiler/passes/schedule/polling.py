@@ -15,4 +15,4 @@ _MAX_POLLED_BYTES = 512 * 1024
 
 
 def choose_polled(ops: Sequence[MicroOp], external: Collection[Buffer]) -> frozenset[Buffer]:
-    return frozenset(buffer for buffer in pollable(ops) - set(external) if buffer.size_bytes <= _MAX_POLLED_BYTES)
+    return frozenset(buffer for buffer in pollable(ops) - set(external) if buffer.reserved_bytes <= _MAX_POLLED_BYTES)

@@ -7,7 +7,8 @@ from math import prod
 import torch
 
 from ...ir.expr.index import Checked, Index, Var, axes, fixed, unflatten
-from ...ir.expr.scalar import Buffer, Local
+from ...ir.expr.scalar import Buffer, Local, const
+from ...ir.expr.size import planned
 from ...ir.expr.view import Strided, View
 from ...ir.graph import Attention, KvSplit, NewKvRows, SharedKvRows
 from ...ir.loop import WORK_ITEM, Guard, Loop, guards
@@ -21,18 +22,20 @@ from .task import Task
 def tile_attention(stage: Attention, awaited: Collection[Buffer], target: Target) -> Task:
     tiling, splits, size = kv_tiling(stage, target), stage.splits, stage.key.shape[3]
     group, tokens = stage.query.shape[1] // tiling.heads, stage.query.shape[2]
-    rows = min(group * tokens, MAX_QUERY_ROWS)
+    rows = min(group * planned(tokens), MAX_QUERY_ROWS)
     assert splits and splits.table.buffer
 
     grid = (splits.table.shape[0], tiling.heads, tiling.row_blocks)
     task = Task.within(target, prod(grid), awaited)
     split, head, row_block = unflatten(Var(WORK_ITEM, task.work_items) + 0, grid)
     request = split // splits.max_splits
+    is_live = guards((request, stage.query.shape[0]))
     if splits.balanced:
         request = Checked(splits.table.at(split, fixed(KvSplit.REQUEST)).to(torch.int64), tiling.requests)
+        is_live = ()  # the table names no dead request
     loops: list[Loop] = []
 
-    def staged(value: View, pitch: int = 0, limits: tuple[Guard, ...] = ()) -> Local:
+    def staged(value: View, pitch: int = 0, limits: tuple[Guard, ...] = is_live) -> Local:
         local, loop = task.staged(value, pitch, limits)
         loops.append(loop)
         return local
@@ -41,8 +44,8 @@ def tile_attention(stage: Attention, awaited: Collection[Buffer], target: Target
     query_rows = View.of(
         (rows, size), lambda _, column: stage.query.at(request, head * group + row // tokens, row % tokens, column)
     )
-    query = staged(query_rows, size + 8, guards((row, group * tokens)))  # padded against bank conflicts
-    split_row = staged(View.of([len(KvSplit)], partial(splits.table.at, split)))
+    query = staged(query_rows, size + 8, is_live + guards((row, group * tokens)))  # padded against bank conflicts
+    split_row = staged(View.of([len(KvSplit)], partial(splits.table.at, split)), limits=())
     new, new_rows, shared_rows = stage.new_rows, None, None
     if new:
         positions = View.of(new.positions.shape[1:], partial(new.positions.at, request))
@@ -74,7 +77,8 @@ def _stage_all_new_rows(task: Task, needed: Local, new: NewKvRows, shared: Share
         View.of((x.shape[0], *x.shape[2:]), lambda request, token, column, x=x: x.at(request, head, token, column))
         for x in (new.key, new.value)
     )
-    staged, loops = zip(*map(task.staged, (shared.offsets, key, value)), strict=True)
+    offsets = shared.offsets.padded(0, 0, planned(key.shape[0]), const(-1, torch.int64))  # a dead row lies nowhere
+    staged, loops = zip(*map(task.staged, (offsets, key, value)), strict=True)
     task.run_loops_if(needed, loops)
     starts = shared.page_starts
     return SharedRows(

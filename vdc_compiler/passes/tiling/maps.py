@@ -6,8 +6,8 @@ from math import prod
 from ...ir.expr.index import Var, ceil_div, round_up, unflatten
 from ...ir.expr.scalar import Buffer, Reduce
 from ...ir.expr.size import ample, typical, varies
-from ...ir.expr.tree import substitute, walk
-from ...ir.loop import WORK_ITEM, Loop, guards
+from ...ir.expr.tree import walk
+from ...ir.loop import WORK_ITEM, Loop
 from ...ir.target import COMPUTE_WARPS, Target
 from .reductions import is_short
 from .task import SPARE_SMEM, Task
@@ -23,6 +23,7 @@ def tile_map(
 
     `peers` maps run side by side, and share the SMs equally.
     """
+    loop = loop.with_constant_axes()
     shape = [typical(axis.extent) for axis in loop.axes]
     inner_reductions = (inner for inner in walk(*loop.value.children) if isinstance(inner, Reduce))
     repeated = max((ample(inner.var.extent) for inner in inner_reductions), default=0)  # by every work item
@@ -43,10 +44,9 @@ def tile_map(
     *leading, which = unflatten(Var(WORK_ITEM, prod(grid)) + 0, grid)
     inner = Var(loop.axes[tiled].name, block)
     point = dict(zip(loop.axes, (*leading, which * block + inner), strict=False))
-    offset, value = substitute(loop.offset, point), substitute(loop.value, point)
-    task = Task.within(target, prod(grid), awaited, _REDUCTION_SPARE_SMEM if isinstance(value, Reduce) else SPARE_SMEM)
-    limits = guards((point[loop.axes[tiled]], extent))
-    task.run_loops([Loop(loop.target, (inner, *loop.axes[tiled + 1 :]), offset, value, limits)])
+    spare = _REDUCTION_SPARE_SMEM if isinstance(loop.value, Reduce) else SPARE_SMEM
+    task = Task.within(target, prod(grid), awaited, spare)
+    task.run_loops([loop.at(point, (inner, *loop.axes[tiled + 1 :]), (point[loop.axes[tiled]], extent))])
     return task
 
 

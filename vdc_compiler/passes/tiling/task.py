@@ -11,7 +11,7 @@ import torch
 
 from ...ir.expr.index import Index, Var, affine, axes, fixed, flatten, padded, round_up
 from ...ir.expr.scalar import Apply, Buffer, Cast, Local, Read, Reduce, Scalar, buffers, folded, reads, uncast
-from ...ir.expr.size import ample, capacity, varies
+from ...ir.expr.size import ample, capacity, is_bounded, varies
 from ...ir.expr.tree import E, Expr, rewrite, substitute, walk
 from ...ir.expr.view import View
 from ...ir.instructions import MAX_OPERANDS
@@ -79,9 +79,9 @@ class Task:
 
     def staged(self, value: View, pitch: int = 0, limits: Sequence[Guard] = ()) -> tuple[Local, Loop]:
         """A new local, and the loop that fills it with a view. Its rows are `pitch` elements apart, or else dense."""
-        points, shape = axes(value.shape), (*value.shape[:-1], pitch or value.shape[-1])
+        points, shape = axes(value.shape), padded((*value.shape[:-1], pitch or value.shape[-1]))
         local = self.local(value.dtype, prod(shape))
-        return local, Loop(local, points, flatten(points, shape), value.element, tuple(limits))
+        return local, Loop(local, points, flatten(points, shape), value.element, tuple(limits)).with_constant_axes()
 
     def prepare(self, loops: Sequence[Loop]) -> list[Loops]:
         """The routines that compute these loops, apart from what has moved to the task's start."""
@@ -161,7 +161,7 @@ class Task:
         """Copies what a reduction reads of an awaited buffer into the arena, since a norm reads it again."""
         copies: dict[Expr, Read] = {}
         for source in buffers(*_reductions(value)):
-            if source not in self.awaited or varies(source.size):
+            if source not in self.awaited or not is_bounded(source.size):
                 continue
             for start, size, offsets in _windows([read.offset for read in reads(value) if read.source == source]):
                 if self._reserve(element := Read(source, start + Var("element", size))):

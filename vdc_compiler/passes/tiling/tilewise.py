@@ -6,6 +6,7 @@ from math import prod
 
 from ...ir.expr.index import Var, axes, ceil_div, flatten
 from ...ir.expr.scalar import Buffer, Read, buffers, math_type
+from ...ir.expr.size import planned
 from ...ir.expr.view import Strided, View
 from ...ir.graph import Tilewise
 from ...ir.loop import WORK_ITEM, Loop, guards
@@ -18,7 +19,7 @@ _TILES_SMEM = 1 / 8  # the fraction of shared memory for a work item's tiles
 
 def tile_tilewise(stage: Tilewise, awaited: Collection[Buffer], target: Target) -> Task:
     count = _tiles_per_item(stage, target)
-    task = Task.within(target, ceil_div(stage.tiles, count), awaited)
+    task = Task.within(target, ceil_div(planned(stage.tiles), count), awaited)
     first = Var(WORK_ITEM, task.work_items) * count
 
     def items_tiles(x: View) -> View:
@@ -52,8 +53,9 @@ def _tiles_per_item(stage: Tilewise, target: Target) -> int:
     """One for each warp, or more if there are many, as far as they fit."""
     shapes = [*(output.shape for output in stage.outputs), *(x.shape for x in stage.inputs if x.shape[0] > 1)]
     fitting = max(int(target.smem_bytes * _TILES_SMEM) // sum(4 * prod(shape[1:]) for shape in shapes), 1)
-    count = min(max(ceil_div(stage.tiles, target.sms), COMPUTE_WARPS), fitting, stage.tiles)
+    tiles = planned(stage.tiles)
+    count = min(max(ceil_div(tiles, target.sms), COMPUTE_WARPS), fitting, tiles)
     if not set(stage.results).isdisjoint(buffer for x in stage.inputs for buffer in buffers(x.element)):
         # State is updated in place. A work item that wrapped around would read what another one writes.
-        count = max(divisor for divisor in range(1, count + 1) if stage.tiles % divisor == 0)
+        count = max(divisor for divisor in range(1, count + 1) if tiles % divisor == 0)
     return count

@@ -55,9 +55,10 @@ template <class A> struct Attend {
   float* partials;
   int* tickets;
   Mask mask;
+  const u32 tokens;  // a constant, or else a block of rows may have none
 
   const u32 work_item = engine.instruction->work_item(), head = work_item / A::ROW_BLOCKS % A::HEADS;
-  const int first_row = work_item % A::ROW_BLOCKS * A::ROWS, rows = min(A::ROWS, A::GROUP* A::TOKENS - first_row);
+  const int first_row = work_item % A::ROW_BLOCKS * A::ROWS, rows = min(A::ROWS, int(A::GROUP* tokens) - first_row);
   const int end = split.end;
   const bool dense = !A::MASKED || split.dense;
   float sums[BANDS][4] = {};           // of the rows `lane_row`
@@ -135,7 +136,7 @@ template <class A> struct Attend {
   // Whether a row attends to a key; a mask that is not boolean is also added to the score.
   DEVICE bool is_live(int row, int key, float& score) const {
     if (row >= rows || key >= end) return false;
-    const int query_head = head * A::GROUP + (first_row + row) / A::TOKENS, token = (first_row + row) % A::TOKENS;
+    const int query_head = head * A::GROUP + (first_row + row) / tokens, token = (first_row + row) % tokens;
     const auto entry = mask.entries[split.request * mask.strides[0] + query_head * mask.strides[1] +
                                     token * mask.strides[2] + key * mask.strides[3]];
     if constexpr (same_type<typename A::Mask, bool>) return entry;
@@ -257,7 +258,7 @@ template <class A> struct Attend {
   // A row with no live key has sums of zero, and gives `empty_row`: zero or NaN.
   DEVICE void store(int row, int column, Pack<float, 2> sum, float total) const {
     const float scale = total == 0 ? A::empty_row() : __fdividef(1.f, total);
-    T* to = result + ((i64(split.request) * A::HEADS + head) * A::GROUP * A::TOKENS + first_row + row) * SIZE + column;
+    T* to = result + ((i64(split.request) * A::HEADS + head) * A::GROUP * tokens + first_row + row) * SIZE + column;
     write(Polled<T>{to},
           Pack<T, 2>{cast<T>(sum.at[0] * scale),
                      cast<T>(sum.at[1] * scale)});  // a polled store suits readers that wait for a signal too

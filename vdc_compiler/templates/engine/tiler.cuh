@@ -4,8 +4,10 @@
 #include "engine/machine.cuh"
 
 // The order is that of `WeightTiling.tile_groups`.
-template <class Visit> DEVICE void for_weight_tiles(const Decoded<LoadInstruction>& load, Visit visit) {
+template <class Visit>
+DEVICE void for_weight_tiles(const Launch& launch, const Decoded<LoadInstruction>& load, Visit visit) {
   const LoadWeights& weights = load.weights;
+  if (SIZES_VARY && weights.live_items && load.work_item() >= resolved(launch, weights.live_items)) return;
   const int item_columns = weights.item_columns, depth_bytes = weights.depth_bytes, piece_bytes = weights.piece_bytes;
   const u32 column_blocks = ceil_div(weights.columns, item_columns);
   const int first = load.work_item() % column_blocks * item_columns;
@@ -87,7 +89,7 @@ DEVICE void run_tiler(const Launch& launch) {
     if (ptx::elected()) {
       if (!RUN_AHEAD && load.opcode != WAIT)
         engine.await([&] { return __nanosleep(20), control().computing > load.op; }, QUEUE_TIMEOUT);
-      if (load.opcode == LOAD_WEIGHTS) for_weight_tiles(load, list);
+      if (load.opcode == LOAD_WEIGHTS) for_weight_tiles(launch, load, list);
       if (load.opcode == LOAD_KEYS) for_key_tiles(launch, load, list);
     }
     if (!engine.warp_is_sound()) return;

@@ -18,12 +18,13 @@ template <class P> struct Wgmma {
 
   Compute& engine;
   const T* x;
+  const int all_rows;
   u32 stages;
   float* sums;  // may overlay the stages
 
   static constexpr int COLUMN_BLOCKS = ceil_div(P::COLUMNS, P::ITEM_COLUMNS);
   const u32 work_item = engine.instruction->work_item();
-  const int first_row = work_item / COLUMN_BLOCKS * P::ROWS, rows = min(P::ROWS, P::ALL_ROWS - first_row);
+  const int first_row = work_item / COLUMN_BLOCKS * P::ROWS, rows = min(P::ROWS, all_rows - first_row);
   const int columns = min(P::ITEM_COLUMNS, P::COLUMNS - int(work_item % COLUMN_BLOCKS) * P::ITEM_COLUMNS);
   float accumulators[N / 2] = {};
   uint4 weights[STEPS] = {};

@@ -8,6 +8,7 @@ import torch
 
 from ....ir.expr.index import axes, ceil_div, round_up
 from ....ir.expr.scalar import Local, Reduce
+from ....ir.expr.size import planned
 from ....ir.expr.tree import walk
 from ....ir.loop import STEP, Loop, guards
 from ....ir.routines.loads import LoadWeights
@@ -41,8 +42,7 @@ class MmaTiling(MatmulTiling):
 
     @property
     def rows(self) -> int:
-        rows = self.stage.x.shape[0]
-        return rows // self.index.blocks if self.index else min(rows, MAX_MMA_ROWS)
+        return self.all_rows // planned(self.index.blocks) if self.index else min(self.all_rows, MAX_MMA_ROWS)
 
     @cached_property
     def chunk_and_piece(self) -> tuple[int, int]:
@@ -105,18 +105,16 @@ class MmaTiling(MatmulTiling):
         reductions = (expr for expr in walk(*(fill.value for fill in fills)) if isinstance(expr, Reduce))
         per_chunk = any(var.name == STEP for reduction in reductions for var in reduction.free)
 
+        live, group = self.live_items(branch, columns), self.scale_groups[1]
         for number in range(self.chunks):
             step, depth = split * self.chunks + number, min(chunk, self.depth - number * chunk)
             tiling = WeightTiling(branch.columns, columns, self.format.bytes_of(depth), self.format.bytes_of(piece))
             for routine in prologue if number == 0 or per_chunk else prologue[-1:]:
                 task.run(routine, step)
             for weight, its_sums, its_scales in zip(branch.weights, sums, scales, strict=True):
-                task.run(
-                    LoadWeights(tiling, self.stored(weight, split * self.depth + number * chunk, depth), self.index)
-                )
-                mma = Mma(
-                    tiling, rows, staged, its_sums, partials, number > 0, self.format, its_scales, self.scale_groups[1]
-                )
+                stored = self.stored(weight, split * self.depth + number * chunk, depth)
+                task.run(LoadWeights(tiling, stored, self.index, live))
+                mma = Mma(tiling, rows, staged, its_sums, partials, number > 0, self.format, its_scales, group, live)
                 task.run(mma, step)
         return sums, columns
 
@@ -129,7 +127,8 @@ class MmaTiling(MatmulTiling):
         n, group = points = axes((columns, max(groups, 1)))
         column, position = column_block * columns + n, k_chunk * self.chunk_and_piece[0] + group * group_depth
         pitch = round_up(groups, 8) | 8 if groups > 1 else groups  # whole vectors, with few bank conflicts
-        limits, staged = guards((column, branch.columns), (position, self.depth)), []
+        blocks = [(row_block, self.index.blocks)] if self.index else []
+        limits, staged = guards((column, branch.columns), (position, self.depth), *blocks), []
         for view in scales.values if scales else ():
             staged.append(local := task.local(torch.float32, columns * pitch))
             scale = view.at(row_block * bool(self.index), column, k_split * self.depth + position)

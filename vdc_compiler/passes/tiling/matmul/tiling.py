@@ -9,6 +9,7 @@ from typing import ClassVar
 
 from ....ir.expr.index import Index, Var, ceil_div, round_up, unflatten
 from ....ir.expr.scalar import Local, Read, Scalar
+from ....ir.expr.size import Size, bounds, planned
 from ....ir.expr.view import Strided
 from ....ir.formats import WeightFormat
 from ....ir.loop import STEP, WORK_ITEM
@@ -80,6 +81,11 @@ class MatmulTiling(ABC):
         return self.stage.weights[0].index
 
     @property
+    def all_rows(self) -> int:
+        """At most."""
+        return planned(self.stage.x.shape[0])
+
+    @property
     def depth(self) -> int:
         """Of one K split."""
         return self.stage.x.shape[1] // self.stage.k_splits
@@ -97,7 +103,12 @@ class MatmulTiling(ABC):
         return Strided(storage.buffer, (weight.columns, length), storage.strides, storage.offset + first)
 
     def grid(self, branch: Branch, columns: int) -> tuple[int, int]:
-        return ceil_div(self.stage.x.shape[0], self.rows), ceil_div(branch.columns, columns)
+        return ceil_div(self.all_rows, self.rows), ceil_div(branch.columns, columns)
+
+    def live_items(self, branch: Branch, columns: int) -> Size | None:
+        """How many work items have rows in a launch, if that varies. The others load and multiply nothing."""
+        row_blocks = ceil_div(self.stage.x.shape[0], self.rows)
+        return row_blocks * ceil_div(branch.columns, columns) if len(set(bounds(row_blocks))) > 1 else None
 
     def block(self, branch: Branch, columns: int) -> tuple[Index, ...]:
         """A work item's place in the grid."""

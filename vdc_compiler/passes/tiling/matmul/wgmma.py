@@ -29,13 +29,12 @@ class WgmmaTiling(MatmulTiling):
         stage, target = self.stage, self.target
         plain = self.format.is_plain_half and not self.index and not stage.weights[0].scales
         whole_lines = stage.k_splits == 1 or stage.x.shape[1] % (64 * stage.k_splits) == 0
-        fills_rows = 2 * stage.x.shape[0] > _INSTRUCTION_ROWS[0]
+        fills_rows = 2 * self.all_rows > _INSTRUCTION_ROWS[0]
         return plain and whole_lines and fills_rows and target.has_wgmma and target.smem_bytes >= _MIN_SMEM_BYTES
 
     @property
     def rows(self) -> int:
-        rows = self.stage.x.shape[0]
-        return ceil_div(rows, ceil_div(rows, MAX_WGMMA_ROWS))
+        return ceil_div(self.all_rows, ceil_div(self.all_rows, MAX_WGMMA_ROWS))
 
     @property
     def chunks(self) -> int:
@@ -70,7 +69,8 @@ class WgmmaTiling(MatmulTiling):
         tiling = WeightTiling(
             branch.columns, columns, self.format.bytes_of(self.depth), WGMMA_PIECE_BYTES, tile_columns
         )
+        live = self.live_items(branch, columns)
         for weight, its_sums in zip(branch.weights, sums, strict=True):
-            task.run(LoadWeights(tiling, self.stored(weight, split * self.depth, self.depth)))
-            task.run(Wgmma(tiling, self.rows, x, pipeline, _STAGES, _STAGE_BYTES, its_sums, pitch), split)
+            task.run(LoadWeights(tiling, self.stored(weight, split * self.depth, self.depth), None, live))
+            task.run(Wgmma(tiling, self.rows, x, pipeline, _STAGES, _STAGE_BYTES, its_sums, pitch, live), split)
         return sums, pitch
