@@ -108,12 +108,37 @@ def assert_copies_no_cache(function, inputs):
 @pytest.mark.emulated
 @pytest.mark.parametrize(
     ("layout", "page_keys", "size", "tokens"),
-    [(token_major, 16, 64, 1), (head_major, 16, 128, 2), (by_slot, 4, 80, 1), (pool_for_each_head, 24, 32, 3)],
+    [
+        (token_major, 16, 64, 1),
+        (head_major, 16, 128, 2),
+        (by_slot, 4, 80, 1),
+        (pool_for_each_head, 24, 32, 3),
+        (head_major, 128, 64, 2),
+    ],
 )
 def test_pages_are_read_and_written_in_place(device, layout, page_keys, size, tokens):
     step, inputs = paged(layout, page_keys, size, tokens)
     assert_copies_no_cache(step, inputs)
     assert_matches_eager(step, *inputs, device=device)
+
+
+@pytest.mark.emulated
+@pytest.mark.parametrize(("layout", "page_keys", "size"), [(head_major, 128, 64), (pool_for_each_head, 64, 80)])
+def test_long_pages_take_bulk_copies_from_any_first_key(device, layout, page_keys, size):
+    """The keys before a request's window share a tile with its first live one, and hold NaN."""
+
+    def step(query, pool, table, first, end):
+        keys = pool.movedim(LAYOUTS[layout].index("P"), 0)[table].transpose(1, 2).flatten(2, 3)
+        at = torch.arange(keys.shape[2], device=table.device)
+        return attend(query, keys, keys, (first[:, None] <= at) & (at < end[:, None]))
+
+    _, (query, pool, *_, table, _) = paged(layout, page_keys, size, lengths=(1000, 1000, 1000))
+    inputs = [x.to(device) for x in (query, pool, table, *torch.tensor([[70, 0, 300], [990, 5, 301]]))]
+    (load,) = plan_of(step, *inputs, target=gpu_of(12)).program.loads
+    assert load.page_keys and not load.gathers
+    expected = step(*inputs)
+    inputs[1].movedim(LAYOUTS[layout].index("P"), 0)[table[0, 69 // page_keys], :, 69 % page_keys] = torch.nan
+    torch.testing.assert_close(compiled(step, device, target=gpu_of(12))(*inputs), expected, rtol=0.02, atol=0.02)
 
 
 @pytest.mark.emulated

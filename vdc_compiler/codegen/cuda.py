@@ -94,6 +94,7 @@ def _features(program: Program, traced: bool) -> dict[str, bool]:
     """The engines leave out the code for whatever the program does not use."""
     loads = program.loads
     weights = [load for load in loads if load.opcode == Opcode.LOAD_WEIGHTS]
+    keys = [load for load in loads if load.opcode == Opcode.LOAD_KEYS]
     return {
         "TRACED": traced,
         "RUN_AHEAD": program.ring.run_ahead,
@@ -101,7 +102,8 @@ def _features(program: Program, traced: bool) -> dict[str, bool]:
         "LOADS": bool(program.ring.slots),
         "WGMMA_TILES": any(load.tile_columns > target.PIECES for load in weights),
         "ALIGNED_TILES": any(load.aligned for load in weights),
-        "GATHERS": any(load.opcode == Opcode.LOAD_KEYS and load.page_keys for load in loads),
+        "PAGES": any(load.page_keys for load in keys),
+        "GATHERS": any(load.gathers for load in keys),
     }
 
 

@@ -1,7 +1,7 @@
 """Finds the symbols that count a graph's rows, and chooses the range of each that one plan serves.
 
-Matmuls and attention are tiled for a range's greatest value. Ranges end at powers of two, so six plans serve 2 to 64
-rows, and none is tiled for more than twice the rows that it gets.
+Work is tiled for a range's greatest value. Ranges end at powers of two, so six plans serve 2 to 64 rows, and none is
+tiled for as much as twice the rows that it gets.
 """
 
 from collections.abc import Sequence
@@ -20,19 +20,24 @@ from .sizes import Ranges, Symbols, symbols_in
 aten = torch.ops.aten
 
 _MATMULS = aten.mm, aten.addmm, aten.bmm, aten.baddbmm, aten._grouped_mm
+_SELECTIONS = aten.sort, aten.topk, aten.argmax, aten.max  # of a token, say: a few rows, each spread over many SMs
 _REMEMBERED_CALLS = 256  # sympy is too slow to ask on every call
 
 
 class Rows:
-    def __init__(self, module: fx.GraphModule, symbols: Symbols) -> None:
-        ops = [node for node in module.graph.nodes if symbols.places and _is_tiled_by_rows(node)]
-        shapes = [node.meta["val"].shape[:-1] for node in ops]
-        counted = symbols_in(n for shape in shapes for n in shape)
+    def __init__(self, module: fx.GraphModule, symbols: Symbols, any_number: bool) -> None:
+        """Many rows are a library's work, and the rest of the graph needs no bound then, unless `any_number`."""
+        shapes = {node: shape for node in module.graph.nodes if symbols.places and (shape := _rows_of(node))}
+        counted = symbols_in(n for shape in shapes.values() for n in shape)
         self._positions = {name: position for position, name in enumerate(symbols.places) if name in counted}
+
         # Attention has `[..., head, token]` rows, and a batched matmul `[block, token]`.
-        prompts = [shape for shape in shapes if len(shape) > 1 and symbols_in(shape[-1:])]
+        prompts = [shape for shape in shapes.values() if len(shape) > 1 and symbols_in(shape[-1:])]
         counts = {(prod(shape[:-2]) * shape[-1]).node.expr for shape in prompts}
         self._prompt_rows = [count for count in counts if count.free_symbols <= self._positions.keys()]
+        self._any_number = any_number
+        # However many requests there are, their attention should read the cache where it lies.
+        self._requests = symbols_in(n for node in shapes if node.target is ATTENTION for n in shapes[node][:-2])
         self._ranges = lru_cache(maxsize=_REMEMBERED_CALLS)(self._choose)
 
     @property
@@ -40,16 +45,18 @@ class Rows:
         """Whether the tokens of a request vary, and not just the number of requests."""
         return bool(self._prompt_rows)
 
-    def ranges(self, given: Sequence[Any], any_number: bool) -> Ranges:
-        """Many rows are a library's work, and the rest of the graph needs no bound then, unless `any_number`."""
-        return self._ranges(tuple([given[position] for position in self._positions.values()]), any_number)
+    def ranges(self, given: Sequence[Any]) -> Ranges:
+        return self._ranges(tuple([given[position] for position in self._positions.values()]))
 
-    def _choose(self, given: tuple[int, ...], any_number: bool) -> Ranges:
+    def _choose(self, given: tuple[int, ...]) -> Ranges:
         values = dict(zip(self._positions, given, strict=True))
-        if not any_number and any(rows.subs(values) > MAX_LAUNCH_ROWS for rows in self._prompt_rows):
+        if not self._any_number and any(rows.subs(values) > MAX_LAUNCH_ROWS for rows in self._prompt_rows):
             return {}
-        few = (name for name, value in values.items() if value > 1 and (any_number or value <= MAX_LAUNCH_ROWS))
-        return {self._positions[name]: _range_of(values[name]) for name in few}
+        return {
+            self._positions[name]: _range_of(value)
+            for name, value in values.items()
+            if value > 1 and (value <= MAX_LAUNCH_ROWS or self._any_number or name in self._requests)
+        }
 
 
 def _range_of(rows: int) -> range:
@@ -57,8 +64,12 @@ def _range_of(rows: int) -> range:
     return range(greatest // 2 + 1, greatest + 1)
 
 
-def _is_tiled_by_rows(node: fx.Node) -> bool:
-    op = node.target
-    return isinstance(op, torch._ops.OpOverload) and (
-        op is ATTENTION or op.overloadpacket in _MATMULS or op.name() in MICRO_OPS
-    )
+def _rows_of(node: fx.Node) -> Sequence[Any]:
+    """The axes that count an op's rows, if it is tiled by them."""
+    if not isinstance(op := node.target, torch._ops.OpOverload):
+        return ()
+    if op.overloadpacket in _SELECTIONS:
+        *rows, length = node.all_input_nodes[0].meta["val"].shape or [1]
+        return () if symbols_in([length]) else rows
+    is_tiled = op is ATTENTION or op.overloadpacket in _MATMULS or op.name() in MICRO_OPS
+    return node.meta["val"].shape[:-1] if is_tiled else ()

@@ -1,16 +1,16 @@
 """Dynamo's symbols, as the compiler's sizes.
 
-Dynamo gives each layer's cache a separate symbol. Symbols whose values are equal when a plan is made are merged, so
-that the layers share their code. Each call checks that those values are still equal.
+Dynamo gives each layer's cache a separate symbol. Symbols of like tensors whose values are equal when a plan is made
+are merged, so that the layers share their code. Each call checks that those values are still equal.
 """
 
 from __future__ import annotations
 
 import operator
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from functools import reduce
 from math import gcd
-from typing import Any
+from typing import Any, NamedTuple
 
 import sympy
 import torch
@@ -61,6 +61,7 @@ class Symbols:
     def __init__(self, module: fx.GraphModule) -> None:
         # The argument's position, "size" or "stride" (None if the argument is the symbol itself), and the axis.
         self.places: dict[sympy.Symbol, tuple[int, str | None, int]] = {}
+        self.kinds: dict[sympy.Symbol, Hashable] = {}  # the same for one axis of tensors of one type and rank
         examples = [node.meta.get("val") for node in module.graph.find_nodes(op="placeholder")]
         for position, value in enumerate(examples):
             found: list[tuple[Any, str | None, int]] = [(value, None, 0)]
@@ -71,6 +72,8 @@ class Symbols:
             for size, how, axis in found:
                 if isinstance(size, SYMBOLIC) and size.node.expr.is_Symbol:
                     self.places.setdefault(size.node.expr, (position, how, axis))
+                    if isinstance(value, torch.Tensor):
+                        self.kinds.setdefault(size.node.expr, (value.dtype, value.dim(), how, axis))
         tensors = [value for value in examples if isinstance(value, torch.Tensor) and value.layout == torch.strided]
         in_shapes = symbols_in(n for tensor in tensors for n in tensor.shape)
         self.only_in_strides = symbols_in(n for tensor in tensors for n in tensor.stride()) - in_shapes
@@ -80,6 +83,13 @@ class Symbols:
         return [getattr(args[at], how)(axis) if how else args[at] for at, how, axis in self.places.values()]
 
 
+class _Source(NamedTuple):
+    value: int
+    unit: int  # its alignment
+    served: range
+    kind: Hashable
+
+
 class Sizes:
     """What each of a graph's symbols stands for in one plan: a size that varies, or the value that it was given."""
 
@@ -87,15 +97,15 @@ class Sizes:
         """A symbol whose given value is in `pinned`, or whose range has one value, becomes that constant."""
         self._given = dict(zip(symbols.places, given, strict=True))
         self.ranges = ranges
-        # One entry for each of the plan's symbols: from its given value, alignment and range to a position in `given`.
-        self._sources: dict[tuple[int, int, range], int] = {}
+        # One entry for each of the plan's symbols: from what its merged ones have in common to a position in `given`.
+        self._sources: dict[_Source, int] = {}
         self._sizes: dict[sympy.Symbol, Size] = {}
         self._constants: dict[sympy.Symbol, sympy.Basic] = {}
         for position, (name, value) in enumerate(self._given.items()):
             unit = gcd(value, _ALIGNMENT) if name in symbols.only_in_strides else 1
             served = ranges.get(position, SYMBOL_RANGE)
             if type(value) is int and value // unit in served and len(served) > 1 and value not in pinned:
-                self._sources.setdefault(source := (value, unit, served), position)
+                self._sources.setdefault(source := _Source(value, unit, served, symbols.kinds.get(name)), position)
                 self._sizes[name] = Size(symbol(list(self._sources).index(source), served)) * unit
             else:
                 self._constants[name] = sympy.sympify(value)
@@ -111,7 +121,7 @@ class Sizes:
 
         The caller has checked that the call has the same `ranges`.
         """
-        values = tuple([given[position] // unit for (_, unit, _), position in self._sources.items()])
+        values = tuple([given[position] // source.unit for source, position in self._sources.items()])
         sizes = iter(self._expected(values))
         expected = [next(sizes) if varies else n for varies, n in zip(self._varying, self._given.values(), strict=True)]
         return values if expected == given and all(map(SYMBOL_RANGE.__contains__, values)) else None
@@ -119,7 +129,7 @@ class Sizes:
     @property
     def given_rows(self) -> set[int]:
         """The given values of the bounded symbols."""
-        return {value for value, _, served in self._sources if served != SYMBOL_RANGE}
+        return {source.value for source in self._sources if source.served != SYMBOL_RANGE}
 
     def given_in_examples(self, examples: Any) -> set[int]:
         """The given values that the varying sizes and strides of these example values depend on."""

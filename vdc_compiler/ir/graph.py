@@ -110,6 +110,7 @@ class KvSplit(IntEnum):
     DENSE = 3  # whether the mask changes no score in the run
     INDEX = 4  # among its request's splits; from `COUNT` on, there is nothing to do
     COUNT = 5
+    LIVE = 6  # the request's first live key, which is after `FIRST` where blocks start at multiples of their length
 
 
 @dataclass(frozen=True)

@@ -84,8 +84,9 @@ _LOAD_DESCRIPTORS: dict[int, Fields] = {
         "live_items", "start", "matrix_stride", "row_stride",
     ),
     # Operands: the keys, the values, the KV splits and, if `page_keys` is not zero, the page table.
+    # Paged rows are gathered one by one, `key_stride` apart, unless each tile is one run in a page.
     Opcode.LOAD_KEYS: _words(
-        "heads", "row_blocks", "row_bytes", "piece_keys", "pages", "page_keys", "key_stride",
+        "heads", "row_blocks", "row_bytes", "piece_keys", "pages", "page_keys", "gathers", "key_stride",
         starts=2, request_strides=2, head_strides=2,
     ),
 }  # fmt: skip

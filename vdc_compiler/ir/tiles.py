@@ -70,6 +70,7 @@ class KvTiling:
     row_bytes: int
     piece_keys: int
     min_split_blocks: int  # a KV split is never shorter, since merging splits costs a hop
+    in_one_page: bool  # whether each block is one run in a page, and so starts at a multiple of its length
     # Only the device knows the real KV splits. Estimates assume equally long requests:
     requests: int
     splits: int  # of each request

@@ -35,14 +35,15 @@ class Executable:
     def __init__(self, graph: AtenGraph, options: Options) -> None:
         drop_copies_of_results(graph)
         self._graph, self._options, self._symbols = graph, options, Symbols(graph)
-        self._rows, self._is_strict = Rows(graph, self._symbols), options.fallback == "error"
+        self._is_strict = options.fallback == "error"
+        self._rows = Rows(graph, self._symbols, any_number=self._is_strict)
         self._plans: deque[tuple[Sizes, Stitched]] = deque(maxlen=_KEPT_PLANS)
 
     def __call__(self, args: list[Any]) -> Sequence[Any]:
         if self._plans and not self._symbols.places:
             return self._plans[0][1](args, (), 0)
         given = self._symbols.given(args)
-        ranges = self._rows.ranges(given, self._is_strict)
+        ranges = self._rows.ranges(given)
         for sizes, stitched in tuple(self._plans):  # another thread may add one
             if sizes.ranges == ranges and (values := sizes.values(given)) is not None:
                 return stitched(args, values, 0)
@@ -66,7 +67,7 @@ class Executable:
 
     def partition(self, args: Sequence[Any]) -> Partition:
         strict, given, pinned = self._is_strict, self._symbols.given(args), set[int]()
-        ranges = self._rows.ranges(given, strict)
+        ranges = self._rows.ranges(given)
         while True:
             partition = Partition(self._graph, Sizes(self._symbols, given, ranges, pinned), may_fall_back=not strict)
             if not (more := self._worth_pinning(partition)):

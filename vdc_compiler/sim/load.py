@@ -58,6 +58,10 @@ class LoadEngine(StreamEngine):
             if not load.page_keys:
                 return [(keys.start * load.row_bytes, len(keys) * load.row_bytes)]
             pages = self._integers(load, 3)[request * self.memory.resolved(load.pages) :]
+            if not load.gathers:  # as on the device, the tile's first key finds the page for all of them
+                tile = keys.start - (keys.start - first) % (PIECES * piece_keys)
+                row = tile % load.page_keys + keys.start - tile
+                return [(16 * int(pages[tile // load.page_keys]) + row * load.row_bytes, len(keys) * load.row_bytes)]
             places = (int(pages[key // load.page_keys]) + key % load.page_keys * load.key_stride for key in keys)
             return [(16 * place, load.row_bytes) for place in places]
 

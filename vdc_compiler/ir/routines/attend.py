@@ -124,6 +124,7 @@ class Attend(ComputeRoutine):
             masked_score=self.softmax.masked_score,
             empty_row=self.softmax.empty_row,
             **{name: getattr(self.tiling, name) for name in ("heads", "row_blocks", "row_bytes", "piece_keys")},
+            in_one_page=self.tiling.in_one_page,
             max_splits=self.max_splits,
             group=self.group,
             rows=self.rows,
@@ -157,7 +158,7 @@ class Attend(ComputeRoutine):
         cuda.line(f"Attend<{parameters}>{{engine, {', '.join(arguments)}}}.run();")
 
     def simulate(self, sm: SimulatedSm) -> Steps:
-        request, first, end, dense, split, splits = sm.elements(self.split).tolist()
+        request, first, end, dense, split, splits, live = sm.elements(self.split).tolist()
         if split >= splits:
             return
         tiling, keys, size, tokens = self.tiling, range(first, end), self.head_size, sm.size(self.tokens)
@@ -167,6 +168,8 @@ class Attend(ComputeRoutine):
         partial[:, size] = -inf
         if keys:
             key, value = yield from self._pop_rows(sm, request, keys)
+            dead = max(live - first, 0)
+            keys, key, value = keys[dead:], key[dead:], value[dead:]
             query = sm.elements(self.query).view(self.rows, -1)[: len(rows), :size]
             scores = sm.apply(self.softmax.score, query.float() @ key.T)
             if not dense:

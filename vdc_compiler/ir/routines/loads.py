@@ -73,6 +73,10 @@ class LoadKeys(LoadRoutine):
     splits: Buffer  # the table of KV splits, which gives the trip count at run time
     pages: Pages | None
 
+    @property
+    def _gathers(self) -> bool:
+        return self.pages is not None and not self.tiling.in_one_page
+
     def declare_effects(self) -> Effects:
         page_table = buffers(self.pages.starts.element) if self.pages else []
         sources = self.key.buffer, self.value.buffer, self.splits, *page_table
@@ -83,10 +87,10 @@ class LoadKeys(LoadRoutine):
         return sum(len(self.tiling.keys_of(item, live)) for item in work_items) * 2 * self.tiling.row_bytes
 
     def needs_two_loaders(self, rings_bytes: int) -> bool:
-        """Paged rows are gathered one by one. That is quick enough while the rings can hold them all in advance."""
+        """Gathering rows one by one is quick enough while the rings can hold them all in advance."""
         tiling = self.tiling
         cache_bytes = 2 * tiling.requests * tiling.items_per_split * tiling.keys * tiling.row_bytes
-        return self.pages is not None and cache_bytes > rings_bytes
+        return self._gathers and cache_bytes > rings_bytes
 
     def duration_us(self, estimate: Estimate) -> float:
         item_bytes = self.loaded_bytes(estimate.work_items, estimate.full) / len(estimate.work_items)
@@ -101,8 +105,8 @@ class LoadKeys(LoadRoutine):
         fields: dict[str, Any] = {"opcode": Opcode.LOAD_KEYS}
         fields |= {name: getattr(tiling, name) for name in ("heads", "row_blocks", "row_bytes", "piece_keys")}
         if pages := self.pages:
-            key_stride = word(_units(self.key.strides[2], self.key))
-            fields |= {"pages": word(pages.starts.shape[1]), "page_keys": pages.keys, "key_stride": key_stride}
+            fields |= {"pages": word(pages.starts.shape[1]), "page_keys": pages.keys, "gathers": self._gathers}
+            fields |= {"key_stride": word(_units(self.key.strides[2], self.key))}
         return fields | {
             "starts": [word(_units(source.offset, source)) for source in sources],
             "request_strides": [word(_units(source.strides[0], source)) for source in sources],

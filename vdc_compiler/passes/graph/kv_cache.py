@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from ...ir.builder import Builder
-from ...ir.expr.index import axes
+from ...ir.expr.index import Checked, axes
 from ...ir.expr.scalar import Position, Read
 from ...ir.expr.view import View
 from ...ir.graph import Graph, Map, NewKvRows, Node, Pages, Scatter, Update
@@ -70,7 +70,10 @@ class CacheFinder:
             key, value = (x if _is_contiguous(x) else self._builder.define(x) for x in (key, value))
             return KvCache(key, value, new_rows)
         keys, values = pagings
-        starts = View(keys.starts.shape, Position(keys.start * key.dtype.itemsize // 16).to(torch.int32))
+        start = keys.start * key.dtype.itemsize // 16
+        if keys.first.buffer.layout:  # only a launch knows whether the pool is small enough
+            start = Checked(Position(start), _MAX_PAGED_BYTES // 16)
+        starts = View(keys.starts.shape, Position(start).to(torch.int32))
         pages = Pages(self._builder.define(starts), 1 << (keys.first.shape[2] - 1).bit_length())
         return KvCache(keys.first.view, values.first.view, new_rows, pages)
 
@@ -100,6 +103,5 @@ def _pagings(key: View, value: View) -> tuple[Paging, Paging] | None:
     keys, values = Paging.of(key), Paging.of(value)
     if not (keys and values and keys.is_like(values)):
         return None
-    return (
-        (keys, values) if max(keys.first.buffer.size_bytes, values.first.buffer.size_bytes) < _MAX_PAGED_BYTES else None
-    )
+    pools = keys.first.buffer, values.first.buffer
+    return (keys, values) if all(pool.layout or pool.size_bytes < _MAX_PAGED_BYTES for pool in pools) else None

@@ -30,9 +30,18 @@ def kv_tiling(node: Attention, target: Target) -> KvTiling:
     row_blocks = ceil_div(query_heads // heads * tokens, MAX_QUERY_ROWS)
     row_bytes = size * node.query.dtype.itemsize
     piece_keys = min(PIECE_BYTES // row_bytes // 2 * 2, MAX_PIECE_KEYS)
+    even_keys = 1 << piece_keys.bit_length() - 1  # so that a block divides a page
+    in_one_page = bool(node.pages and node.pages.keys >= PIECES * even_keys and _has_adjacent_rows(node.key))
+    piece_keys = even_keys if in_one_page else piece_keys
     worthwhile = ceil_div(capacity(keys), _MIN_SPLIT_BLOCKS * PIECES * piece_keys)
     splits = max(min(target.sms // (requests * heads * row_blocks), worthwhile), 1)
-    return KvTiling(heads, row_blocks, row_bytes, piece_keys, _MIN_SPLIT_BLOCKS, requests, splits, typical(keys))
+    return KvTiling(
+        heads, row_blocks, row_bytes, piece_keys, _MIN_SPLIT_BLOCKS, in_one_page, requests, splits, typical(keys)
+    )
+
+
+def _has_adjacent_rows(x: View) -> bool:
+    return bool(x.strided and x.strided.strides[2] == x.shape[3])
 
 
 @dataclass(frozen=True)
@@ -123,7 +132,7 @@ def _balanced(builder: Builder, spans: _Spans, tiling: KvTiling, count: int, sms
 def _entry(spans: _Spans, tiling: KvTiling, request: Index, index: Scalar, count: Scalar, field: Index) -> Scalar:
     """One field of split number `index` of a request's `count`."""
     length = _ceil_div(_live_blocks(spans, tiling, request), apply("maximum", count, 1)) * tiling.block_keys
-    first = spans.first.at(request) + apply("minimum", index, count) * length
+    first = _first_loaded(spans, tiling, request) + apply("minimum", index, count) * length
     fields = {
         KvSplit.REQUEST: _number(request),
         KvSplit.FIRST: first,
@@ -131,6 +140,7 @@ def _entry(spans: _Spans, tiling: KvTiling, request: Index, index: Scalar, count
         KvSplit.DENSE: spans.dense.at(request),
         KvSplit.INDEX: index,
         KvSplit.COUNT: count,
+        KvSplit.LIVE: spans.first.at(request),
     }
     value = const(0, torch.int32)
     for number in reversed(KvSplit):
@@ -138,8 +148,14 @@ def _entry(spans: _Spans, tiling: KvTiling, request: Index, index: Scalar, count
     return value
 
 
+def _first_loaded(spans: _Spans, tiling: KvTiling, request: Index) -> Scalar:
+    first = spans.first.at(request)
+    return first & -tiling.block_keys if tiling.in_one_page else first
+
+
 def _live_blocks(spans: _Spans, tiling: KvTiling, request: Index) -> Scalar:
-    return _ceil_div(apply("maximum", spans.end.at(request) - spans.first.at(request), 0), tiling.block_keys)
+    keys = spans.end.at(request) - _first_loaded(spans, tiling, request)
+    return _ceil_div(apply("maximum", keys, 0), tiling.block_keys)
 
 
 def _split_count(spans: _Spans, tiling: KvTiling, request: Index, length: Scalar) -> Scalar:

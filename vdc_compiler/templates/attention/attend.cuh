@@ -59,7 +59,7 @@ template <class A> struct Attend {
 
   const u32 work_item = engine.instruction->work_item(), head = work_item / A::ROW_BLOCKS % A::HEADS;
   const int first_row = work_item % A::ROW_BLOCKS * A::ROWS, rows = min(A::ROWS, int(A::GROUP* tokens) - first_row);
-  const int end = split.end;
+  const int live = split.live, end = split.end;
   const bool dense = !A::MASKED || split.dense;
   float sums[BANDS][4] = {};           // of the rows `lane_row`
   float tops[HALVES], totals[HALVES];  // of the rows `warp()` and eight further
@@ -69,6 +69,8 @@ template <class A> struct Attend {
     constexpr float LOG2_E = 1.44269504f;
     return ptx::exp2((score - (top == lowest() ? 0.f : top)) * LOG2_E);  // zero for a dead key, even among dead keys
   }
+  // Whether a key of the split's blocks is between its request's first live key and its last.
+  DEVICE bool in_span(int key) const { return key < end && (!A::IN_ONE_PAGE || key >= live); }
   DEVICE static int lane_row(int half) { return 8 * half + lane() / 4; }
 
   // The large operand of an mma. Shared memory's speed is the limit here, so rows that do not exist are not read.
@@ -135,7 +137,7 @@ template <class A> struct Attend {
 
   // Whether a row attends to a key; a mask that is not boolean is also added to the score.
   DEVICE bool is_live(int row, int key, float& score) const {
-    if (row >= rows || key >= end) return false;
+    if (row >= rows || !in_span(key)) return false;
     const int query_head = head * A::GROUP + (first_row + row) / tokens, token = (first_row + row) % tokens;
     const auto entry = mask.entries[split.request * mask.strides[0] + query_head * mask.strides[1] +
                                     token * mask.strides[2] + key * mask.strides[3]];
@@ -167,9 +169,9 @@ template <class A> struct Attend {
 #pragma unroll
       for (int i = 0; i < 2 * HALVES; i++) {
         const float dot = dots[0][i] + dots[1][i];
-        scores[i / 2].at[i % 2] = lane_key(i % 2) < end ? A::score(dot) : lowest();
+        scores[i / 2].at[i % 2] = in_span(lane_key(i % 2)) ? A::score(dot) : lowest();
       }
-      bool live = key < end;
+      bool is_used = in_span(key);
       if (!dense) {
         bool wanted[2] = {};  // by any of this lane's rows
 #pragma unroll
@@ -178,12 +180,12 @@ template <class A> struct Attend {
           if (is_live(lane_row(i / 2), lane_key(i % 2), score)) wanted[i % 2] = true;
           else score = lowest();
         }
-        live = is_wanted(wanted, piece);
+        is_used = is_wanted(wanted, piece);
       }
 #pragma unroll
       for (int half = 0; half < HALVES; half++)
         if (lane_row(half) < A::ROWS) write(&work.scores[lane_row(half)][8 * n + lane() % 4 * 2], scores[half]);
-      if (lane() < PIECES) wanted_values[8 * n + piece] = live ? source.value : ptx::shared_address(work.zeros);
+      if (lane() < PIECES) wanted_values[8 * n + piece] = is_used ? source.value : ptx::shared_address(work.zeros);
     }
   }
 

@@ -34,6 +34,8 @@ DEVICE void for_key_tiles(const Launch& launch, const Decoded<LoadInstruction>& 
   const u32 unit = load.work_item() / keys.row_blocks, head = unit % keys.heads;
   const KvSplit split = load.operand<KvSplit>(2)[unit / keys.heads];
   const int row_bytes = keys.row_bytes, piece_keys = keys.piece_keys, piece_bytes = piece_keys * row_bytes;
+  const u32* pages = load.operand<u32>(3) + split.request * resolved(launch, keys.pages);
+  const int page_shift = __ffs(keys.page_keys) - 1;
   for (int key = split.first; key < split.end; key += PIECES * piece_keys)
 #pragma unroll 1
     for (int source = 0; source < 2; source++) {
@@ -41,17 +43,18 @@ DEVICE void for_key_tiles(const Launch& launch, const Decoded<LoadInstruction>& 
                         head * resolved(launch, keys.head_strides[source]);
       const int rows = min(PIECES * piece_keys, split.end - key);
       Tile tile{load.operand<u8>(source) + place * 16, u64(piece_bytes), piece_bytes, rows * row_bytes};
-      if (GATHERS && keys.page_keys) {
+      if (GATHERS && keys.gathers) {
         tile.stride_bytes = u64(keys.key_stride) * 16;
-        tile.pages = load.operand<u32>(3) + split.request * resolved(launch, keys.pages);
-        tile.first_key = key, tile.page_shift = __ffs(keys.page_keys) - 1;
+        tile.pages = pages, tile.first_key = key, tile.page_shift = page_shift;
         tile.rows = rows, tile.piece_rows = piece_keys, tile.row_bytes = row_bytes;
-      } else tile.start += u64(key) * row_bytes;
+      } else if (PAGES && keys.page_keys)
+        tile.start += u64(pages[key >> page_shift]) * 16 + u64(key & keys.page_keys - 1) * row_bytes;
+      else tile.start += u64(key) * row_bytes;
       if (!visit(tile)) return;
     }
 }
 
-// Reads a KV split's part of the page table well before the load engine does, which then finds it in L1.
+// Reads a KV split's part of the page table at once, so that each lookup then finds it in L1.
 DEVICE bool warm_pages(const Launch& launch, const Decoded<LoadInstruction>& load) {
   constexpr int SECTOR = 32 / sizeof(int);
   const LoadKeys& keys = load.keys;
@@ -85,7 +88,7 @@ DEVICE void run_tiler(const Launch& launch) {
       ptx::fence_global_for_bulk();  // what other SMs stored, before our copies of it
       if (!engine.warp_is_sound()) return;
     }
-    if (GATHERS && load.opcode == LOAD_KEYS && load.keys.page_keys) engine.failed |= !warm_pages(launch, load);
+    if (PAGES && load.opcode == LOAD_KEYS && load.keys.page_keys) engine.failed |= !warm_pages(launch, load);
     if (ptx::elected()) {
       if (!RUN_AHEAD && load.opcode != WAIT)
         engine.await([&] { return __nanosleep(20), control().computing > load.op; }, QUEUE_TIMEOUT);
