@@ -9,8 +9,8 @@ import transformers
 
 import vdc_compiler
 from vdc_compiler.cli.models import build
+from vdc_compiler.cli.static_step import forward
 from vdc_compiler.cli.workloads import meta_step
-from vdc_compiler.decoding.hf.step import forward
 
 ROOT = Path(__file__).parents[1]
 sys.path.insert(0, str(ROOT / "tests" / "helpers"))

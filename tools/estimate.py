@@ -8,8 +8,8 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import vdc_compiler
 from vdc_compiler.cli.models import Shape, build
+from vdc_compiler.cli.static_step import forward
 from vdc_compiler.cli.workloads import meta_step
-from vdc_compiler.decoding.hf.step import forward
 from vdc_compiler.ir.target import TARGETS
 
 SHAPE = Shape("llama", 8192, 28672, 80, 64, 8, 128, 128256, False)

@@ -16,7 +16,7 @@ from vdc_compiler.cli.bench import decoder, floor, processes, timing
 from vdc_compiler.cli.bench.case import Case
 from vdc_compiler.cli.bench.results import Comparison, GenerationRow, StepRow
 from vdc_compiler.cli.main import main
-from vdc_compiler.decoding.hf.step import forward
+from vdc_compiler.cli.static_step import forward
 from vdc_compiler.passes.optimizations import STEP_OPTIMIZATIONS
 
 

@@ -31,7 +31,7 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from vdc_compiler import LaunchError, passes
 from vdc_compiler.cli.models import randomised
 from vdc_compiler.decoding import compiled
-from vdc_compiler.decoding.hf import step, stepper
+from vdc_compiler.decoding.hf import shared, stepper
 
 STRICT = with_options(fallback="error")
 
@@ -43,18 +43,23 @@ def model(device):
 
 @pytest.fixture
 def traces(monkeypatch):
+    """Of steps and choices."""
     graphs, capture = [], compiled.capture
-    monkeypatch.setattr(compiled, "capture", lambda *args: graphs.append(args[0]) or capture(*args))
+
+    def noted(module, *args):
+        graphs.extend([module] * ("_attention(" not in module.code.replace("product_attention(", "")))
+        return capture(module, *args)
+
+    monkeypatch.setattr(compiled, "capture", noted)
     return graphs
 
 
 def test_settings_that_stay_on_the_device(model, caplog, launches, monkeypatch):
-    monkeypatch.setattr(step, "_MIN_CAPACITY", 16)
     inputs = prompts(model, 7, 3)
     free, _ = assert_generates_alike(model, **inputs)
     launches.clear()
-    assert_generates_alike(model, **prompts(model, 2, 9))
-    assert len(launches) == 3  # the first choice, and one step under Dynamo's guards; the others are replays
+    assert_generates_alike(model, **prompts(model, 2, 6))
+    assert len(launches) == 5  # the first choice, a step under Dynamo's guards and one that is recorded for the rest
     if model.device.type == "cpu":  # with no target named, a small one is simulated
         assert {variant.plan.target.sms for launcher in launches for variant in launcher._variants.values()} == {3}
     ends = [int(free[0, 7 + 1]), int(free[1, 7 + 3])]
@@ -68,13 +73,13 @@ def test_settings_that_stay_on_the_device(model, caplog, launches, monkeypatch):
         assert_generates_alike(model, **inputs | {"input_ids": None}, inputs_embeds=embedded, max_new_tokens=3)
         assert_generates_alike(model, **inputs, cache_implementation="static", max_new_tokens=3)
 
-        # The cache grows from 16 rows, is handed back, and serves the next turn.
-        first, expected = assert_generates_alike(model, **prompts(model, 14, 1), return_dict_in_generate=True)
+        # The cache grows into a second page, is handed back, and serves the next turn.
+        first, expected = assert_generates_alike(model, **prompts(model, 126, 1), return_dict_in_generate=True)
         assert_same_rows(cache_of(first), cache_of(expected))
         ids = torch.cat([first.sequences, first.sequences[:, -3:]], dim=1)
         turn = {"input_ids": ids, "attention_mask": (ids != 0).long(), "pad_token_id": 0, "max_new_tokens": 3}
         assert torch.equal(ours(model, **turn, **with_cache(model, cache_of(first))), theirs(model, **turn))
-        assert cache_of(first).get_seq_length() == 14 + 5 + 3 + 2
+        assert cache_of(first).get_seq_length() == 126 + 5 + 3 + 2
     drawn = {"do_sample": True, "temperature": 3.0, "top_k": 20, "top_p": 0.9, "repetition_penalty": 1.8}
     first, second = (assert_generates_alike(model, seed, **inputs, **drawn)[0] for seed in (1, 2))
     assert not torch.equal(first, second)
@@ -180,16 +185,15 @@ def test_threads_share_traces_and_a_dropped_model_is_freed(device, traces):
         model.lm_head.weight = torch.nn.Parameter(-model.lm_head.weight, requires_grad=False)  # the next wave sees it
     assert len(traces) == 2  # the step and the choice
 
-    shared = weakref.ref(*stepper._shared[model].values())
+    kept = weakref.ref(*shared._shared[model].values())
     del model
     gc.collect()
-    assert shared() is None
+    assert kept() is None
 
 
 def test_steps_that_run_ahead_stay_inside_a_table_of_positions(device, monkeypatch, caplog):
-    """The end token comes at GPT-2's last position, where the cache is full too."""
+    """The end token comes at GPT-2's last position."""
     monkeypatch.setattr(stepper.ModelStepper, "can_run_ahead", True)
-    monkeypatch.setattr(step, "_MIN_CAPACITY", 8)
     model = causal_model("gpt2", SIZES | {"n_positions": 8}).to(device, torch.float32)
     inputs = prompts(model, 5, 3)
     ends = list(range(3, VOCABULARY))  # all but three tokens, so one comes as soon as it may

@@ -42,13 +42,17 @@ class Loop:
         self.position = self._prompt.new_zeros(1)
         self.sampler = Sampler(rules, choice, self._prompt[:, :1].clone(), self.position)
 
+    def discount(self, steps):
+        self.steps -= steps
+
     def step(self, sampler):
+        self.steps += 1
         self.position.add_(1)
         sampler.choose(self._logits)
         return self._logits
 
     def __call__(self, processors, logits, tokens=1):
-        self._logits = logits
+        self._logits, self.steps = logits, 0
         self.position.zero_()
         self.sampler.start(rules_of(self._prompt, logits, processors, [], self._config))
         return torch.stack(list(generate_tokens(self, self.sampler, logits, tokens)), dim=1)
@@ -65,7 +69,7 @@ class Loop:
         torch.manual_seed(0)
         drawn = self(processors, logits, tokens)
         assert torch.equal(drawn, ids[:, -tokens:].cpu())
-        assert torch.rand(1, device=logits.device) == following and self.position == tokens - 1
+        assert torch.rand(1, device=logits.device) == following and self.position == self.steps == tokens - 1
         return drawn
 
 

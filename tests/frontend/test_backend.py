@@ -143,11 +143,11 @@ def test_a_matmul_goes_to_cublas_only_where_that_is_faster(rows, size, falls_bac
 
 
 def test_prefill_hands_its_attention_to_aten(device, log):
-    model, ids = decoder(TINY, device), torch.randint(200, (1, 40), device=device)
+    model, ids = decoder(TINY, device), torch.randint(200, (1, 70), device=device)
     step = compiled(model, device, fallback="aten")
-    cache = static_cache(model, 1, 64)
+    cache = static_cache(model, 1, 96)
     ours = torch.cat([step(new, past_key_values=cache).logits for new in (ids, ids[:, :1])], dim=1)
-    assert len(log()) == 1 and "40 query tokens" in log()[0]
+    assert len(log()) == 1 and "70 query tokens" in log()[0]
     both = torch.cat([ids, ids[:, :1]], dim=1)
     assert judge(ours, model(both).logits, model.double()(both).logits).passed
 

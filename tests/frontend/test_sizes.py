@@ -176,19 +176,19 @@ def assert_generates(model, generations, device, plans, launches):
 
 
 def test_a_growing_cache_and_a_new_prompt(device, plans, launches):
-    generations = [(5, 2, None), (7, 0, None), (41, 300 if device == "cuda" else 9, None)]
+    generations = [(65, 2, None), (67, 0, None), (91, 300 if device == "cuda" else 9, None)]
     assert_generates(causal_model("qwen3", GROUPED), generations, device, plans, launches)
 
 
 @pytest.mark.parametrize("cache", ["static", "dynamic"])
 def test_a_sliding_window(device, plans, launches, cache):
     capacity = 32 if cache == "static" else None
-    generations = [(4, 9, capacity), (3, 0, capacity), (5, 12, capacity)]
+    generations = [(6, 7, capacity), (7, 0, capacity), (5, 12, capacity)]
     assert_generates(causal_model(*FAMILIES["mistral"]), generations, device, plans, launches)
 
 
 def test_a_new_capacity(device, plans, launches):
-    generations = [(5, 2, 16), (7, 2, 24), (11, 3, 333)]
+    generations = [(5, 2, 16), (7, 2, 24), (8, 3, 333)]
     assert_generates(causal_model("llama", GROUPED), generations, device, plans, launches)
 
 

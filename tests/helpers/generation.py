@@ -69,4 +69,6 @@ def assert_same_rows(cache, expected):
 
 
 def warnings_in(caplog):
-    return without_slow_ops(record for record in caplog.records if record.name == "vdc_compiler")
+    """But for those of the prompt, which is compiled only on a GPU."""
+    messages = without_slow_ops(record for record in caplog.records if record.name == "vdc_compiler")
+    return [message for message in messages if "the prompt runs in eager mode" not in message]

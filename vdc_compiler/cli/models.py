@@ -27,9 +27,10 @@ class Shape:
         from transformers import AutoConfig
 
         sizes = {name: size for name, size in vars(self).items() if name not in ("family", "more")}
-        return AutoConfig.for_model(self.family, **sizes, **self.more)
+        return AutoConfig.for_model(self.family, **sizes, **{"max_position_embeddings": _CONTEXT, **self.more})
 
 
+_CONTEXT = 1 << 17  # tokens, for every shape
 _EXPERTS = {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768}
 SHAPES = {
     "smollm2-135m": Shape("llama", 576, 1536, 30, 9, 3, 64, 49152, True),

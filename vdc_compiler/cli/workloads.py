@@ -10,12 +10,12 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from ..decoding.hf.step import Step
-from ..decoding.hf.step import forward as decode_step
 from ..ir.program import check_arguments
 from .errors import UsageError, failing_as
 from .gate import GATE_STEPS, Verdict, judge, precise_type, widen
 from .models import vocabulary_size
+from .static_step import Step
+from .static_step import forward as decode_step
 
 Forward = Callable[..., Any]
 

@@ -9,13 +9,14 @@ from types import FunctionType
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor, fx
 from torch._dynamo.convert_frame import compile_lock
 
 from ..frontend.capture import AtenGraph, Boxed, capture
-from ..runtime.executable import Executable
-from ..runtime.options import Options
 
 log = logging.getLogger("vdc_compiler")
+
+GRAPH_BREAKS = torch._dynamo.exc.Unsupported, torch._dynamo.exc.UserError
 
 _MAX_TRACES = 256  # past its limit, which is 8 by default, Dynamo refuses to trace a function again
 
@@ -23,7 +24,7 @@ _MAX_TRACES = 256  # past its limit, which is 8 by default, Dynamo refuses to tr
 class Call(NamedTuple):
     """One run of one graph."""
 
-    executable: Executable
+    executable: Boxed
     args: list[Any]
     outputs: Sequence[Any]
 
@@ -47,21 +48,41 @@ def watching() -> Iterator[Watch]:
         _watches.reset(token)
 
 
+def mark_varying(tensor: Tensor, *axes: int) -> Tensor:
+    """One trace then serves any length of these axes above one."""
+    torch._dynamo.maybe_mark_dynamic(tensor, [axis % tensor.dim() for axis in axes if tensor.shape[axis] > 1])
+    return tensor
+
+
+def equate_shapes(tensors: Sequence[Tensor], axes: int) -> None:
+    """Tells Dynamo, which gives each tensor symbols of its own, that their first axes are equally long."""
+    for tensor in tensors[1:]:
+        for axis in range(axes):
+            if tensor.shape[axis] != tensors[0].shape[axis]:  # a guard; `torch._check` would leave an op in the graph
+                raise ValueError("Tensors for the same rows differ in their shapes.")
+
+
 class Compiled:
     """Threads may share one, and then share its traces and kernels."""
 
-    def __init__(self, function: Any, options: Options, check_trace: Callable[[], None] = lambda: None) -> None:
-        """`check_trace` is called when Dynamo has traced the whole function, and may raise to refuse the trace."""
+    def __init__(
+        self,
+        function: Any,
+        compiler: Callable[[AtenGraph], Boxed],
+        check_trace: Callable[[fx.GraphModule], None] = lambda _: None,
+        allows_breaks: bool = True,
+    ) -> None:
+        """`check_trace` is given Dynamo's graph of the whole function. It may change that, or raise to refuse it."""
         # Dynamo keeps and counts its traces on the code object, so each instance gets a copy of that.
         self._function = FunctionType(function.__code__.replace(), function.__globals__)
-        self._options, self._check_trace = options, check_trace
+        self._compiler, self._check_trace, self._allows_breaks = compiler, check_trace, allows_breaks
         self._compile(is_whole=True)
 
     def _compile(self, is_whole: bool) -> None:
-        options, check_trace = self._options, self._check_trace
+        compiler, check_trace = self._compiler, self._check_trace
 
         def watched(graph: AtenGraph) -> Boxed:
-            executable = Executable(graph, options)
+            executable = compiler(graph)
 
             def call(args: list[Any]) -> Sequence[Any]:
                 kept = list(args)  # the callee may empty the list
@@ -74,7 +95,7 @@ class Compiled:
 
         def backend(module: AtenGraph, inputs: Sequence[Any]) -> Any:
             if is_whole:
-                check_trace()
+                check_trace(module)
             return capture(module, inputs, watched)
 
         self.is_whole = is_whole
@@ -85,8 +106,8 @@ class Compiled:
         with compile_lock, torch._dynamo.config.patch(recompile_limit=_MAX_TRACES, skip_nnmodule_hook_guards=False):
             try:
                 return self._compiled(*args)
-            except (torch._dynamo.exc.Unsupported, torch._dynamo.exc.UserError) as error:
-                if not self.is_whole:
+            except GRAPH_BREAKS as error:
+                if not (self.is_whole and self._allows_breaks):
                     raise
                 reason = str(error).splitlines()[0]
                 log.warning(

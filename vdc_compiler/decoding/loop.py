@@ -22,6 +22,9 @@ class Stepper(Protocol):
     def step(self, sampler: Sampler) -> Tensor:
         """Queues the model's step on the sampler's token, and the sampler's choice. Returns the logits."""
 
+    def discount(self, steps: int) -> None:
+        """The last steps have only repeated the one before them."""
+
 
 def generate_tokens(
     stepper: Stepper, sampler: Sampler, logits: Tensor, max_tokens: int
@@ -43,6 +46,7 @@ def generate_tokens(
         while queued:
             tokens, status = queued.popleft()()
             if Status.UNDECIDED in (statuses := status.tolist()):
+                stepper.discount(len(queued))
                 queued.clear()  # those steps have repeated this one, so the newest logits are its own
                 draws.give_back()
                 draws.draw()

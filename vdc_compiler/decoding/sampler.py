@@ -7,14 +7,16 @@ from __future__ import annotations
 
 from dataclasses import replace
 from enum import IntEnum
+from functools import partial
 from math import inf, log
 from types import SimpleNamespace
 
 import torch
 from torch import Tensor
 
+from ..runtime.executable import Executable
 from ..runtime.options import Options
-from .compiled import Compiled
+from .compiled import Compiled, equate_shapes, mark_varying
 from .rules import UNLIMITED, Form, Rules
 
 KEPT_CHOICES = 4
@@ -31,7 +33,7 @@ class Status(IntEnum):
 def compile_choice(form: Form, options: Options) -> Compiled:
     """The code of a `Sampler`, which any number of them can share."""
     fallback = "aten" if form.ranked > _MAX_TOP_K else "error"  # our `topk` is stable, and ATen's is not
-    return Compiled(_choose, replace(options, fallback=fallback))
+    return Compiled(_choose, partial(Executable, options=replace(options, fallback=fallback)))
 
 
 class Sampler:
@@ -64,38 +66,54 @@ class Sampler:
             seen=zeros(requests, vocabulary * form.penalises, dtype=torch.bool),
             noise=self.noise,
         )
+        for tensor in (token, counters, self.noise, self._state.running, self._state.seen):
+            mark_varying(tensor, 0)
+        mark_varying(self.choices, 2)
+        self._settings: Rules | None = None  # those that the device has
 
     def start(self, rules: Rules) -> None:
         """For a new batch of requests. `rules` must have the form that the sampler was made for."""
 
+        self._state.step.zero_()
+        self._state.running.fill_(True)
+        if rules.seen is not None:
+            self._state.seen.copy_(rules.seen)
+        if (settings := replace(rules, seen=None, max_tokens=UNLIMITED)) != self._settings:
+            self._settings = None  # until all of them are there
+            self._upload(rules)
+            self._settings = settings
+
+    def _upload(self, rules: Rules) -> None:
         def in_vocabulary(tokens: list[int]) -> list[int]:
             return [token for token in tokens if 0 <= token < rules.vocabulary]
 
         state = self._state
         floats = [rules.penalty, 1 / rules.temperature, rules.top_p or 0, log(rules.min_p) if rules.min_p else -inf]
-        state.step.zero_()
-        state.running.fill_(True)
         state.integers.copy_(torch.tensor([rules.pad, min(rules.top_k or inf, rules.vocabulary)]))
         state.floats.copy_(torch.tensor(floats, dtype=torch.float32))
         state.is_end.zero_()[in_vocabulary(rules.end_tokens)] = True
         state.banned_until.zero_()
         for ban in sorted(rules.bans, key=lambda ban: ban.steps):
             state.banned_until[in_vocabulary(ban.tokens)] = ban.steps
-        if rules.seen is not None:
-            state.seen.copy_(rules.seen)
 
     def choose(self, logits: Tensor) -> None:
-        self._choice(logits.contiguous().view(-1), self._state, self._form)
+        self._choice(mark_varying(_as_rows(logits), 0), self._state, self._form)
 
     def decide(self, logits: Tensor) -> None:
         """Makes an `UNDECIDED` choice again, with every token ranked. It is rare, so it runs in eager mode."""
         self._state.counters.add_(1)
-        _choose(logits.contiguous().view(-1), self._state, self._form._replace(ranked=UNLIMITED))
+        _choose(_as_rows(logits), self._state, self._form._replace(ranked=UNLIMITED))
+
+
+def _as_rows(logits: Tensor) -> Tensor:
+    """Detached from their base, on whose shape Dynamo would otherwise guard."""
+    return logits.contiguous().view(len(logits), -1).detach()
 
 
 def _choose(logits: Tensor, state: SimpleNamespace, form: Form) -> None:
     (pad, top_k), (penalty, inverse_temperature, top_p, log_min_p) = state.integers.unbind(), state.floats.unbind()
-    scores = logits.view(len(state.running), -1).float()
+    equate_shapes([logits, state.token, state.running, state.noise, state.seen, state.choices[0, 0]], axes=1)
+    scores = logits.float()
     if form.penalises:
         scores = torch.where(state.seen, torch.where(scores < 0, scores * penalty, scores / penalty), scores)
     scores = scores.masked_fill(state.step < state.banned_until, -inf) * inverse_temperature

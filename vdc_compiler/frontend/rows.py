@@ -4,7 +4,7 @@ Work is tiled for a range's greatest value. Ranges end at powers of two, so six 
 tiled for as much as twice the rows that it gets.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from math import prod
 from typing import Any
@@ -25,9 +25,9 @@ _REMEMBERED_CALLS = 256  # sympy is too slow to ask on every call
 
 
 class Rows:
-    def __init__(self, module: fx.GraphModule, symbols: Symbols, any_number: bool) -> None:
+    def __init__(self, nodes: Iterable[fx.Node], symbols: Symbols, any_number: bool) -> None:
         """Many rows are a library's work, and the rest of the graph needs no bound then, unless `any_number`."""
-        shapes = {node: shape for node in module.graph.nodes if symbols.places and (shape := _rows_of(node))}
+        shapes = {node: shape for node in nodes if symbols.places and (shape := _rows_of(node))}
         counted = symbols_in(n for shape in shapes.values() for n in shape)
         self._positions = {name: position for position, name in enumerate(symbols.places) if name in counted}
 

@@ -32,11 +32,12 @@ log = logging.getLogger("vdc_compiler")
 
 
 class Executable:
-    def __init__(self, graph: AtenGraph, options: Options) -> None:
+    def __init__(self, graph: AtenGraph, options: Options, is_prompt: bool = False) -> None:
+        """With `is_prompt`, one plan serves any number of rows, and its matmuls are meant to run on a library."""
         drop_copies_of_results(graph)
         self._graph, self._options, self._symbols = graph, options, Symbols(graph)
-        self._is_strict = options.fallback == "error"
-        self._rows = Rows(graph, self._symbols, any_number=self._is_strict)
+        self._is_strict, self._is_prompt = options.fallback == "error", is_prompt
+        self._rows = Rows(() if is_prompt else graph.graph.nodes, self._symbols, any_number=self._is_strict)
         self._plans: deque[tuple[Sizes, Stitched]] = deque(maxlen=_KEPT_PLANS)
 
     def __call__(self, args: list[Any]) -> Sequence[Any]:
@@ -53,7 +54,7 @@ class Executable:
             lambda segment: Launcher(segment, partition.device, self._options, self._warn_of_slow_paths).run,
             _inductor if self._options.fallback == "inductor" else None,
         )
-        if partition.fallbacks:
+        if partition.fallbacks and not self._is_prompt:
             stitched = self._warning_of(_summary(partition, self._options.fallback), stitched)
         if partition.on_aten:
             stitched = unreplayable(stitched, partition)

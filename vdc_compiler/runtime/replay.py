@@ -98,9 +98,9 @@ current: ContextVar[Recording | None] = ContextVar("recording", default=None)
 
 
 @contextmanager
-def record() -> Iterator[Recording]:
+def record(recording: Recording | None = None) -> Iterator[Recording]:
     """Notes the launches that this thread makes in the block. Other threads are neither recorded nor disturbed."""
-    token = current.set(recording := Recording())
+    token = current.set(recording := recording or Recording())
     try:
         yield recording
     finally:

@@ -29,25 +29,29 @@ class _Actor:
 
 def simulate(program: Program, tensors: Sequence[Tensor], values: Values = (), seed: int = 0) -> Fault | None:
     """Run a program on its inputs and outputs. Where the GPU would wait for its deadline, report the deadlock."""
+    # A dispatch mode may inspect a graph's ops, as AOTAutograd's and a tape's do. The simulator's are none of them.
+    with torch.inference_mode(), _disable_current_modes():
+        return _run(program, tensors, values, seed)
+
+
+def _run(program: Program, tensors: Sequence[Tensor], values: Values, seed: int) -> Fault | None:
     random, memory = Random(seed), Memory(program, tensors, values)
     sms = [Sm(number, program) for number in range(program.sms)]
     engines = [kind(program, memory, sm) for sm in sms for kind in (LoadEngine, ComputeEngine)]
     actors = [_Actor(engine, engine.run(), random.choice((0.1, 0.5, 1.0))) for engine in engines]
-    # In a graph's first call, AOTAutograd's dispatch mode inspects every op. The simulator's are no part of the graph.
-    with torch.inference_mode(), _disable_current_modes():
-        while actors := [actor for actor in actors if actor.until]:
-            ready = [actor for actor in actors if actor.until and actor.until.ready()]
-            if not ready and not any(sm.copies for sm in sms):
-                return _deadlock(actors)
-            random.shuffle(ready)
-            for actor in ready:
-                try:
-                    _advance(actor, random.randint(1, 8) if random.random() < actor.eagerness else 0)
-                except BadIndex as error:
-                    return actor.fault(Cause.BAD_INDEX, *error.args)
-            for sm in sms:
-                while sm.copies and random.random() < 0.7:
-                    sm.copies.pop(random.randrange(len(sm.copies)))()
+    while actors := [actor for actor in actors if actor.until]:
+        ready = [actor for actor in actors if actor.until and actor.until.ready()]
+        if not ready and not any(sm.copies for sm in sms):
+            return _deadlock(actors)
+        random.shuffle(ready)
+        for actor in ready:
+            try:
+                _advance(actor, random.randint(1, 8) if random.random() < actor.eagerness else 0)
+            except BadIndex as error:
+                return actor.fault(Cause.BAD_INDEX, *error.args)
+        for sm in sms:
+            while sm.copies and random.random() < 0.7:
+                sm.copies.pop(random.randrange(len(sm.copies)))()
     return None
 
 

@@ -9,10 +9,10 @@ from typing import Any
 
 import torch
 
-from ...decoding.hf.step import forward
 from ...frontend.capture import AtenGraph, Boxed, capture
 from ...runtime.executable import Executable
 from ...runtime.options import Options
+from ..static_step import forward
 from ..workloads import Forward
 from .case import Case
 from .decoder import Decoder, random_model

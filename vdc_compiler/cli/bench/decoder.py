@@ -1,4 +1,4 @@
-"""The decode step that the benchmarks time. It is `decode`'s own, on a model with random weights."""
+"""The decode step that the benchmarks time. It is the commands' own, on a model with random weights."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from ...decoding.hf.cache import has_rows
-from ...decoding.hf.step import Step, forward
 from ..checkpoint import find_checkpoint
 from ..gate import widen
 from ..models import in_int8, randomised, vocabulary_size
+from ..static_step import Step, forward
 from ..workloads import Forward
 from . import timing
 from .case import Case
@@ -75,7 +75,7 @@ class Decoder:
 
     @property
     def cache_layers(self) -> list[Any]:
-        return list(filter(has_rows, self.step.cache.cache.layers))
+        return list(filter(has_rows, self.step.cache.layers))
 
     def rewind(self) -> None:
         self.step.rewind()

@@ -5,8 +5,9 @@ from torch import nn
 from torch.nn.modules.module import register_module_forward_pre_hook
 
 from ...decoding.hf.cache import row_tensors
-from ...decoding.hf.step import cache_name, forward
+from ...decoding.hf.inputs import cache_name
 from ...runtime.floor import read_once
+from ..static_step import forward
 from ..workloads import MetaValuesAreZero, meta_step
 from .case import Case
 from .decoder import random_model

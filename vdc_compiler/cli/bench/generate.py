@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...decoding.hf.step import cache_name
+from ...decoding.hf.inputs import cache_name
 from ...runtime.nvrtc import compile_cuda
 from ...runtime.options import Options
 from ..gate import judge, precise_type, widen

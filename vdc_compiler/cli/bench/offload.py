@@ -6,13 +6,13 @@ from typing import Any
 
 import torch
 
-from ...decoding.hf.step import forward
 from ...offloading import cheapest_first, offload, tables_of
 from ...runtime.floor import read_once
 from ...runtime.pools import in_pool
 from ..errors import UsageError
 from ..gate import summary
 from ..models import twin
+from ..static_step import forward
 from ..workloads import ForcedDecode
 from .case import Case, OffloadAmount
 from .decoder import Decoder, in_one_launch, random_model

@@ -5,11 +5,11 @@ from typing import Any
 
 import torch
 
-from ...decoding.hf.step import forward
 from ...passes.optimizations import STEP_OPTIMIZATIONS
 from ...runtime.ablation import ablated
 from ...runtime.options import Options
 from ..gate import summary
+from ..static_step import forward
 from ..workloads import ForcedDecode
 from .case import Case
 from .decoder import Decoder, random_model, tuned_inductor

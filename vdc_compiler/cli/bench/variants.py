@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from ...decoding.hf.step import forward
 from ..gate import judge, precise_type
+from ..static_step import forward
 from ..workloads import Forward
 from .case import Case
 from .decoder import Decoder

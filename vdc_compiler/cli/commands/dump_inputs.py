@@ -35,8 +35,8 @@ def find_call(args: Namespace) -> Call:
 
 def _model_call(name: str, dtype: torch.dtype | None, batch: int, context: int) -> Call:
     # Imported here, because the other kinds of input need no transformers.
-    from ...decoding.hf.step import forward
     from ..checkpoint import find_checkpoint
+    from ..static_step import forward
     from ..workloads import OnePass, meta_step
 
     checkpoint = find_checkpoint(name)

@@ -22,8 +22,8 @@ from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from .cache import ATTENTION_LAYERS
+from .inputs import POSITIONS, cache_name, decoder_input
 from .request import Request
-from .step import POSITIONS, cache_name, decoder_input
 from .traceable import calls_attention_kernel, configs_of
 
 _LIBRARIES = ("transformers.", "peft.", "torch.distributed.tensor.")
@@ -44,8 +44,8 @@ def unserved_request(request: Request) -> str | None:
     return next((cause for group in causes for cause in group), None)
 
 
-def unserved_inputs(request: Request, kwargs: Mapping[str, Any], inputs: Mapping[str, Any]) -> str | None:
-    """The same after the prompt. Each of the first step's `inputs` must be constant, or one that a `Step` advances."""
+def unserved_inputs(request: Request, kwargs: Mapping[str, Any], inputs: Mapping[str, Any], length: int) -> str | None:
+    """The same after `length` tokens. The first step's `inputs` must be constant, or those that `Step` advances."""
     model, name = request.model, cache_name(inputs) or ""
     if not name or inputs[name] is not request.cache:
         return "a model that replaces its cache"
@@ -53,7 +53,7 @@ def unserved_inputs(request: Request, kwargs: Mapping[str, Any], inputs: Mapping
     if token_name not in inputs or inputs[token_name].shape != (len(request.prompt), 1):
         return "a model that takes other than one token in a step"
     mask = kwargs.get(mask_name)
-    if mask is not None and mask.shape != (len(request.prompt), int(inputs[name].get_seq_length()) + 1):
+    if mask is not None and mask.shape != (len(request.prompt), length + 1):
         return "a mask that is not as long as the cache"
     were_moved = request.prompt.device != model.device
     for key, value in inputs.items():
@@ -64,7 +64,7 @@ def unserved_inputs(request: Request, kwargs: Mapping[str, Any], inputs: Mapping
     return None
 
 
-def refuse_side_effects() -> None:
+def refuse_side_effects(_: object) -> None:
     """Raises if the user's code has changed Python state in the trace that Dynamo is finishing. A replay would not."""
     for changed, stacks in InstructionTranslator.current_tx().output.side_effects.mutation_user_stacks.items():
         if not isinstance(changed.mutation_type, AttributeMutationExisting | ValueMutationExisting):

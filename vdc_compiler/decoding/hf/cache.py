@@ -1,18 +1,13 @@
-"""The KV cache of a decode step: a fixed number of rows, at fixed addresses.
+"""Moves rows between transformers' caches and our pages, and shows the pages to a model as a `Cache`."""
 
-It takes its shapes from a cache that the model has written. Every layer keeps all of its rows, even under a sliding
-window: the mask hides the old ones, attention skips them, and no step has to move the rest.
-"""
-
-from collections.abc import Iterable, Iterator, Sequence
-from copy import deepcopy
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from transformers import Cache, EncoderDecoderCache, cache_utils
 
-from ...ir.errors import CompileError
+from ..pages import PAGE_TOKENS, KvFormat, PagedCache, Places, Span
 
 ATTENTION_LAYERS = (
     cache_utils.DynamicLayer,
@@ -20,14 +15,17 @@ ATTENTION_LAYERS = (
     cache_utils.StaticLayer,
     cache_utils.StaticSlidingWindowLayer,
 )
-_HYBRID_LAYERS = (
-    cache_utils.LinearAttentionAndFullAttentionLayer,
-    cache_utils.LinearAttentionAndSlidingWindowAttentionLayer,
-)
 
 
 def self_attention_cache(cache: Any) -> Any:
     return cache.self_attention_cache if isinstance(cache, EncoderDecoderCache) else cache
+
+
+def beside_cross_attention(cache: Cache, original: Any) -> Any:
+    """`cache` in the place of the original's self-attention."""
+    if isinstance(original, EncoderDecoderCache):
+        return EncoderDecoderCache(cache, original.cross_attention_cache)
+    return cache
 
 
 def has_rows(layer: Any) -> bool:
@@ -39,74 +37,80 @@ def row_tensors(layers: Iterable[Any]) -> list[Tensor]:
     return [rows for layer in layers if has_rows(layer) for rows in (layer.keys, layer.values)]
 
 
-def row_format(layers: Sequence[Any]) -> list[object]:
-    """All that two caches must have in common for one's rows to be copied into the other."""
-    return [(rows.shape[:2], rows.shape[3], rows.dtype, rows.device) for rows in row_tensors(layers)]
+def without_rows(layers: Sequence[Any], number: int) -> Any:
+    """A layer that has no pages. A cache that was made without a configuration has no such layer until it is used."""
+    return layers[number] if number < len(layers) else cache_utils.DynamicLayer()
 
 
-class _AttentionLayer(cache_utils.StaticLayer):
-    """A `StaticLayer` that reads its capacity from its tensors, so that Dynamo can treat it as a variable."""
-
-    def __init__(self, keys: Tensor, values: Tensor, length: Tensor) -> None:
-        self.keys, self.values, self.cumulative_length = keys, values, length
-        self.is_initialized, self.dtype, self.device, self.batch_size = True, keys.dtype, keys.device, len(keys)
-
-    @property
-    def max_cache_len(self) -> int:
-        return self.keys.shape[2]
+def window_of(layer: Any) -> int | None:
+    if isinstance(layer, cache_utils.StaticSlidingWindowLayer):
+        return layer.max_cache_len
+    return getattr(layer, "sliding_window", None)
 
 
-class _HybridLayer(_AttentionLayer, cache_utils.LinearAttentionAndStaticFullAttentionLayer):
-    """Rows of keys and values, and a recurrent state beside them."""
+def format_of(layer: Any) -> KvFormat | None:
+    return KvFormat.of(layer.keys, layer.values, window_of(layer)) if has_rows(layer) else None
 
 
-class StepCache:
-    def __init__(self, layers: Iterable[Any], length: int, capacity: int, counters: Iterator[Tensor]) -> None:
-        """A copy of `layers`, which have seen `length` tokens. Each layer with rows takes one of `counters`."""
-        self.capacity = capacity
-        self.cache = Cache(layers=[self._copied(layer, length, counters) for layer in layers])
-
-    def _copied(self, layer: Any, length: int, counters: Iterator[Tensor]) -> Any:
-        if not has_rows(layer):
-            return deepcopy(layer)
-        if type(layer) not in (*ATTENTION_LAYERS, *_HYBRID_LAYERS):
-            raise CompileError(f"No decode step can be built over a cache with a {type(layer).__name__}.")
-        sources = row_tensors([layer])
-        keys, values = (_zeros(rows, self.capacity) for rows in sources)
-        _copy_rows([keys, values], sources, length)
-        attention = _AttentionLayer(keys, values, next(counters))
-        if type(layer) in ATTENTION_LAYERS:
-            return attention
-        hybrid: Any = object.__new__(_HybridLayer)
-        state = {name: value for name, value in vars(layer).items() if name not in vars(attention)}
-        vars(hybrid).update(deepcopy(state) | vars(attention))
-        return hybrid
-
-    def load(self, layers: Sequence[Any], length: int) -> None:
-        """Replaces the rows with those of `layers`, which have the same `row_format`."""
-        targets = row_tensors(self.cache.layers)
-        torch._foreach_zero_(targets)  # attention that is written out multiplies unused rows by zero
-        _copy_rows(targets, row_tensors(layers), length)
-
-    def grow(self, capacity: int) -> None:
-        for layer in filter(has_rows, self.cache.layers):
-            sources = row_tensors([layer])
-            layer.keys, layer.values = (_zeros(rows, capacity) for rows in sources)
-            _copy_rows([layer.keys, layer.values], sources, self.capacity)
-        self.capacity = capacity
-
-    def append_to(self, cache: Any, rows: slice) -> None:
-        for number, layer in enumerate(self.cache.layers):
-            if has_rows(layer):
-                cache.update(layer.keys[:, :, rows], layer.values[:, :, rows], number)
+def load(pages: PagedCache, layers: Sequence[Any], length: int) -> None:
+    """Fills the empty rows of `pages` from layers that have seen `length` tokens."""
+    rows, places = range(len(pages.lengths)), dict[int, Places]()
+    for row in rows:
+        pages.extend(row, length)
+    for number, layer in enumerate(layers):
+        if has_rows(layer):
+            # A static layer has more than `length` rows, and one with a sliding window has only the last of them.
+            if (kept := min(layer.keys.shape[2], length)) not in places:
+                places[kept] = Places(pages, [Span(row, range(length - kept, length)) for row in rows])
+            places[kept].write(number, *(x[:, :, :kept].transpose(0, 1).flatten(1, 2) for x in row_tensors([layer])))
 
 
-def _zeros(like: Tensor, capacity: int) -> Tensor:
-    return like.new_zeros(*like.shape[:2], capacity, like.shape[3])
+class Reader:
+    """The same tokens of every row of the pages, as `[row, head, token, :]`."""
+
+    def __init__(self, pages: PagedCache, tokens: range) -> None:
+        self._shape = len(pages.lengths), len(tokens)
+        self._places = Places(pages, [Span(row, tokens) for row in range(len(pages.lengths))])
+
+    def __call__(self, layer: int) -> list[Tensor]:
+        return [x.unflatten(1, self._shape).transpose(0, 1) for x in self._places.read(layer)]
 
 
-def _copy_rows(targets: Sequence[Tensor], sources: Sequence[Tensor], length: int) -> None:
-    """A static source has more than `length` rows, and one with a sliding window has only the last of them."""
-    sources = [rows if rows.shape[2] <= length else rows[:, :, :length] for rows in sources]
-    counts = (rows.shape[2] for rows in sources)
-    torch._foreach_copy_([rows.narrow(2, length - n, n) for rows, n in zip(targets, counts, strict=True)], sources)
+def append_to(cache: Any, pages: PagedCache, tokens: range) -> None:
+    read = Reader(pages, tokens)
+    for layer in sorted(pages.pool_of):
+        cache.update(*read(layer), layer)
+
+
+class ReadOnlyLayer(cache_utils.DynamicLayer):
+    """For one eager step over the pages. A layer's rows are put together when it runs, and are not kept."""
+
+    def __init__(self, read: Reader, number: int, length: int) -> None:
+        super().__init__()
+        self._read, self._number, self._length, self.is_initialized = read, number, length, True
+
+    def update(self, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
+        old_keys, old_values = self._read(self._number)
+        self._length += keys.shape[2]
+        return torch.cat([old_keys, keys], 2), torch.cat([old_values, values], 2)
+
+    def get_seq_length(self) -> int:
+        return self._length
+
+
+class PagedLayer(cache_utils.StaticLayer):
+    """One layer's pages, during one step. The backend copies neither the pool nor the rows that it gathers."""
+
+    def __init__(self, keys: Tensor, values: Tensor, table: Tensor, place: Sequence[Tensor], length: Tensor) -> None:
+        """`place` has the page of each new token, and its row in that page."""
+        self.keys, self.values, self.table, self.place, self.cumulative_length = keys, values, table, place, length
+        self.is_initialized, self.max_cache_len = True, table.shape[1] * PAGE_TOKENS
+
+    def update(self, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
+        self.cumulative_length = self.cumulative_length + keys.shape[2]
+        return self._with_new_rows(self.keys, keys), self._with_new_rows(self.values, values)
+
+    def _with_new_rows(self, pool: Tensor, new: Tensor) -> Tensor:
+        page, row = self.place
+        pool[page, :, row] = new.transpose(1, 2).to(pool.dtype)
+        return pool[self.table].transpose(1, 2).flatten(2, 3)

@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from .inputs import cache_name
+
 _TOLERANCE = 3  # Times the root of the type's epsilon: 27% in bfloat16, 0.1% in float32. Rounding stays far below it.
 
 
@@ -18,10 +20,18 @@ class EagerStep:
 
     def __call__(self, token: Tensor) -> Tensor:
         self._ids = torch.cat([self._ids, token.to(self._ids.device)], dim=1)
-        inputs = self._model.prepare_inputs_for_generation(self._ids, next_sequence_length=1, **self.kwargs)
-        outputs = self._model(**inputs, return_dict=True)
+        outputs = self._forward(self._ids, self.kwargs)
         self._advance(outputs)
         return outputs.logits[:, -1:]
+
+    def over(self, cache: Any, token: Tensor) -> Tensor:
+        """The next step's logits, over another cache. It does not count as a step."""
+        ids = torch.cat([self._ids, token.to(self._ids.device)], dim=1)
+        return self._forward(ids, self.kwargs | {cache_name(self.kwargs) or "": cache}).logits[:, -1:]
+
+    def _forward(self, ids: Tensor, kwargs: dict[str, Any]) -> Any:
+        inputs = self._model.prepare_inputs_for_generation(ids, next_sequence_length=1, **kwargs)
+        return self._model(**inputs, return_dict=True)
 
     def skip_to(self, length: int) -> None:
         """Passes over steps whose rows are in the cache already. The model never looks at their tokens again."""

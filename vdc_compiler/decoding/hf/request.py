@@ -15,7 +15,8 @@ from transformers.generation import GenerationMode
 from ...ir.errors import CompileError
 from ...ir.target import TARGETS
 from ...runtime.options import Options
-from .step import cache_name
+from ..rules import UNLIMITED
+from .inputs import cache_name
 
 
 @dataclass(frozen=True)
@@ -60,6 +61,20 @@ class Request:
     @property
     def has_callers_cache(self) -> bool:
         return getattr(self.cache, "_is_user_defined", False)
+
+    @property
+    def shows_cache(self) -> bool:
+        return self.config.return_dict_in_generate or self.has_callers_cache
+
+    @property
+    def max_steps(self) -> int:
+        """The first token takes none."""
+        return max((self.config.max_length or UNLIMITED) - self.prompt.shape[1] - 1, 0)
+
+    @property
+    def code_version(self) -> int:
+        """Changes when a module, or its `forward`, is replaced."""
+        return hash(tuple((type(module), id(vars(module).get("forward"))) for module in self.modules))
 
 
 def _arguments_of_generate() -> Mapping[str, Any]:

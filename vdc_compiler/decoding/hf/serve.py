@@ -1,28 +1,26 @@
 """Serves one call of `generate`: chooses its path, runs its prompt and its loop, and builds its result."""
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager, closing, nullcontext
+from contextlib import closing
 from dataclasses import fields
-from types import NoneType
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import Parameter
-from torch.nn.functional import pad
 from transformers.generation import GenerateDecoderOnlyOutput, GenerateEncoderDecoderOutput
 
 from ..loop import generate_tokens
 from ..rules import Rules
-from .allow_list import runs_users_code, unserved_inputs, unserved_request
+from .allow_list import runs_users_code, unserved_request
 from .cache import row_tensors, self_attention_cache
-from .eager import EagerStep
 from .host_loop import Generated, choose_on_host
+from .inputs import cache_name
+from .prefill import prefill
 from .request import Request
 from .settings import NeedsHost, rules_of
+from .shared import Shared
 from .slow_paths import hand_over, warn
-from .step import cache_name, next_inputs
-from .stepper import ModelStepper, stepper_for
+from .stepper import ModelStepper
 
 
 def serve(request: Request) -> Any:
@@ -34,20 +32,14 @@ def serve(request: Request) -> Any:
             generation_config=config, synced_gpus=request.synced_gpus, streamer=request.streamer, **request.kwargs,
         )  # fmt: skip
 
-    with _without_autograd(request):
-        outputs = model._prefill(request.prompt, config, request.kwargs)
-    kwargs = model._update_model_kwargs_for_generation(outputs, dict(request.kwargs), model.config.is_encoder_decoder)
-    logits, eager = outputs.logits[:, -1], EagerStep(model, request.prompt, kwargs)
-    inputs = next_inputs(model, pad(request.prompt, (0, 1)), kwargs)
-    if cause := unserved_inputs(request, kwargs, inputs):
-        hand_over(request, cause)
-        generated = choose_on_host(request, logits, eager)
-    else:
-        with stepper_for(request, eager, inputs) as stepper:
-            generated = _generate(request, logits, stepper)
+    shared = Shared.of(request)
+    with shared.workspace(model.device) as workspace:
+        prompt = prefill(request, shared.prompt, workspace.prompt)
+        stepper = ModelStepper(request, prompt, shared, workspace.rows(len(request.prompt)))
+        generated = _generate(request, prompt.logits, stepper)
     if request.streamer is not None:
         request.streamer.end()
-    return _output(request, generated, eager.kwargs) if config.return_dict_in_generate else generated.sequences
+    return _output(request, generated, stepper.eager.kwargs) if config.return_dict_in_generate else generated.sequences
 
 
 def _generate(request: Request, logits: Tensor, stepper: ModelStepper) -> Generated:
@@ -60,7 +52,7 @@ def _generate(request: Request, logits: Tensor, stepper: ModelStepper) -> Genera
     try:
         return choose_on_host(request, logits, _step_for_host(request, stepper))
     finally:
-        if _shows_cache(request):
+        if request.shows_cache:
             stepper.hand_back(stepper.steps)
 
 
@@ -69,7 +61,7 @@ def _on_device(request: Request, logits: Tensor, stepper: ModelStepper, rules: R
     if streamer_may_read_cache := request.has_callers_cache and _has_users_streamer(request):
         warn(request, "your cache is brought up to date after each token, because your streamer may read it")
     try:
-        with closing(generate_tokens(stepper, stepper.sampler(rules, logits), logits, rules.max_tokens)) as loop:
+        with closing(generate_tokens(stepper, stepper.sampler(rules), logits, rules.max_tokens)) as loop:
             for token in loop:
                 tokens.append(token)
                 if streamer_may_read_cache:
@@ -77,8 +69,8 @@ def _on_device(request: Request, logits: Tensor, stepper: ModelStepper, rules: R
                 if streamer is not None:
                     streamer.put(token)
     finally:  # also after an exception or Ctrl-C, where `generate` leaves the rows of the steps so far
-        if _shows_cache(request):
-            stepper.hand_back(len(tokens) - 1)
+        if request.shows_cache:
+            stepper.hand_back(max(len(tokens) - 1, 0))
     return Generated(torch.cat([request.prompt, torch.stack(tokens, dim=1).to(request.prompt.device)], dim=1))
 
 
@@ -86,6 +78,8 @@ def _step_for_host(request: Request, stepper: ModelStepper) -> Callable[[Tensor]
     """Between two steps, the user's code may change the model, and may read or change a cache that it has passed."""
     may_change_model = runs_users_code([*request.processors, *request.criteria])
     may_use_cache = request.has_callers_cache and (may_change_model or _has_users_streamer(request))
+    if may_use_cache:
+        stepper.hand_back(0)
     is_unchanged = _watch(request.cache) if may_use_cache else None
 
     def step(token: Tensor) -> Tensor:
@@ -117,20 +111,6 @@ def _watch(cache: Any) -> Callable[[], bool]:
 
 def _has_users_streamer(request: Request) -> bool:
     return request.streamer is not None and runs_users_code([request.streamer])
-
-
-def _shows_cache(request: Request) -> bool:
-    return request.config.return_dict_in_generate or request.has_callers_cache
-
-
-def _without_autograd(request: Request) -> AbstractContextManager[Any]:
-    """A short prompt is bound by the host, and autograd's dispatch takes a sixth of that time even under `no_grad`.
-
-    Inference mode would skip it too, but tensors that the model keeps could then no longer be used in training. Weights
-    of a tensor subclass need the dispatch, which decomposes ops into those that the subclass implements.
-    """
-    types = {type(weight) for module in request.modules for weight in module._parameters.values()}
-    return torch._C._AutoDispatchBelowADInplaceOrView() if types <= {Parameter, NoneType} else nullcontext()
 
 
 def _output(request: Request, generated: Generated, kwargs: dict[str, Any]) -> Any:

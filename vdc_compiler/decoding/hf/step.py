@@ -1,281 +1,158 @@
-"""A model's decode step: its forward for one new token, over inputs and a cache that advance in place.
+"""A model's decode step: its forward for the next few tokens of each row of a `PagedCache`.
 
-`decode` and the `vdc` commands all build their step here. The model may be a decoder, an encoder-decoder, a multimodal
-model (its text step) or a PEFT model, on any device.
+    step = Step(model, inputs, pages, lengths)  # again whenever a row has joined, left or taken tokens back
+    step.tokens.copy_(tokens)
+    step.make_room()
+    logits = compiled_forward(*step.arguments)  # [row, token, vocabulary]; the next call goes on from there
 
-To plan a step, on the meta device or with real weights:
-
-    step = Step.blank(model, batch=1, capacity=1024)
-    report = explain(forward, *step.arguments)
-
-To run one after a prompt, compiled and in eager mode:
-
-    step = Step.after(model, prompt, capacity=1024)
-    ours = torch.compile(forward, backend="vdcores", dynamic=False)
-    step.token.copy_(token)  # [batch, 1]
-    logits = ours(*step.arguments)  # [batch, 1, vocabulary]; the next call is one position further on
-    step.rewind()
-    expected = forward(*step.arguments)
-
-Without a mask, the inputs are the token and the cache, as in a plain call over a `StaticCache`. With one they include
-the mask and the positions, as under `decode`. `step.rows` and `step.states` are the cache's tensors.
+The rows, the pool's pages and the table's width are sizes that vary, so one trace serves a single row, and one any
+larger number. The model may be a decoder, an encoder-decoder, a multimodal model (its text step) or a PEFT model.
 """
 
-from __future__ import annotations
-
 import inspect
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
-from torch.utils.dlpack import from_dlpack, to_dlpack
 from transformers import Cache, EncoderDecoderCache
-from transformers.modeling_outputs import BaseModelOutput
 
 from ...ir.errors import CompileError
-from ...ir.expr.index import round_up
-from .cache import StepCache, has_rows, row_format, row_tensors, self_attention_cache
+from ..compiled import equate_shapes, mark_varying
+from ..pages import MAX_STEP_TOKENS, PAGE_TOKENS, PagedCache
+from .allow_list import is_library_code
+from .cache import PagedLayer, beside_cross_attention, row_tensors, self_attention_cache, without_rows
+from .inputs import POSITIONS, cache_name, decoder_input
+from .masks import RowMasks
 from .traceable import traceable
 
-POSITIONS = ("position_ids", "decoder_position_ids", "cache_position")
-_UNUSED_INPUTS = ("output_attentions", "output_hidden_states")
-_PROMPT_CHUNK = 4096  # tokens; a longer prompt's mask and activations may not fit in memory
-_ENCODER_ROWS = 128  # for an encoder that takes inputs of any length
-_MIN_CAPACITY = 1024  # rows, of a cache that grows
-_COUNTER_STRIDE = 2  # int64 elements, so that each counter starts on the 16 bytes that the backend calls aligned
+
+@dataclass
+class Rows:
+    """The state of a step's rows, on the device."""
+
+    tokens: Tensor  # [row, token]
+    lengths: Tensor  # [row]: a step adds its tokens, so subtracting those takes it back
+    shifts: dict[str, Tensor]  # of each of the model's inputs of positions, from `lengths`
+    padding: Tensor | None  # [row, page, token]: false for the padding of a prompt
+    tables: list[Tensor]  # of each pool
+    layers: list[Any]  # the keys, the values and their pool's number; or a layer with a state for each row, or none
+    masks: RowMasks | None  # without them, all rows are at the first one's position
+    cache_name: str
 
 
-def forward(model: Any, inputs: dict[str, Any], positions: Sequence[Tensor]) -> Tensor:
-    logits = model(**inputs, return_dict=True).logits
-    for position in positions:
-        position.add_(1)
+def forward(model: Any, inputs: dict[str, Any], rows: Rows) -> Tensor:
+    lengths, count = rows.lengths, rows.tokens.shape[1]
+    equate_shapes([rows.tokens, lengths, *rows.tables], axes=1)
+    equate_shapes([*rows.tables, *([] if rows.padding is None else [rows.padding])], axes=2)
+
+    at = lengths[:, None] + torch.arange(count, device=lengths.device)
+    places = [(table.gather(1, at // PAGE_TOKENS), at % PAGE_TOKENS) for table in rows.tables]
+    length = lengths[0]
+    layers = [
+        PagedLayer(layer[0], layer[1], rows.tables[layer[2]], places[layer[2]], length)
+        if type(layer) is tuple
+        else layer
+        for layer in rows.layers
+    ]
+
+    changing: dict[str, Any] = {name: (at if shift.dim() > 1 else at[0]) + shift for name, shift in rows.shifts.items()}
+    changing[decoder_input(model, "input_ids")] = rows.tokens
+    changing[rows.cache_name] = beside_cross_attention(Cache(layers=layers), inputs.get(rows.cache_name))
+    if rows.padding is not None:
+        mask = rows.padding.flatten(1)
+        mask = rows.masks(layers, lengths, rows.tokens, mask) if rows.masks is not None else mask
+        changing[decoder_input(model, "attention_mask")] = mask
+
+    logits = model(**{**inputs, **changing}, return_dict=True).logits
+    lengths.add_(count)
     # A view of the launch's output would be made by the host, which would double its work for each step.
-    return (logits[:, -1:] if logits.shape[1] > 1 else logits).contiguous()
-
-
-def decoder_input(model: Any, name: str) -> str:
-    """An encoder-decoder gives the plain names of the token and the mask to its encoder."""
-    return f"decoder_{name}" if model.config.is_encoder_decoder else name
-
-
-def cache_name(inputs: Mapping[str, Any]) -> str | None:
-    """Found by the value's type, because the name differs between models and between versions of transformers."""
-    return next((name for name, value in inputs.items() if isinstance(value, Cache)), None)
-
-
-def next_inputs(model: Any, ids: Tensor, kwargs: Mapping[str, Any]) -> dict[str, Any]:
-    """What `generate` would call the model with for the last of `ids`. `kwargs` are its arguments for the model."""
-    inputs = model.prepare_inputs_for_generation(ids, next_sequence_length=1, **kwargs)
-    return {name: value for name, value in inputs.items() if value is not None and name not in _UNUSED_INPUTS}
+    return (logits[:, -count:] if logits.shape[1] > count else logits).contiguous()
 
 
 class Step:
-    """Owns the tensors that a step changes. They keep their addresses when the step is bound to another request."""
+    def __init__(
+        self, model: Any, inputs: Mapping[str, Any], pages: PagedCache, lengths: Tensor, mask: Tensor | None = None
+    ) -> None:
+        """`inputs` are the model's for the rows' next tokens, and `mask` is zero for the padding before those.
 
-    token: Tensor
-    counters: Tensor
-    """Every position and cache length in one tensor. A step adds one to each, so subtracting one takes a step back."""
-    start: Tensor
-    """The counters as `blank` or `after` left them."""
-
-    def __init__(self, model: Any, inputs: Mapping[str, Any]) -> None:
-        """Makes room for requests whose `next_inputs` have the same shapes as these."""
-        self.token = torch.zeros_like(inputs[decoder_input(model, "input_ids")], dtype=torch.int64)
-        self._shapes, positions = _shapes(model, inputs), _position_shapes(inputs, len(self.token))
-        shapes = [*positions.values(), *(torch.Size() for layer in _layers(inputs) if has_rows(layer))]
-        self.counters, counters = _packed(shapes, self.token.device)
-        self._positions = dict(zip(positions, counters, strict=False))
-        self._lengths = counters[len(positions) :]
-        self._cache: StepCache | None = None
-        self._mask: Tensor | None = None
-        self.start = self.counters
-        self.model: Any = None
-        self.inputs: dict[str, Any] = {}
-
-    @staticmethod
-    def blank(model: Any, batch: int, capacity: int, masked: bool = False) -> Step:
-        """With no prompt. The cache holds one token, which the model has written to show the shapes of its rows."""
-        model = traceable(_without_peft_wrapper(model))
-        prompt = torch.zeros(batch, 1, dtype=torch.int64, device=model.device)
-        return Step._prefilled(model, prompt, capacity, None, masked)
-
-    @staticmethod
-    def after(model: Any, prompt: Tensor, capacity: int, mask: Tensor | None = None) -> Step:
-        """Runs the prompt in eager mode. `mask` has the prompt's shape, and is zero for padding.
-
-        An encoder-decoder's prompt is its decoder's. It attends to random encoder states, the same in every call.
+        Every step reads its tokens from the tensor in `inputs`, and keeps the rows' lengths in `lengths`.
         """
-        return Step._prefilled(_without_peft_wrapper(model), prompt, capacity, mask, mask is not None)
+        token_name, mask_name = decoder_input(model, "input_ids"), decoder_input(model, "attention_mask")
+        self.tokens = inputs[token_name]
+        if self.tokens.shape[1] > MAX_STEP_TOKENS:
+            raise CompileError(f"A step takes at most {MAX_STEP_TOKENS} tokens a row, not {self.tokens.shape[1]}.")
+        self.lengths = lengths.copy_(torch.tensor(pages.lengths, device="cpu"), non_blocking=True)
+        self._model, self._pages, self._mask = traceable(model), pages, mask
 
-    @staticmethod
-    @torch.no_grad()
-    def _prefilled(model: Any, prompt: Tensor, capacity: int, mask: Tensor | None, masked: bool) -> Step:
-        if (length := prompt.shape[1]) >= capacity:
-            raise CompileError(f"A cache of {capacity} rows has no room for a step after {length} token(s).")
-        kwargs = _run_prompt(model, prompt, mask, with_positions=masked)
-        inputs = next_inputs(model, torch.cat([prompt, prompt[:, -1:]], dim=1), kwargs)
-        step, layers = Step(model, inputs), _layers(inputs)
-        drained = (layers.pop(0) for _ in range(len(layers)))  # frees each layer once copied: two caches may not fit
-        step._cache = StepCache(drained, length, capacity, iter(step._lengths))
-        step._bind(model, inputs, length, mask, masked)
-        step.start = step.counters.clone()
-        return step
-
-    @property
-    def arguments(self) -> tuple[Any, dict[str, Any], list[Tensor]]:
-        """Those of `forward`."""
-        return self.model, self.inputs, list(self._positions.values())
-
-    @property
-    def cache(self) -> StepCache:
-        assert self._cache is not None, "the step is not bound yet"
-        return self._cache
-
-    @property
-    def rows(self) -> list[Tensor]:
-        """The keys and the values of each layer that has them, as [batch, head, capacity, :]."""
-        return row_tensors(self.cache.cache.layers)
-
-    @property
-    def states(self) -> list[Tensor]:
-        """The state of each recurrent layer."""
-        layers = self.cache.cache.layers
-        held = [getattr(layer, name, None) for layer in layers for name in ("conv_states", "recurrent_states")]
-        return [state for state in tree_leaves(held) if state is not None]
-
-    def rewind(self) -> None:
-        """Back to `start`. Recurrent state stays as it is."""
-        self.counters.copy_(self.start)
-
-    def fits(self, model: Any, inputs: Mapping[str, Any]) -> bool:
-        return _shapes(model, inputs) == self._shapes
-
-    def follow(self, model: Any, inputs: Mapping[str, Any], length: int, mask: Tensor | None) -> None:
-        """Takes over from `generate`, whose cache holds `length` tokens. `inputs` must fit, and `mask` is its 2D one.
-
-        Dynamo is told that the capacity and the encoder's length vary, so one trace serves all of them.
-        """
-        if self._cache and length < self._cache.capacity:
-            self._cache.load(_layers(inputs), length)
-        else:
-            self._cache = None  # first, to free its memory
-            capacity = max(1 << length.bit_length(), _MIN_CAPACITY)
-            self._cache = StepCache(_layers(inputs), length, capacity, iter(self._lengths))
+        takes_masks = RowMasks.serve(model) and is_library_code(model.forward)
+        if not takes_masks and len(set(pages.lengths)) > 1:
+            raise CompileError(f"{type(model).__name__} builds its masks for one position, so its rows cannot differ.")
         # A mask that `generate` leaves out, because nothing is padded, is passed all the same: that saves a trace.
-        name = decoder_input(model, "attention_mask")
-        masked = name in inputs or name in inspect.signature(model.forward).parameters
-        self._bind(model, inputs, length, mask if name in inputs else None, masked)
-        self._mark_capacity_dynamic()
-        if model.config.is_encoder_decoder:
-            _mark_encoder_length_dynamic(inputs)
+        self._is_masked = mask_name in inputs or mask_name in inspect.signature(model.forward).parameters
 
-    def grow(self) -> None:
-        """Doubles the capacity."""
-        self.cache.grow(2 * self.cache.capacity)
-        if (name := decoder_input(self.model, "attention_mask")) in self.inputs:
-            self.inputs[name] = self._mask_after(self.inputs[name])
-        self._mark_capacity_dynamic()
-
-    def release(self) -> None:
-        """Lets go of the model and of the request's tensors."""
-        self.model, self.inputs = None, {}
-
-    def _bind(self, model: Any, inputs: Mapping[str, Any], length: int, mask: Tensor | None, masked: bool) -> None:
-        self.counters.fill_(length)
-        for name, position in self._positions.items():
-            position.copy_(inputs[name])
-        name, cache = cache_name(inputs) or "", self.cache.cache
+        name = cache_name(inputs) or ""
+        self._layers = self_attention_cache(inputs[name]).layers
+        shifts = {key: self._shift(inputs[key]) for key in POSITIONS if key in inputs}
+        masks = RowMasks(self._model) if takes_masks else None
+        self._rows = Rows(self.tokens, self.lengths, shifts, None, [], [], masks, name)
+        self._inputs = {key: value for key, value in inputs.items() if key not in (token_name, mask_name, *shifts)}
         if isinstance(inputs[name], EncoderDecoderCache):
-            cache = EncoderDecoderCache(cache, inputs[name].cross_attention_cache)
-        self.model = traceable(model)
-        self.inputs = {**inputs, **self._positions, decoder_input(model, "input_ids"): self.token, name: cache}
-        if masked and self._lengths:
-            self.inputs[decoder_input(model, "attention_mask")] = self._mask_after(mask)
+            _mark_encoder_length(inputs)
+        else:
+            del self._inputs[name]
+        self._mark_rows()
 
-    def _mask_after(self, start: Tensor | None) -> Tensor:
-        """A mask over the whole capacity. It is true after `start`, where the causal mask hides the unused rows."""
-        if self._mask is None or self._mask.shape[1] != self.cache.capacity:
-            self._mask = self.token.new_empty(len(self.token), self.cache.capacity, dtype=torch.bool)
-        self._mask.fill_(True)
-        if start is not None:
-            self._mask[:, : start.shape[1]] = start
-        return self._mask
+    @property
+    def arguments(self) -> tuple[Any, dict[str, Any], Rows]:
+        """Those of `forward`."""
+        return self._model, self._inputs, self._rows
 
-    def _mark_capacity_dynamic(self) -> None:
-        marked = [(rows, 2) for rows in self.rows] + ([] if self._mask is None else [(self._mask, 1)])
-        for tensor, axis in marked:
-            torch._dynamo.maybe_mark_dynamic(tensor, axis)
+    def make_room(self) -> bool:
+        """Call it before each step. It returns whether any of the arguments has moved."""
+        pages, rows, count = self._pages, self._rows, self.tokens.shape[1]
+        sizes = [pool.pages for pool in pages.pools]
+        pages.advance(count)
+        tables = [pool.on_device() for pool in pages.pools]
+        if rows.tables and rows.tables[0] is tables[0] and sizes == [pool.pages for pool in pages.pools]:
+            return False
+
+        paged = {
+            layer: (mark_varying(keys, 0), mark_varying(values, 0), number)
+            for number, pool in enumerate(pages.pools)
+            for layer, (keys, values) in pool.layers.items()
+        }
+        rows.tables, rows.layers = (
+            tables,
+            [paged.get(n) or without_rows(self._layers, n) for n in range(len(pages.formats))],
+        )
+        if self._is_masked:
+            rows.padding = self.tokens.new_ones(*tables[0].shape, PAGE_TOKENS, dtype=torch.bool)
+            if self._mask is not None:
+                rows.padding.flatten(1)[:, : self._mask.shape[1]] = self._mask
+        for tensor in (*tables, rows.padding):
+            if tensor is not None:
+                mark_varying(tensor, 0, 1)
+        return True
+
+    def _shift(self, positions: Tensor) -> Tensor:
+        """`generate` makes one row of positions for a batch without a mask. Here each request has its own."""
+        first = positions[..., :1]
+        return first - self.lengths[0] if first.dim() == 1 else mark_varying(first - self.lengths[:, None], -2)
+
+    def _mark_rows(self) -> None:
+        cache = self._inputs.get(self._rows.cache_name)
+        crossed = row_tensors(cache.cross_attention_cache.layers) if cache is not None else []
+        for tensor in (self.tokens, self.lengths, *tree_leaves(self._inputs), *crossed):
+            if isinstance(tensor, Tensor) and tensor.shape[:1] == self.lengths.shape:
+                mark_varying(tensor, 0)
 
 
-def _mark_encoder_length_dynamic(inputs: Mapping[str, Any]) -> None:
+def _mark_encoder_length(inputs: Mapping[str, Any]) -> None:
     for encoded in tree_leaves([inputs.get("encoder_outputs"), inputs.get("attention_mask")]):
         if isinstance(encoded, Tensor):
-            torch._dynamo.maybe_mark_dynamic(encoded, 1)
+            mark_varying(encoded, 1)
     for rows in row_tensors(inputs[cache_name(inputs) or ""].cross_attention_cache.layers):
-        torch._dynamo.maybe_mark_dynamic(rows, 2)
-
-
-def _layers(inputs: Mapping[str, Any]) -> list[Any]:
-    return self_attention_cache(inputs[cache_name(inputs) or ""]).layers
-
-
-def _shapes(model: Any, inputs: Mapping[str, Any]) -> object:
-    """Equal for requests that can use the same tensors. One made in inference mode cannot be written outside it."""
-    token, layers = inputs[decoder_input(model, "input_ids")], _layers(inputs)
-    rows = row_format(layers), list(map(has_rows, layers))
-    return token.shape, token.device, _position_shapes(inputs, len(token)), rows, torch.is_inference_mode_enabled()
-
-
-def _without_peft_wrapper(model: Any) -> Any:
-    """PEFT puts its adapters into the model's own layers."""
-    return model.get_base_model() if hasattr(model, "active_peft_config") else model
-
-
-def _position_shapes(inputs: Mapping[str, Any], batch: int) -> dict[str, torch.Size]:
-    """`generate` makes one row of positions for a batch without a mask. A row for each request saves a trace."""
-    shapes = {name: inputs[name].shape for name in POSITIONS if name in inputs}
-    return {name: torch.Size([batch, 1]) if len(shape) == 2 else shape for name, shape in shapes.items()}
-
-
-def _packed(shapes: Iterable[torch.Size], device: torch.device) -> tuple[Tensor, list[Tensor]]:
-    """One int64 tensor, and tensors of these shapes in its memory.
-
-    Each has a storage of its own and is not a view, because AOTAutograd treats mutated views of one base specially.
-    """
-    sizes = [(shape, round_up(shape.numel(), _COUNTER_STRIDE)) for shape in shapes]
-    whole = torch.zeros(sum(size for _, size in sizes), dtype=torch.int64, device=device)
-    if whole.is_meta:
-        return whole, [whole.new_zeros(shape) for shape, _ in sizes]
-    pieces = zip(whole.split([size for _, size in sizes]), sizes, strict=True)
-    return whole, [from_dlpack(to_dlpack(piece[: shape.numel()].view(shape))) for piece, (shape, _) in pieces]
-
-
-def _run_prompt(model: Any, prompt: Tensor, mask: Tensor | None, with_positions: bool) -> dict[str, Any]:
-    """The arguments that `generate` would hold for the model after this prompt. The model makes its own cache."""
-    kwargs: dict[str, Any] = {"use_cache": True} | ({"logits_to_keep": 1} if model._supports_logits_to_keep() else {})
-    per_token = {} if mask is None else {decoder_input(model, "attention_mask"): mask.long()}
-    if model.config.is_encoder_decoder:
-        kwargs["encoder_outputs"] = _random_encoder_states(model, len(prompt))
-    elif with_positions and "position_ids" in inspect.signature(model.forward).parameters:
-        per_token["position_ids"] = model._prepare_position_ids_for_generation(prompt, dict(per_token))
-    for start in range(0, prompt.shape[1], _PROMPT_CHUNK):
-        stop = min(start + _PROMPT_CHUNK, prompt.shape[1])
-        so_far = {name: values[..., :stop] for name, values in per_token.items()}
-        inputs = model.prepare_inputs_for_generation(
-            prompt[:, :stop], next_sequence_length=stop - start, is_first_iteration=not start, **kwargs, **so_far
-        )
-        outputs = model(**inputs, return_dict=True)
-        if (name := cache_name(outputs)) is None:
-            raise CompileError(f"{type(model).__name__} keeps no cache, so it has no decode step.")
-        kwargs[name] = outputs[name]
-    return model._update_model_kwargs_for_generation(outputs, kwargs | per_token, model.config.is_encoder_decoder)
-
-
-def _random_encoder_states(model: Any, batch: int) -> Any:
-    """Rounded to bfloat16, so that a model sees the same numbers in any type."""
-    config = getattr(model.get_encoder(), "config", model.config)
-    shape = batch, getattr(config, "max_source_positions", _ENCODER_ROWS), config.get_text_config().hidden_size
-    states = torch.randn(shape, generator=torch.Generator().manual_seed(0), dtype=torch.bfloat16, device="cpu")
-    return BaseModelOutput(last_hidden_state=states.to(model.device, model.dtype))
+        mark_varying(rows, 2)

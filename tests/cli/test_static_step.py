@@ -8,10 +8,10 @@ from families import ENCODER_DECODERS, GROUPED, SIZES, VOCABULARY
 from support import TINY, decoder, gpu_of, plan_of
 
 from vdc_compiler import CompileError
-from vdc_compiler.decoding.hf import step as steps
+from vdc_compiler.cli import static_step as steps
+from vdc_compiler.cli.static_step import Step, forward
 from vdc_compiler.decoding.hf.allow_list import unserved_request
 from vdc_compiler.decoding.hf.request import Request
-from vdc_compiler.decoding.hf.step import Step, forward
 
 TWO = GROUPED | {"num_hidden_layers": 2}
 EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 32}

@@ -1,0 +1,124 @@
+"""Prompts that are packed and compiled, against `generate`'s own. The simulator runs them here too."""
+
+import pytest
+import torch
+import transformers
+from families import FAMILIES, GROUPED, causal_model
+from generation import assert_generates_alike, assert_same_rows, cache_of, ours, prompts, theirs, with_cache
+from support import TINY, decoder
+
+from vdc_compiler import passes
+from vdc_compiler.cli.gate import judge
+from vdc_compiler.decoding import pages
+from vdc_compiler.decoding.hf import packed_prompt, prefill, stepper
+from vdc_compiler.decoding.hf.allow_list import NotServed
+from vdc_compiler.decoding.packing import Chunk, chunks
+from vdc_compiler.decoding.pages import Span
+
+SHOWN = {"return_dict_in_generate": True, "output_logits": True}
+
+
+@pytest.fixture(autouse=True)
+def only_prompts_are_compiled(monkeypatch):
+    def refused(*_):
+        raise NotServed("a test")
+
+    monkeypatch.setattr(prefill, "PACKING_DEVICES", ("cuda", "cpu"))
+    monkeypatch.setattr(packed_prompt, "CHUNK_TOKENS", 48)
+    monkeypatch.setattr(stepper.ModelStepper, "_first_step", refused)
+
+
+def eager_prompts(caplog):
+    return [record.getMessage() for record in caplog.records if "the prompt runs in eager mode" in record.getMessage()]
+
+
+def next_turn(first, new_tokens):
+    ids = torch.cat([first.sequences, first.sequences[:, -1:].repeat(1, new_tokens)], dim=1)
+    return {"input_ids": ids, "attention_mask": (ids.cumsum(1) > 0).long(), "pad_token_id": 0, "max_new_tokens": 2}
+
+
+@pytest.mark.parametrize("name", ["qwen2", "gemma3", "mixtral"])
+def test_chunks_of_any_requests_after_any_past(device, name, caplog, monkeypatch):
+    model = causal_model(*FAMILIES[name]).to(device, torch.float32)
+    assert_generates_alike(
+        model, **prompts(model, 5), max_new_tokens=2, output_logits=True, return_dict_in_generate=True
+    )
+    monkeypatch.delattr(passes, "plan")
+    with torch.compiler.set_stance("fail_on_recompile"):
+        for lengths in ((1,), (70, 3, 30), (9, 16)):
+            first, expected = assert_generates_alike(model, **prompts(model, *lengths), max_new_tokens=2, **SHOWN)
+            torch.testing.assert_close(first.logits, expected.logits, rtol=1e-4, atol=1e-4)
+            assert_same_rows(cache_of(first), cache_of(expected))
+            turn = next_turn(first, 30) | SHOWN
+            second, expected = (
+                generate(model, **turn, **with_cache(model, cache_of(before)))
+                for generate, before in ((ours, first), (theirs, expected))
+            )
+            torch.testing.assert_close(second.logits, expected.logits, rtol=1e-4, atol=1e-4)
+            assert_same_rows(cache_of(second), cache_of(expected))
+    assert not eager_prompts(caplog)
+
+
+@pytest.mark.parametrize("name", ["llama", "mistral"])
+def test_half_types_pass_the_gate(device, name, caplog):
+    """On a GPU they take FlashAttention, with one span or several, and with a past or none."""
+    model = causal_model(*FAMILIES.get(name, ("llama", GROUPED))).to(device)
+    batches = [prompts(model, *lengths) | SHOWN | {"max_new_tokens": 1} for lengths in ((7,), (110,), (20, 5, 61))]
+
+    def logits(generate):
+        return torch.cat([generate(model, **inputs).logits[0] for inputs in batches])
+
+    results = logits(ours), logits(theirs)
+    model.double()
+    assert (verdict := judge(*results, logits(theirs))).passed and not eager_prompts(caplog), verdict
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_length_that_comes_again_runs_from_a_tape_and_sees_new_weights(device, launches, mode):
+    model, settings = decoder(TINY, device, torch.float32), {"max_new_tokens": 1} | SHOWN
+    with mode():
+        for lengths, is_taped in (((9,), False), ((20,), False), ((30,), True), ((40,), False), ((3, 9), True)):
+            launches.clear()
+            result, expected = assert_generates_alike(model, **prompts(model, *lengths), **settings)
+            torch.testing.assert_close(result.logits, expected.logits, rtol=1e-4, atol=1e-4)
+            assert bool(launches) != is_taped
+        model.lm_head.weight = torch.nn.Parameter(-model.lm_head.weight, requires_grad=False)
+        assert_generates_alike(model, **prompts(model, 20), **settings)
+
+
+def test_what_is_not_known_to_be_packed_rightly_is_named_and_runs_in_eager_mode(caplog):
+    model, mixing = (decoder(TINY, "cpu", torch.float32) for _ in range(2))
+    inputs = prompts(model, 6, 6) | {"max_new_tokens": 2} | SHOWN
+    assert_generates_alike(model, **inputs | {"attention_mask": torch.tensor([[1] * 6, [1, 0, 1, 1, 1, 1]])})
+    assert_generates_alike(model, **inputs | {"input_ids": None}, inputs_embeds=torch.randn(2, 6, TINY.hidden_size))
+    assert_generates_alike(causal_model(*FAMILIES["eager-attention"]).float(), **inputs)
+    mlp = mixing.model.layers[0].mlp
+    mlp.forward = lambda x, forward=mlp.forward: forward(x) + x.mean(1, keepdim=True)  # only the proof can tell
+    assert_generates_alike(mixing, **inputs)
+    causes = "not on the left", "`inputs_embeds`", "not `scaled_dot_product_attention`", "logits differ"
+    assert all(cause in message for cause, message in zip(causes, eager_prompts(caplog), strict=True))
+
+
+@pytest.mark.parametrize("packs", [True, False], ids=["packed", "eager"])
+def test_a_prompt_past_the_context_or_the_memory_leaves_the_callers_cache(packs, monkeypatch):
+    def full(*_, **__):
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr(prefill, "PACKING_DEVICES", ("cpu",) * packs)
+    model = causal_model("llama", GROUPED | {"max_position_embeddings": 40}).float()
+    first = theirs(model, **prompts(model, 6, 3), max_new_tokens=2, return_dict_in_generate=True)
+    cache, expected = (transformers.DynamicCache(cache_of(first), config=model.config) for _ in range(2))
+    given = with_cache(model, cache)
+    with pytest.raises(ValueError, match="41 tokens, and the model's context is 40"):
+        ours(model, **next_turn(first, 33), **given)
+    monkeypatch.setattr(*((pages.Pool, "__init__") if packs else (type(model.model.norm), "forward")), full)
+    with pytest.raises(torch.OutOfMemoryError, match="Shorten"):
+        ours(model, **next_turn(first, 5), **given)
+    assert_same_rows(cache, expected)
+
+
+def test_a_few_padded_lengths_waste_little():
+    padded = {n: Chunk([Span(0, range(n))], []).padded_tokens for n in range(1, 2049)}
+    assert len(set(padded.values())) == 40 and all(n <= length < max(n + 16, 1.125 * n) for n, length in padded.items())
+    packed = list(chunks([0, 90, 20], range(10, 100), with_padding=False, length=64))
+    assert [chunk.tokens for chunk in packed] == [64, 64, 52] and not any(chunk.padding for chunk in packed)

@@ -1,0 +1,165 @@
+"""Runs prompts of plain tokens straight into the pages, in packed chunks of one compiled graph."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass, replace
+from functools import cache, partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch._dynamo.exc import BackendCompilerFailed
+
+from ...frontend.capture import AtenGraph, Boxed
+from ...runtime.executable import Executable
+from ...runtime.options import Options
+from ...runtime.tape import Tapes
+from ..compiled import GRAPH_BREAKS, Compiled, mark_varying, watching
+from ..packing import CHUNK_TOKENS, Chunk, chunks
+from ..pages import KvFormat, PagedCache, Places
+from ..prompt_attention import PROMPT_ATTENTION, attend_into, attending
+from .allow_list import NotServed
+from .eager import agree
+from .prompt_graph import forward, with_prompt_attention
+from .traceable import traceable
+
+log = logging.getLogger("vdc_compiler")
+
+_PROOF_TOKENS = 12
+
+_tapes: ContextVar[Tapes] = ContextVar("tapes")
+
+
+class PromptBuffers:
+    """A chunk's inputs, at the addresses that the tapes hold."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._integers = torch.empty(3 * CHUNK_TOKENS, dtype=torch.int64, device=device)
+        self.causal = torch.ones(1, 1, 1, 1, dtype=torch.bool, device=device)
+        self.tapes = Tapes(device, {PROMPT_ATTENTION: attend_into})
+
+    def upload(self, packed: np.ndarray, last: np.ndarray) -> tuple[Tensor, Tensor]:
+        """The number of last tokens is padded too, to at least two, since Dynamo would trace again for one."""
+        last = np.pad(last, (0, max(1 << (len(last) - 1).bit_length(), 2) - len(last)))
+        host = torch.from_numpy(np.concatenate([packed.flatten(), last]))
+        both = self._integers[: len(host)].copy_(host, non_blocking=True)
+        return mark_varying(both[: packed.size].view(2, -1).detach(), 1), mark_varying(both[packed.size :].detach(), 0)
+
+
+class PromptCode:
+    """The traces of one model's prompts, in every thread."""
+
+    def __init__(self, options: Options) -> None:
+        compiler = partial(_taped, replace(options, fallback="aten"))
+        self.forward = Compiled(forward, compiler, with_prompt_attention, allows_breaks=False)
+        self.is_proven: dict[Boxed, bool] = {}
+        self.refusals: dict[int, str] = {}  # for a version of the model's code
+
+
+def _taped(options: Options, graph: AtenGraph) -> Boxed:
+    executable = Executable(graph, options, is_prompt=True)
+    return lambda args: _tapes.get()(executable, args)
+
+
+@dataclass(frozen=True)
+class Prompts:
+    """A batch that is padded on the left."""
+
+    values: np.ndarray  # [2, row, token]: the new tokens and their positions
+    past: int  # the tokens before them
+    firsts: list[int]  # each row's first that is not padding
+    with_padding: bool = False  # whether the rows of the padding are wanted all the same
+
+    @property
+    def tokens(self) -> range:
+        return range(self.past, self.past + self.values.shape[2])
+
+
+class Prefilled(NamedTuple):
+    logits: Tensor  # [row, vocabulary]
+    pages: Callable[[], PagedCache]  # Call it once. It writes the last rows, so that the first token need not wait.
+
+
+NewPages = Callable[[list[KvFormat | None]], PagedCache]
+"""Makes a cache of empty rows, once the model has shown what each layer stores."""
+
+
+class PackedPrompt:
+    def __init__(
+        self, model: Any, inputs: dict[str, Any], cache_name: str, windows: Sequence[int | None], code: PromptCode,
+        buffers: PromptBuffers,
+    ) -> None:  # fmt: skip
+        """`inputs` are those of the model that never change, and `windows` those of its layers' attention."""
+        self._model, self._code, self._buffers, self._windows = model, code, buffers, windows
+        self._arguments = traceable(model), inputs, cache_name, len(windows)
+        kinds = getattr(model.config, "layer_types", None)
+        self._causal = dict.fromkeys(kinds, buffers.causal) if kinds else buffers.causal
+
+    def run(self, prompts: Prompts, pages: PagedCache | None, new_pages: NewPages) -> Prefilled:
+        """`pages` holds the past, if there is one. It raises `NotServed` unless the graph is proven to be right."""
+        with watching() as watch:
+            prefilled = self._run(prompts, CHUNK_TOKENS, pages, new_pages)
+        is_proven, graphs = self._code.is_proven, {call.executable for call in watch.calls}
+        if not graphs <= is_proven.keys():
+            prefilled = Prefilled(prefilled.logits.clone(), cache(prefilled.pages))
+            prefilled.pages()  # before the proof overwrites the rows that are still to be written
+            is_proven |= dict.fromkeys(graphs, self._agrees_with_eager())
+        if not all(map(is_proven.get, graphs)):
+            raise NotServed("a compiled prompt whose logits differ from those of the model's own forward")
+        return prefilled
+
+    def _run(self, prompts: Prompts, chunk_tokens: int, pages: PagedCache | None, new_pages: NewPages) -> Prefilled:
+        logits, finish = list[Tensor](), None
+        for chunk in chunks(prompts.firsts, prompts.tokens, prompts.with_padding, chunk_tokens):
+            if finish:
+                pages, logits[-1] = finish(), logits[-1].clone()
+            last = chunk.ends[[span.tokens.stop == prompts.tokens.stop for span in chunk.live]] - 1
+            with attending(chunk, prompts.firsts, self._windows, pages):
+                kept, rows = self._forward(*self._buffers.upload(chunk.packed(prompts.values, prompts.past), last))
+            logits.append(kept[: len(last)])
+            finish = partial(_write, chunk, rows, pages, new_pages)
+        assert finish
+        return Prefilled(torch.cat(logits) if len(logits) > 1 else logits[0], finish)
+
+    def _forward(self, packed: Tensor, last: Tensor) -> tuple[Tensor, list[Any]]:
+        if not self._code.is_proven:
+            log.info("Tracing the model's prompt")
+        token = _tapes.set(self._buffers.tapes)
+        try:
+            return self._code.forward(*self._arguments, packed, last, self._causal)
+        except GRAPH_BREAKS as error:
+            raise NotServed(f"a graph break ({str(error).splitlines()[0]})") from None
+        except BackendCompilerFailed as error:
+            raise error.inner_exception if isinstance(error.inner_exception, NotServed) else error from None
+        finally:
+            _tapes.reset(token)
+
+    def _agrees_with_eager(self) -> bool:
+        """On two made-up prompts, of which the second shares a chunk with the first and ends in the next."""
+        positions = np.tile(np.arange(_PROOF_TOKENS), (2, 1))
+        ids = (
+            np.arange(1, 1 + positions.size).reshape(2, -1)
+            % self._model.config.get_text_config(decoder=True).vocab_size
+        )
+        device = self._buffers.causal.device
+
+        def new_pages(formats: list[KvFormat | None]) -> PagedCache:
+            return PagedCache(formats, 2, _PROOF_TOKENS, _PROOF_TOKENS, device)
+
+        ours = self._run(Prompts(np.stack([ids, positions]), 0, [0, 0]), 3 * _PROOF_TOKENS // 2, None, new_pages)
+        expected = self._model(input_ids=torch.from_numpy(ids).to(device), **self._arguments[1], return_dict=True)
+        return agree(ours.logits, expected.logits[:, -1], self._model.dtype)
+
+
+def _write(chunk: Chunk, rows: Sequence[Any], pages: PagedCache | None, new_pages: NewPages) -> PagedCache:
+    pages = pages or new_pages([None if keys is None else KvFormat.of(keys, values) for keys, values in rows])
+    for row, tokens in chunk.spans:
+        pages.extend(row, max(tokens.stop, pages.lengths[row]))
+    places, count = Places(pages, chunk.spans), chunk.tokens
+    for layer in pages.pool_of:
+        places.write(layer, *(x[:, :count] for x in rows[layer]))
+    return pages

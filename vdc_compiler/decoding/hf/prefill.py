@@ -1,0 +1,166 @@
+"""Runs a request's prompt: packed and compiled where that is known to be right, and otherwise as `generate` would."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import cache, partial
+from types import NoneType
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import Parameter
+from transformers import DynamicCache
+
+from ..pages import KvFormat, PagedCache
+from .allow_list import NotServed, is_library_code
+from .cache import format_of, load, self_attention_cache, window_of
+from .inputs import cache_name
+from .masks import RowMasks
+from .packed_prompt import PackedPrompt, PromptBuffers, PromptCode, Prompts
+from .request import Request
+from .slow_paths import warn
+
+PACKING_DEVICES = ("cuda",)
+"""On the CPU, eager mode is far quicker than the simulator."""
+
+_PACKED_INPUTS = ("attention_mask", "position_ids", "logits_to_keep")
+_CAUSAL_LAYERS = {"full_attention", "sliding_attention"}
+_STRETCHING_ROPES = ("linear", "dynamic", "yarn")  # A configuration may give the context before their `factor`.
+
+
+class Prefill(NamedTuple):
+    logits: Tensor  # [row, vocabulary]
+    outputs: Any  # the model's, if it has written to `generate`'s cache
+    length: int  # of each row
+    pages: Callable[[], PagedCache]  # They are filled at the first call, for which the first token need not wait.
+
+
+def prefill(request: Request, code: PromptCode, buffers: PromptBuffers) -> Prefill:
+    """If it raises for want of context or memory, `generate`'s cache is as it was."""
+    past = int(request.cache.get_seq_length())
+    _check_context(request)
+    if request.model.device.type in PACKING_DEVICES:
+        try:
+            return _packed(request, past, code, buffers)
+        except NotServed as cause:
+            warn(request, f"the prompt runs in eager mode, because of {cause}")
+    with _undone_if_out_of_memory(request), _without_autograd(request):
+        outputs = request.model._prefill(request.prompt, request.config, request.kwargs)
+    length = int(request.cache.get_seq_length())
+    return Prefill(outputs.logits[:, -1], outputs, length, cache(partial(_loaded, request, length, length)))
+
+
+def _check_context(request: Request) -> None:
+    config = request.model.config.get_text_config(decoder=True)
+    context, rope = getattr(config, "max_position_embeddings", None), getattr(config, "rope_parameters", None) or {}
+    if not context or request.model.config.is_encoder_decoder:
+        return
+    context = int(context * (rope.get("factor") or 1)) if rope.get("rope_type") in _STRETCHING_ROPES else context
+    mask, embeddings = request.kwargs.get("attention_mask"), request.kwargs.get("inputs_embeds")
+    tokens = max(x.shape[1] for x in (request.prompt, mask, embeddings) if x is not None)
+    if tokens > context and mask is not None and mask.dim() == 2:
+        tokens = int(mask.count_nonzero(1).max())
+    if tokens > context:
+        raise ValueError(
+            f"The prompt has {tokens:,} tokens, and the model's context is {context:,}. Shorten it, or raise "
+            "`max_position_embeddings` in the model's configuration."
+        )
+
+
+def _new_pages(request: Request, length: int, formats: list[KvFormat | None]) -> PagedCache:
+    """They keep what `generate`'s cache would, so that it can be brought up to date from them."""
+    windows = dict(enumerate(map(window_of, self_attention_cache(request.cache).layers)))
+    formats = [form and form._replace(window=windows.get(number)) for number, form in enumerate(formats)]
+    return PagedCache(formats, len(request.prompt), length, length + request.max_steps, request.model.device)
+
+
+def _loaded(request: Request, past: int, length: int) -> PagedCache:
+    layers = self_attention_cache(request.cache).layers
+    load(pages := _new_pages(request, length, list(map(format_of, layers))), layers, past)
+    return pages
+
+
+def _packed(request: Request, past: int, code: PromptCode, buffers: PromptBuffers) -> Prefill:
+    model, name = request.model, cache_name(request.kwargs) or ""
+    if cause := code.refusals and code.refusals.get(request.code_version):
+        raise NotServed(cause)
+    windows, inputs, prompts = _windows(request), _constant_inputs(request, name), _prompts(request, past)
+    length = prompts.tokens.stop
+    pages = _loaded(request, past, length) if past else None
+    try:
+        with torch.cuda.device(model.device if model.device.type == "cuda" else -1):
+            prompt = PackedPrompt(model, inputs, name, windows, code, buffers)
+            logits, finish = prompt.run(prompts, pages, partial(_new_pages, request, length))
+    except NotServed as refusal:
+        code.refusals[request.code_version] = str(refusal)
+        raise
+    return Prefill(logits, None, length, cache(finish))
+
+
+def _windows(request: Request) -> list[int | None]:
+    """Of each layer's attention. `generate` makes its cache from the same settings as it makes its masks."""
+    model, config = request.model, request.model.config
+    if not (RowMasks.serve(model) and is_library_code(model.forward) and model._supports_logits_to_keep()):
+        raise NotServed("a forward that is not known to take packed prompts")
+    is_causal = getattr(config, "is_causal", True) and not getattr(config, "attention_chunk_size", None)
+    if config.sub_configs or not (is_causal and set(getattr(config, "layer_types", None) or ()) <= _CAUSAL_LAYERS):
+        raise NotServed("attention that may be other than causal, with or without a sliding window")
+    kept = list(map(window_of, request.cache.layers))
+    windows = list(map(window_of, DynamicCache(config=config).layers)) if request.has_callers_cache else kept
+    if any(ours and ours != theirs for ours, theirs in zip(kept, windows, strict=False)):
+        raise NotServed("a cache with another sliding window than the model's")
+    return windows
+
+
+def _constant_inputs(request: Request, cache_name: str) -> dict[str, Any]:
+    inputs = {name: value for name, value in request.kwargs.items() if name not in (*_PACKED_INPUTS, cache_name)}
+    for name, value in inputs.items():
+        if not isinstance(value, int | float | str | NoneType):
+            raise NotServed(f"the model's input `{name}`")
+    return {name: value for name, value in inputs.items() if value is not None}
+
+
+def _prompts(request: Request, past: int) -> Prompts:
+    """`generate` takes the prompt to include the cache's tokens, unless the mask is longer than it."""
+    mask, positions = request.kwargs.get("attention_mask"), request.kwargs.get("position_ids")
+    if positions is None or positions.dim() != 2 or (mask is not None and mask.dim() != 2):
+        raise NotServed("a mask or positions that are not one number for each token")
+    if mask is None and past and getattr(request.config, "_mask_length", -1) != request.prompt.shape[1]:
+        length = past + request.prompt.shape[1]
+    else:
+        length = request.prompt.shape[1] if mask is None else mask.shape[1]
+    live = np.ones((len(request.prompt), length), bool) if mask is None else mask.cpu().numpy() != 0
+    if not 0 < (new := length - past) <= positions.shape[1] or request.prompt.shape[1] not in (new, length):
+        raise NotServed("a mask that is not as long as the cache and the prompt")
+    if not live[:, -1].all() or (live[:, :-1] > live[:, 1:]).any():
+        raise NotServed("padding that is not on the left")
+    values = np.broadcast_arrays(*(x[:, -new:].cpu().numpy() for x in (request.prompt, positions)))
+    return Prompts(np.stack(values).astype(np.int64), past, live.argmax(1).tolist(), request.shows_cache)
+
+
+@contextmanager
+def _undone_if_out_of_memory(request: Request) -> Iterator[None]:
+    """A dynamic layer replaces its tensors, and a static one only adds rows after its length."""
+    layers = self_attention_cache(request.cache).layers if request.has_callers_cache else []
+    before = [
+        (layer, {name: x.clone() if isinstance(x, Tensor) and not x.dim() else x for name, x in vars(layer).items()})
+        for layer in layers
+    ]
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        layers[:] = (layer for layer, _ in before)
+        for layer, attributes in before:
+            layer.__dict__ = attributes
+        raise torch.OutOfMemoryError("The prompt does not fit in memory. Shorten it, or send fewer at once.") from error
+
+
+def _without_autograd(request: Request) -> AbstractContextManager[Any]:
+    """A short prompt is bound by the host, and autograd's dispatch takes a sixth of that time even under `no_grad`.
+
+    Inference mode would skip it too, but tensors that the model keeps could then no longer be used in training. Weights
+    of a tensor subclass need the dispatch, which decomposes ops into those that the subclass implements.
+    """
+    types = {type(weight) for module in request.modules for weight in module._parameters.values()}
+    return torch._C._AutoDispatchBelowADInplaceOrView() if types <= {Parameter, NoneType} else nullcontext()

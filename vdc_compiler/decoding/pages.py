@@ -1,0 +1,258 @@
+"""The KV cache: pages of a pool, in which each row of the batch has a length and a page table of its own.
+
+Layers with the same sliding window share a table, so page `p` is at index `p` of each one's tensors. All bookkeeping is
+on the host. It reaches the device in stream order, so a page may be freed while steps that read it are still queued.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from heapq import heappop, heappush
+from itertools import groupby
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..ir.expr.index import ceil_div
+from ..ir.target import MAX_QUERY_ROWS
+
+PAGE_TOKENS = 128
+"""Enough for a whole tile of keys, which is then a few bulk copies."""
+
+MAX_STEP_TOKENS = MAX_QUERY_ROWS
+"""A row may add this many tokens in a step. A sliding window keeps as many more, so that they can be taken back."""
+
+_NO_PAGE = 0  # A table names this page wherever its row has none. No live key is in it.
+_MIN_TABLE_PAGES = 8
+_FREELY_RESERVED_BYTES = 1 << 30  # Above this, room for tokens that may never come is limited to half the free memory.
+
+
+class KvFormat(NamedTuple):
+    """What one layer stores."""
+
+    heads: tuple[int, int]  # of the keys and of the values
+    sizes: tuple[int, int]
+    dtype: torch.dtype
+    window: int | None  # a token attends to this many, itself included
+
+    @staticmethod
+    def of(keys: Tensor, values: Tensor, window: int | None = None) -> KvFormat:
+        """Each is `[..., head, token, :]`."""
+        return KvFormat((keys.shape[-3], values.shape[-3]), (keys.shape[-1], values.shape[-1]), keys.dtype, window)
+
+    @property
+    def page_bytes(self) -> int:
+        return int(np.dot(self.heads, self.sizes)) * PAGE_TOKENS * self.dtype.itemsize
+
+
+class Pool:
+    """The pages of the layers that have one window."""
+
+    def __init__(self, formats: Mapping[int, KvFormat], pages: int, device: torch.device) -> None:
+        self.window = next(iter(formats.values())).window
+        self.layers = {
+            number: [
+                torch.empty(pages + 1, heads, PAGE_TOKENS, size, dtype=form.dtype, device=device)
+                for heads, size in zip(form.heads, form.sizes, strict=True)
+            ]
+            for number, form in formats.items()
+        }
+        """Each layer's keys and values, as `[page, head, token, :]`."""
+
+        self.pages, self.free = pages, list(range(1, pages + 1))  # a heap, so that a row's pages tend to be adjacent
+        self.table = np.full((0, _MIN_TABLE_PAGES), _NO_PAGE, np.int32)
+        self._dirty = [_NO_PAGE]
+        self._uploaded, self._is_stale = torch.empty(0, dtype=torch.int32, device=device), True
+
+    def hold(self, row: int, length: int, new_tokens: int) -> None:
+        """Gives a row the pages up to its `length`, and frees those behind the windows of its last `new_tokens`."""
+        first = max(length - new_tokens - MAX_STEP_TOKENS - self.window + 1, 0) // PAGE_TOKENS if self.window else 0
+        pages, stop = self.table[row], ceil_div(length, PAGE_TOKENS)
+        if first and pages[:first].any():
+            self.release(pages[:first])
+        if stop and pages[stop - 1] == _NO_PAGE:
+            for page in first + np.flatnonzero(pages[first:stop] == _NO_PAGE):
+                pages[page] = self._take()
+
+    def release(self, pages: np.ndarray) -> None:
+        """`pages` is a part of the table."""
+        for page in pages[pages != _NO_PAGE].tolist():
+            heappush(self.free, page)
+        pages[:], self._is_stale = _NO_PAGE, True
+
+    def _take(self) -> int:
+        if not self.free:
+            self._enlarge()
+        self._dirty.append(page := heappop(self.free))
+        self._is_stale = True
+        return page
+
+    def _enlarge(self) -> None:
+        """The last resort, for rows that outgrow all that could be reserved. It moves one tensor at a time."""
+        more = ceil_div(self.pages, 4)
+        for tensors in self.layers.values():
+            tensors[:] = (torch.cat([x, x.new_empty(more, *x.shape[1:])]) for x in tensors)
+        self.free += range(self.pages + 1, self.pages + 1 + more)
+        self.pages += more
+
+    def on_device(self) -> Tensor:
+        """The table, at the same address for as long as it has the same shape. Call it before the pages are used."""
+        if self._dirty:  # attention that is written out multiplies dead rows by zero, so they must hold no NaN
+            runs, self._dirty = _runs(self._dirty), []
+            torch._foreach_zero_([x[run] for tensors in self.layers.values() for x in tensors for run in runs])
+        if self._uploaded.shape != self.table.shape:
+            self._uploaded, self._is_stale = self._uploaded.new_empty(self.table.shape), True
+        if self._is_stale:
+            self._uploaded.copy_(torch.from_numpy(self.table.copy()), non_blocking=True)
+            self._is_stale = False
+        return self._uploaded
+
+
+def _runs(pages: Iterable[int]) -> list[slice]:
+    groups = (list(group) for _, group in groupby(enumerate(sorted(pages)), lambda pair: pair[1] - pair[0]))
+    return [slice(group[0][1], group[-1][1] + 1) for group in groups]
+
+
+class Span(NamedTuple):
+    """Some tokens of one row."""
+
+    row: int
+    tokens: range
+
+
+class PagedCache:
+    """Rows are numbered as in the batch. When one leaves, those after it move up."""
+
+    def __init__(
+        self, formats: Sequence[KvFormat | None], rows: int, needed: int, wanted: int, device: torch.device
+    ) -> None:
+        """That many empty rows, with pages reserved for `needed` tokens each and, if memory allows, for `wanted`.
+
+        A layer has no format if it stores no keys.
+        """
+        self.formats, self.device, self.lengths = formats, device, list[int]()
+        by_window: dict[int | None, dict[int, KvFormat]] = {}
+        for number, form in enumerate(formats):
+            if form:
+                by_window.setdefault(form.window, {})[number] = form
+
+        self.pools: list[Pool] = []
+        tokens = self._affordable(rows, needed, wanted)
+        try:
+            for window, layers in by_window.items():
+                pages = rows * _pages_of_a_row(tokens, window)
+                while any(pool.pages == pages for pool in self.pools):  # or a plan would take them to be always equal
+                    pages += 1
+                self.pools.append(Pool(layers, pages, device))
+        except torch.OutOfMemoryError:
+            self.pools.clear()
+            raise torch.OutOfMemoryError(
+                f"The KV cache for {rows} row(s) of {tokens:,} tokens takes {self._bytes(rows, tokens) / 1e9:.1f} GB, "
+                "which is more than is free. Shorten the prompt, or send fewer at once."
+            ) from None
+        self.pool_of = {number: pool for pool in self.pools for number in pool.layers}
+        self.join(rows)
+
+    def _bytes(self, rows: int, tokens: int) -> int:
+        return rows * sum(form.page_bytes * _pages_of_a_row(tokens, form.window) for form in self.formats if form)
+
+    def _affordable(self, rows: int, needed: int, wanted: int) -> int:
+        room = _FREELY_RESERVED_BYTES
+        if self._bytes(rows, wanted) > room and self.device.type == "cuda":
+            cached = torch.cuda.memory_reserved(self.device) - torch.cuda.memory_allocated(self.device)
+            room = (torch.cuda.mem_get_info(self.device)[0] + cached) // 2
+        while wanted > needed and self._bytes(rows, wanted) > room:
+            wanted = needed + (wanted - needed) // 2
+        return max(needed, wanted)
+
+    @property
+    def capacity(self) -> int:
+        """The tokens that a row's table has room for. It doubles when a row needs more, which moves no page."""
+        return self.pools[0].table.shape[1] * PAGE_TOKENS
+
+    def join(self, rows: int = 1) -> None:
+        """Adds empty rows, after the others."""
+        self.lengths += [0] * rows
+        for pool in self.pools:
+            pool.table = np.pad(pool.table, ((0, rows), (0, 0)), constant_values=_NO_PAGE)
+
+    def leave(self, row: int) -> None:
+        del self.lengths[row]
+        for pool in self.pools:
+            pool.release(pool.table[row])
+            pool.table = np.delete(pool.table, row, axis=0)
+
+    def extend(self, row: int, length: int, new_tokens: int = 0) -> None:
+        """Makes a row that long. If a step is to write its last `new_tokens`, all that they attend to stays."""
+        while length > self.capacity:
+            for pool in self.pools:
+                pool.table = np.pad(pool.table, ((0, 0), (0, pool.table.shape[1])), constant_values=_NO_PAGE)
+        self.lengths[row] = length
+        for pool in self.pools:
+            pool.hold(row, length, new_tokens)
+
+    def advance(self, tokens: int) -> None:
+        """Makes room for a step of that many tokens in every row."""
+        for row, length in enumerate(self.lengths):
+            self.extend(row, length + tokens, tokens)
+
+    def take_back(self, row: int, tokens: int) -> None:
+        """Forgets a row's last tokens. Its next ones overwrite them."""
+        length = self.lengths[row] - tokens
+        oldest = ((pool, max(length - pool.window + 1, 0)) for pool in self.pools if pool.window)
+        if length < 0 or any(key < length and pool.table[row, key // PAGE_TOKENS] == _NO_PAGE for pool, key in oldest):
+            raise ValueError(f"Row {row} cannot take back {tokens} of its {self.lengths[row]} tokens.")
+        self.lengths[row] = length
+
+
+def _pages_of_a_row(tokens: int, window: int | None) -> int:
+    pages = ceil_div(tokens, PAGE_TOKENS)
+    return min(pages, ceil_div(window + 2 * MAX_STEP_TOKENS, PAGE_TOKENS) + 1) if window else pages
+
+
+class Places:
+    """Where some spans of tokens lie, one after another, for eager code to write or read in every layer."""
+
+    def __init__(self, cache: PagedCache, spans: Sequence[Span]) -> None:
+        self._cache = cache
+        rows = np.repeat([span.row for span in spans], [len(span.tokens) for span in spans])
+        tokens = np.concatenate([np.arange(span.tokens.start, span.tokens.stop) for span in spans])
+        self._at: dict[Pool, tuple[Tensor, ...]] = {}
+        for pool in cache.pools:
+            pool.on_device()
+            at = np.stack([pool.table[rows, tokens // PAGE_TOKENS], tokens % PAGE_TOKENS])
+            self._at[pool] = torch.from_numpy(at).to(cache.device, non_blocking=True).unbind()
+        self._indices: dict[tuple[Pool, int, bool], Tensor] = {}
+
+    def _index(self, pool: Pool, heads: int, by_token: bool = False) -> Tensor:
+        """The number of each vector in a layer's tensor, in the order `[head, token]` or else `[token, head]`."""
+        if (key := (pool, heads, by_token)) not in self._indices:
+            (page, token), head = self._at[pool], torch.arange(heads, device=self._cache.device)[:, None]
+            index = (page * heads + head) * PAGE_TOKENS + token
+            self._indices[key] = (index.T if by_token else index).flatten()
+        return self._indices[key]
+
+    def write(self, layer: int, keys: Tensor, values: Tensor) -> None:
+        """Each is `[head, token, :]`. Tokens that are behind the layer's window are dropped."""
+        pool = self._cache.pool_of[layer]
+        for stored, new in zip(pool.layers[layer], (keys, values), strict=True):
+            by_token = new.stride(0) < new.stride(1)
+            vectors = (new.transpose(0, 1) if by_token else new).to(stored.dtype).contiguous()
+            _vectors(stored).index_copy_(0, self._index(pool, len(new), by_token), _vectors(vectors))
+
+    def read(self, layer: int) -> list[Tensor]:
+        """The keys and the values, as `[head, token, :]`. Those behind the layer's window are arbitrary numbers."""
+        pool = self._cache.pool_of[layer]
+        return [
+            stored.view(-1, size).index_select(0, self._index(pool, heads)).view(heads, -1, size)
+            for stored in pool.layers[layer]
+            for _, heads, _, size in [stored.shape]
+        ]
+
+
+def _vectors(x: Tensor) -> Tensor:
+    """In the widest elements that fit, since a thread of ATen's scatter moves one element."""
+    vectors = x.view(-1, x.shape[-1])
+    return vectors if vectors.shape[1] * x.itemsize % 8 else vectors.view(torch.int64)
