@@ -77,7 +77,7 @@ def test_half_types_pass_the_gate(device, name, caplog):
 def test_a_length_that_comes_again_runs_from_a_tape_and_sees_new_weights(device, launches, mode):
     model, settings = decoder(TINY, device, torch.float32), {"max_new_tokens": 1} | SHOWN
     with mode():
-        for lengths, is_taped in (((9,), False), ((20,), False), ((30,), True), ((40,), False), ((3, 9), True)):
+        for lengths, is_taped in (((9,), False), ((40,), False), ((35,), True), ((3, 9), True)):
             launches.clear()
             result, expected = assert_generates_alike(model, **prompts(model, *lengths), **settings)
             torch.testing.assert_close(result.logits, expected.logits, rtol=1e-4, atol=1e-4)

@@ -93,8 +93,18 @@ class _Source(NamedTuple):
 class Sizes:
     """What each of a graph's symbols stands for in one plan: a size that varies, or the value that it was given."""
 
-    def __init__(self, symbols: Symbols, given: Sequence[Any], ranges: Ranges, pinned: Collection[int] = ()) -> None:
-        """A symbol whose given value is in `pinned`, or whose range has one value, becomes that constant."""
+    def __init__(
+        self,
+        symbols: Symbols,
+        given: Sequence[Any],
+        ranges: Ranges,
+        joined: Collection[int] = (),
+        pinned: Collection[int] = (),
+    ) -> None:
+        """A symbol whose given value is in `pinned`, or whose range has one value, becomes that constant.
+
+        All whose value is in `joined` count the same rows, though Dynamo has not had to equate them.
+        """
         self._given = dict(zip(symbols.places, given, strict=True))
         self.ranges = ranges
         # One entry for each of the plan's symbols: from what its merged ones have in common to a position in `given`.
@@ -103,9 +113,11 @@ class Sizes:
         self._constants: dict[sympy.Symbol, sympy.Basic] = {}
         for position, (name, value) in enumerate(self._given.items()):
             unit = gcd(value, _ALIGNMENT) if name in symbols.only_in_strides else 1
-            served = ranges.get(position, SYMBOL_RANGE)
+            served, kind = ranges.get(position, SYMBOL_RANGE), symbols.kinds.get(name)
+            if value in joined:
+                served, kind = next(rows for rows in ranges.values() if value in rows), None
             if type(value) is int and value // unit in served and len(served) > 1 and value not in pinned:
-                self._sources.setdefault(source := _Source(value, unit, served, symbols.kinds.get(name)), position)
+                self._sources.setdefault(source := _Source(value, unit, served, kind), position)
                 self._sizes[name] = Size(symbol(list(self._sources).index(source), served)) * unit
             else:
                 self._constants[name] = sympy.sympify(value)

@@ -67,13 +67,16 @@ class Executable:
         return stitched(args, partition.sizes.values(given) or (), 0)
 
     def partition(self, args: Sequence[Any]) -> Partition:
-        strict, given, pinned = self._is_strict, self._symbols.given(args), set[int]()
-        ranges = self._rows.ranges(given)
+        strict, given = self._is_strict, self._symbols.given(args)
+        ranges, joined, pinned = self._rows.ranges(given), set[int](), set[int]()
         while True:
-            partition = Partition(self._graph, Sizes(self._symbols, given, ranges, pinned), may_fall_back=not strict)
-            if not (more := self._worth_pinning(partition)):
+            partition = Partition(self._graph, Sizes(self._symbols, given, ranges, joined, pinned), not strict)
+            if more := partition.given_in_refusals(NeedsSize) & partition.sizes.given_rows - joined:
+                joined |= more
+            elif more := self._worth_pinning(partition):
+                pinned |= more
+            else:
                 break
-            pinned |= more
         if partition.device.type not in ("cuda", "cpu", "meta"):
             raise CompileError(f"vdcores does not run on {partition.device.type}. Move the model to an NVIDIA GPU.")
         if strict and partition.fallbacks:

@@ -89,7 +89,7 @@ class _Recorder(TorchDispatchMode, replay.Recording):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if op is aten.linear.default:  # inference mode shows it whole
+        if op in (aten.linear.default, aten.matmul.default):  # inference mode shows them whole
             with self:
                 return op.decompose(*args, **kwargs)
         result = op(*args, **kwargs)
