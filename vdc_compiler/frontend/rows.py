@@ -9,9 +9,11 @@ from functools import lru_cache
 from math import prod
 from typing import Any
 
+import sympy
 import torch
 from torch import fx
 
+from ..ir.expr.size import SYMBOL_RANGE
 from ..ir.target import MAX_LAUNCH_ROWS
 from .capture import ATTENTION
 from .lowering import MICRO_OPS
@@ -38,6 +40,11 @@ class Rows:
         self._any_number = any_number
         # However many requests there are, their attention should read the cache where it lies.
         self._requests = symbols_in(n for node in shapes if node.target is ATTENTION for n in shapes[node][:-2])
+        self._in_pages = {
+            position: range(SYMBOL_RANGE.start, SYMBOL_RANGE.stop // page_keys)
+            for position, name in enumerate(symbols.places)
+            if name not in counted and (page_keys := _page_keys(name, shapes)) > 1
+        }
         self._ranges = lru_cache(maxsize=_REMEMBERED_CALLS)(self._choose)
 
     @property
@@ -46,7 +53,8 @@ class Rows:
         return bool(self._prompt_rows)
 
     def ranges(self, given: Sequence[Any]) -> Ranges:
-        return self._ranges(tuple([given[position] for position in self._positions.values()]))
+        tables = {position: pages for position, pages in self._in_pages.items() if given[position] in pages}
+        return {**tables, **self._ranges(tuple([given[position] for position in self._positions.values()]))}
 
     def _choose(self, given: tuple[int, ...]) -> Ranges:
         values = dict(zip(self._positions, given, strict=True))
@@ -57,6 +65,17 @@ class Rows:
             for name, value in values.items()
             if value > 1 and (value <= MAX_LAUNCH_ROWS or self._any_number or name in self._requests)
         }
+
+
+def _page_keys(name: sympy.Symbol, ops: Iterable[fx.Node]) -> int:
+    """The keys of attention that each unit of the symbol stands for, as each entry of a page table does."""
+    lengths = (
+        op.all_input_nodes[1].meta["val"].shape[-2] if op.target is ATTENTION else op.meta["val"].shape[-1]
+        for op in ops
+        if op.target in (ATTENTION, aten.bmm.default) and len(op.all_input_nodes) > 1
+    )
+    ratios = (keys.node.expr / name for keys in lengths if name in symbols_in([keys]))
+    return next((int(ratio) for ratio in ratios if ratio.is_Integer), 1)
 
 
 def _range_of(rows: int) -> range:

@@ -19,7 +19,20 @@ from torch.utils._pytree import tree_leaves
 from torch.utils._sympy import functions
 
 from ..ir.expr.scalar import Layout
-from ..ir.expr.size import SYMBOL_RANGE, Extent, Size, Values, Varies, bounds, evaluator, greater, lesser, symbol, tree
+from ..ir.expr.size import (
+    SYMBOL_RANGE,
+    Extent,
+    Size,
+    Values,
+    Varies,
+    bounds,
+    evaluator,
+    greater,
+    is_narrow,
+    lesser,
+    symbol,
+    tree,
+)
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
@@ -37,7 +50,7 @@ _OPERATIONS: dict[Any, Any] = {
 
 
 Ranges = Mapping[int, range]
-"""The values that one plan serves of each bounded symbol, by the symbol's position among the given values."""
+"""The values that one plan serves of some symbols, by the symbol's position among the given values."""
 
 
 class Unknown(Exception):
@@ -115,7 +128,7 @@ class Sizes:
             unit = gcd(value, _ALIGNMENT) if name in symbols.only_in_strides else 1
             served, kind = ranges.get(position, SYMBOL_RANGE), symbols.kinds.get(name)
             if value in joined:
-                served, kind = next(rows for rows in ranges.values() if value in rows), None
+                served, kind = next(rows for rows in ranges.values() if is_narrow(rows) and value in rows), None
             if type(value) is int and value // unit in served and len(served) > 1 and value not in pinned:
                 self._sources.setdefault(source := _Source(value, unit, served, kind), position)
                 self._sizes[name] = Size(symbol(list(self._sources).index(source), served)) * unit
@@ -141,7 +154,7 @@ class Sizes:
     @property
     def given_rows(self) -> set[int]:
         """The given values of the bounded symbols."""
-        return {source.value for source in self._sources if source.served != SYMBOL_RANGE}
+        return {source.value for source in self._sources if is_narrow(source.served)}
 
     def given_in_examples(self, examples: Any) -> set[int]:
         """The given values that the varying sizes and strides of these example values depend on."""

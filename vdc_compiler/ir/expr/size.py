@@ -56,7 +56,7 @@ class Size:
 
     @cached_property
     def is_bounded(self) -> bool:
-        return all(_number_and_bounds(name)[-1] < SYMBOL_RANGE[-1] for name in self.expr.free_symbols)
+        return all(is_narrow(range(*_number_and_bounds(name)[1:])) for name in self.expr.free_symbols)
 
     @cached_property
     def terms(self) -> tuple[tuple[Any, int], ...]:
@@ -139,7 +139,7 @@ def sized(expr: sympy.Expr) -> Any:
 
 
 def symbol(number: int, values: range = SYMBOL_RANGE) -> sympy.Symbol:
-    """A bounded symbol has its range in its name, as in `n0[5..8]`."""
+    """Any but the whole range is in its name, as in `n0[5..8]`."""
     bounded = f"[{values[0]}..{values[-1]}]" if values != SYMBOL_RANGE else ""
     return sympy.Symbol(f"n{number}{bounded}", integer=True, positive=True)
 
@@ -170,6 +170,11 @@ def lesser(a: Extent, b: Extent) -> Any:
 
 def varies(*extents: object) -> bool:
     return any(isinstance(extent, Size) for extent in extents)
+
+
+def is_narrow(values: range) -> bool:
+    """Whether a symbol of these values is bounded. Any other starts at two."""
+    return values.start > SYMBOL_RANGE.start
 
 
 def is_bounded(*extents: Extent) -> bool:
@@ -207,7 +212,13 @@ def ample(extent: Extent) -> int:
 def _guessed(extent: Extent, value: int) -> int:
     if isinstance(extent, int):
         return extent
-    guesses = {name: sympy.Integer(min(value, _number_and_bounds(name)[-1])) for name in extent.expr.free_symbols}
+
+    def guess(name: sympy.Symbol) -> int:
+        """A symbol that counts pages has a range, and so a guess, that is smaller by their length."""
+        _, least, greatest = _number_and_bounds(name)
+        return greatest if is_narrow(range(least, greatest)) else max(value * (greatest + 1) // SYMBOL_RANGE.stop, 1)
+
+    guesses = {name: sympy.Integer(guess(name)) for name in extent.expr.free_symbols}
     return capacity(extent) if is_bounded(extent) else max(int(extent.expr.xreplace(guesses)), 1)
 
 

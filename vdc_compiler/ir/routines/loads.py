@@ -97,7 +97,7 @@ class LoadKeys(LoadRoutine):
         return item_bytes / estimate.target.sm_bytes_per_us
 
     def describe(self) -> str:
-        paged = f", from the pages that {self.pages.starts.buffer} lists" if self.pages else ""
+        paged = f", from the pages that {buffers(self.pages.starts.element)[0]} lists" if self.pages else ""
         return f"the rows of {self.key.buffer} and {self.value.buffer} that {self.splits} gives it{paged}"
 
     def descriptor(self, word: Callable[[Extent], int]) -> Mapping[str, Any]:
