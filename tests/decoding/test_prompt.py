@@ -1,5 +1,6 @@
 """Prompts that are packed and compiled, against `generate`'s own. The simulator runs them here too."""
 
+import numpy as np
 import pytest
 import torch
 import transformers
@@ -12,8 +13,9 @@ from vdc_compiler.cli.gate import judge
 from vdc_compiler.decoding import pages
 from vdc_compiler.decoding.hf import packed_prompt, prefill, stepper
 from vdc_compiler.decoding.hf.allow_list import NotServed
-from vdc_compiler.decoding.packing import Chunk, chunks
+from vdc_compiler.decoding.packing import Chunk, Prompts, chunks
 from vdc_compiler.decoding.pages import Span
+from vdc_compiler.runtime import tape
 
 SHOWN = {"return_dict_in_generate": True, "output_logits": True}
 
@@ -24,7 +26,8 @@ def only_prompts_are_compiled(monkeypatch):
         raise NotServed("a test")
 
     monkeypatch.setattr(prefill, "PACKING_DEVICES", ("cuda", "cpu"))
-    monkeypatch.setattr(packed_prompt, "CHUNK_TOKENS", 48)
+    for module in (prefill, packed_prompt):
+        monkeypatch.setattr(module, "CHUNK_TOKENS", 48)
     monkeypatch.setattr(stepper.ModelStepper, "_first_step", refused)
 
 
@@ -60,14 +63,16 @@ def test_chunks_of_any_requests_after_any_past(device, name, caplog, monkeypatch
 
 
 @pytest.mark.parametrize("name", ["llama", "mistral"])
-def test_half_types_pass_the_gate(device, name, caplog):
-    """On a GPU they take FlashAttention, with one span or several, and with a past or none."""
+def test_half_types_pass_the_gate(device, name, caplog, monkeypatch):
+    """On a GPU they take FlashAttention, with one span or several and with a past or none, and then CUDA graphs."""
     model = causal_model(*FAMILIES.get(name, ("llama", GROUPED))).to(device)
-    batches = [prompts(model, *lengths) | SHOWN | {"max_new_tokens": 1} for lengths in ((7,), (110,), (20, 5, 61))]
+    lengths = [(7,), (110,), (20, 5, 61), (15,), (3, 6), (100,), (5, 5), (4,)]
+    batches = [prompts(model, *each) | SHOWN | {"max_new_tokens": 1} for each in lengths]
 
     def logits(generate):
         return torch.cat([generate(model, **inputs).logits[0] for inputs in batches])
 
+    monkeypatch.setattr(tape, "_is_alone", lambda: True)  # the test runner's other threads leave the GPU alone
     results = logits(ours), logits(theirs)
     model.double()
     assert (verdict := judge(*results, logits(theirs))).passed and not eager_prompts(caplog), verdict
@@ -77,7 +82,7 @@ def test_half_types_pass_the_gate(device, name, caplog):
 def test_a_length_that_comes_again_runs_from_a_tape_and_sees_new_weights(device, launches, mode):
     model, settings = decoder(TINY, device, torch.float32), {"max_new_tokens": 1} | SHOWN
     with mode():
-        for lengths, is_taped in (((9,), False), ((40,), False), ((35,), True), ((3, 9), True)):
+        for lengths, is_taped in (((9,), False), ((40,), False), ((35,), True), ((3, 7), True)):
             launches.clear()
             result, expected = assert_generates_alike(model, **prompts(model, *lengths), **settings)
             torch.testing.assert_close(result.logits, expected.logits, rtol=1e-4, atol=1e-4)
@@ -120,5 +125,5 @@ def test_a_prompt_past_the_context_or_the_memory_leaves_the_callers_cache(packs,
 def test_a_few_padded_lengths_waste_little():
     padded = {n: Chunk([Span(0, range(n))], []).padded_tokens for n in range(1, 2049)}
     assert len(set(padded.values())) == 40 and all(n <= length < max(n + 16, 1.125 * n) for n, length in padded.items())
-    packed = list(chunks([0, 90, 20], range(10, 100), with_padding=False, length=64))
+    packed = list(chunks(Prompts(np.zeros((2, 3, 90)), past=10, firsts=[0, 90, 20]), length=64))
     assert [chunk.tokens for chunk in packed] == [64, 64, 52] and not any(chunk.padding for chunk in packed)

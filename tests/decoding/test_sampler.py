@@ -9,7 +9,7 @@ import torch
 import transformers as hf
 
 from vdc_compiler import LaunchError
-from vdc_compiler.decoding.hf.settings import rules_of
+from vdc_compiler.decoding.hf.settings import read_rules
 from vdc_compiler.decoding.loop import generate_tokens
 from vdc_compiler.decoding.sampler import Sampler, Status, compile_choice
 from vdc_compiler.runtime.options import Options
@@ -37,7 +37,7 @@ class Loop:
         self._prompt = torch.zeros_like(logits[:, :1], dtype=torch.int64) if prompt is None else prompt
         self._config = hf.GenerationConfig(do_sample=True)
         self._config._pad_token_tensor = None
-        rules = rules_of(self._prompt, logits, processors, [], self._config)
+        rules = read_rules(self._prompt, processors, [], self._config)(logits)
         choice = compile_choice(rules.form, Options(target=None if logits.is_cuda else "tiny"))
         self.position = self._prompt.new_zeros(1)
         self.sampler = Sampler(rules, choice, self._prompt[:, :1].clone(), self.position)
@@ -54,7 +54,7 @@ class Loop:
     def __call__(self, processors, logits, tokens=1):
         self._logits, self.steps = logits, 0
         self.position.zero_()
-        self.sampler.start(rules_of(self._prompt, logits, processors, [], self._config))
+        self.sampler.start(read_rules(self._prompt, processors, [], self._config)(logits))
         return torch.stack(list(generate_tokens(self, self.sampler, logits, tokens)), dim=1)
 
     def assert_draws_as_multinomial(self, processors, logits, tokens=1):

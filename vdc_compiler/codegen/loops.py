@@ -5,11 +5,12 @@ shows which reads are then neighbours too, and which are the same.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate
+from typing import NamedTuple
 
-from ..ir.expr.index import Index, Var, ceil_div, counted_out, unflatten
-from ..ir.expr.scalar import Reduce, Scalar, buffers, folded, neutral
+from ..ir.expr.index import Index, Var, ceil_div, counted_out, fixed, unflatten, volume
+from ..ir.expr.scalar import Position, Reduce, Scalar, buffers, folded, neutral
 from ..ir.expr.size import Extent, ample, typical, varies
 from ..ir.expr.tree import substitute, walk
 from ..ir.loop import Loop
@@ -38,13 +39,42 @@ class _Team:
         return f"Team<{self.first_warp}, {self.warps}>"
 
 
+class _Rows(NamedTuple):
+    """How much of a loop's outermost axis a launch runs."""
+
+    points: Extent  # in each row
+    live: str  # in C
+
+
 def emit_loops(loops: Sequence[Loop]) -> list[str]:
     lines = []
     for first in range(0, len(loops), COMPUTE_WARPS):
         side_by_side = loops[first : first + COMPUTE_WARPS]
         for loop, team in zip(side_by_side, _teams(side_by_side), strict=True):
-            lines += _reduce(loop, loop.value, team) if isinstance(loop.value, Reduce) else _map(loop, team)
+            lines += _loop(loop, team)
     return lines
+
+
+def _loop(loop: Loop, team: _Team) -> list[str]:
+    """A guard on rows shortens the loop where it can. As a branch, it would make each point wait for its own reads."""
+    outer = next((axis for axis in loop.axes if axis.extent != 1), Var("", 1))
+    on_rows = [guard for guard in loop.guards if varies(guard.limit)]
+    uniform = [guard for guard in on_rows if guard.index.free.isdisjoint(loop.axes)]
+    cutting = [guard for guard in on_rows if (guard.index - outer).free.isdisjoint(loop.axes) and guard not in uniform]
+
+    block, rows = Block(), None
+    if cutting:
+        ends = [fixed(outer.extent), *(outer - guard.index + guard.limit for guard in cutting)]
+        rows = _Rows(loop.points // outer.extent, block.emit(folded("minimum", list(map(Position, ends))))[0])
+    conditions = [f"{block.emit(guard.index)[0]} < {size(guard.limit)}" for guard in uniform]
+    rest = replace(loop, guards=tuple(guard for guard in loop.guards if guard not in (*uniform, *cutting)))
+    if isinstance(loop.value, Reduce):
+        call = _reduce(rest, loop.value, team, rows)
+    else:
+        call = _map(rest, _width(loop, team), team, rows)
+    if conditions:
+        call[0] = f"if ({' && '.join(conditions)}) {call[0]}"
+    return ["{", *(f"  {line}" for line in (*block.lines, *call)), "}"] if block.lines else call
 
 
 def _teams(loops: Sequence[Loop]) -> list[_Team]:
@@ -62,7 +92,12 @@ def _teams(loops: Sequence[Loop]) -> list[_Team]:
 
 def _at(loop: Loop, point: Index) -> dict[Var, Index]:
     shape = [axis.extent for axis in loop.axes]
-    return dict(zip(loop.axes, (counted_out if varies(*shape) else unflatten)(point, shape), strict=True))
+    if not varies(*shape):
+        return dict(zip(loop.axes, unflatten(point, shape), strict=True))
+    outer = next(number for number, extent in enumerate(shape) if extent != 1)  # it needs no remainder
+    inner = shape[outer + 1 :]
+    coordinates = *[fixed(0)] * outer, point // volume(inner), *counted_out(point, inner)
+    return dict(zip(loop.axes, coordinates, strict=True))
 
 
 def _lanes(loop: Loop, width: int) -> list[dict[Var, Index]]:
@@ -80,27 +115,31 @@ def _can_vectorise(loop: Loop, width: int) -> bool:
     return is_run([substitute(loop.offset, lane) for lane in lanes])
 
 
-def _map(loop: Loop, team: _Team) -> list[str]:
-    """Uses the narrowest vectors with which one pass is enough. Width adds latency, but a second pass adds more."""
+def _width(loop: Loop, team: _Team) -> int:
+    """The narrowest vectors with which one pass is enough. Width adds latency, but a second pass adds more."""
     most = _MAX_VECTOR_EXPRESSIONS // len(list(walk(loop.value)))
     widths = [width for width in _WIDTHS if width == 1 or (width <= most and _can_vectorise(loop, width))]
-    width = next((width for width in widths if typical(loop.points) <= width * team.threads), widths[-1])
+    return next((width for width in widths if typical(loop.points) <= width * team.threads), widths[-1])
+
+
+def _map(loop: Loop, width: int, team: _Team, rows: _Rows | None) -> list[str]:
     lanes, items = _lanes(loop, width), loop.points // width
     body = _body(loop, lanes[0], [substitute(loop.value, lane) for lane in lanes])
-    count, item_type = _counter(items)
+    count, item_type = _counter(items, rows, width)
     unroll = _unroll(loop, items, team.threads, width, body)
     call = f"map<{team}, {unroll}>(engine, {_target(loop)}, {count}, [&]({item_type} item, bool& unwritten)"
     return _call(call, loop, width, body)
 
 
-def _reduce(loop: Loop, reduce: Reduce, team: _Team) -> list[str]:
+def _reduce(loop: Loop, reduce: Reduce, team: _Team, rows: _Rows | None) -> list[str]:
     extent = reduce.var.extent
     width = max(width for width in _WIDTHS if width == 1 or (extent % width == 0 and typical(extent) // width >= 32))
     term, point = Var("term", extent // width), _lanes(loop, 1)[0]
     values = [substitute(reduce.body, point | {reduce.var: term * width + lane}) for lane in range(width)]
     body = _body(loop, point, [folded(reduce.op, values)])
     lanes = min(1 << typical(term.extent).bit_length() - 1, 32)
-    (count, item_type), (terms, term_type), c_type = _counter(loop.points), _counter(term.extent), C_TYPES[reduce.dtype]
+    (count, item_type), (terms, term_type) = _counter(loop.points, rows), _counter(term.extent)
+    c_type = C_TYPES[reduce.dtype]
     shape = f"{lanes}, {team}, {_unroll(loop, term.extent, lanes, width, body)}"
     fold = f"[]({c_type} a, {c_type} b) -> {c_type} {{ return {operation(reduce.op, 'a', 'b')}; }}"
     start = literal(neutral(reduce.op, reduce.dtype))
@@ -116,9 +155,10 @@ def _target(loop: Loop) -> str:
     )
 
 
-def _counter(items: Extent) -> tuple[str, str]:
+def _counter(items: Extent, rows: _Rows | None = None, width: int = 1) -> tuple[str, str]:
     c_type = index_type(Var("item", items))
-    return f"{c_type}({size(items)})", c_type
+    count = f"{rows.live} * {size(rows.points)} / {width}" if rows else size(items)
+    return f"{c_type}({count})", c_type
 
 
 def _unroll(loop: Loop, count: Extent, threads: int, width: int, body: Sequence[str]) -> int:

@@ -1,5 +1,6 @@
 """A function that the backend compiles, and a record of the graphs that each call of it runs."""
 
+import gc
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -19,6 +20,21 @@ log = logging.getLogger("vdc_compiler")
 GRAPH_BREAKS = torch._dynamo.exc.Unsupported, torch._dynamo.exc.UserError
 
 _MAX_TRACES = 256  # past its limit, which is 8 by default, Dynamo refuses to trace a function again
+
+
+_DYNAMO_SETTINGS = torch._dynamo.config.patch(recompile_limit=_MAX_TRACES, skip_nnmodule_hook_guards=False)
+
+
+@contextmanager
+def _without_collection() -> Iterator[None]:
+    """Tracing makes millions of objects and little garbage, and each full collection would walk them all."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 class Call(NamedTuple):
@@ -103,7 +119,7 @@ class Compiled:
 
     def __call__(self, *args: Any) -> Any:
         """Under Dynamo's lock, because a compiled function raises if it is called while another thread traces."""
-        with compile_lock, torch._dynamo.config.patch(recompile_limit=_MAX_TRACES, skip_nnmodule_hook_guards=False):
+        with compile_lock, _DYNAMO_SETTINGS, _without_collection():
             try:
                 return self._compiled(*args)
             except GRAPH_BREAKS as error:

@@ -1,7 +1,8 @@
 """Packs a batch's prompts into chunks of one row, which have no padding between requests and a bounded length."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import accumulate
 
 import numpy as np
 
@@ -24,9 +25,9 @@ class Chunk:
         return [*self.live, *self.padding]
 
     @property
-    def ends(self) -> np.ndarray:
+    def ends(self) -> list[int]:
         """Where each live span ends in the chunk."""
-        return np.cumsum([len(span.tokens) for span in self.live], dtype=np.int64)
+        return list(accumulate(len(span.tokens) for span in self.live))
 
     @property
     def tokens(self) -> int:
@@ -44,8 +45,22 @@ class Chunk:
         return np.concatenate([*pieces, np.zeros((*values.shape[:-2], self.padded_tokens - self.tokens), np.int64)], -1)
 
 
-def chunks(firsts: Sequence[int], tokens: range, with_padding: bool, length: int) -> Iterator[Chunk]:
-    """`tokens` of every row, which is padding before its entry of `firsts`."""
+@dataclass(frozen=True)
+class Prompts:
+    """A batch that is padded on the left."""
+
+    values: np.ndarray  # [2, row, token]: the new tokens and their positions
+    past: int  # the tokens before them
+    firsts: list[int]  # each row's first that is not padding
+    with_padding: bool = False  # whether the keys and values of the padding are wanted all the same
+
+    @property
+    def tokens(self) -> range:
+        return range(self.past, self.past + self.values.shape[2])
+
+
+def chunks(prompts: Prompts, length: int) -> Iterator[Chunk]:
+    firsts, tokens, with_padding = prompts.firsts, prompts.tokens, prompts.with_padding
     chunk, room = Chunk([], []), length
     for row, first in enumerate(firsts):
         padding = max(first - tokens.start, 0)

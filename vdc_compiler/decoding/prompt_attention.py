@@ -6,11 +6,11 @@ one tape serve any requests with any past.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
+from functools import cache
 from itertools import pairwise
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -19,36 +19,57 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
 from ..ir.expr.scalar import HALF_TYPES
+from ..runtime.tape import HostOp, Setting
 from .packing import Chunk
-from .pages import PagedCache, Places, Span
+from .pages import Span
 
 _MAX_FLASH_HEAD_SIZE = 256
-_flash = torch.ops.aten._flash_attention_forward.default
+
+
+def takes_flash(query: Tensor, keys: Tensor, values: Tensor, *_: Any) -> bool:
+    size = query.shape[-1]
+    fits = size == values.shape[-1] and size <= _MAX_FLASH_HEAD_SIZE and size % 8 == 0
+    return fits and query.is_cuda and query.dtype in HALF_TYPES
+
+
+def _flash(*arguments: Any) -> Tensor:
+    """The tensors, the spans' ends and greatest lengths, the scale and the window. Its mask ends in the lower right."""
+    *spans, scale, window = arguments
+    sides = {"window_size_left": window - 1, "window_size_right": 0} if window else {}
+    return torch.ops.aten._flash_attention_forward.default(*spans, 0.0, True, False, scale=scale, **sides)[0]
+
+
+class Past(Protocol):
+    def read(self, layer: int) -> Sequence[Tensor]:
+        """The keys and the values of some spans, as `[head, token, :]`."""
+
+
+FindPast = Callable[[list[Span]], Past]
 
 
 class _Keys:
     """What the spans of a chunk attend to under one window: for each in turn, its row's past and then itself."""
 
-    def __init__(self, chunk: Chunk, firsts: Sequence[int], window: int | None, pages: PagedCache | None) -> None:
+    def __init__(self, chunk: Chunk, firsts: Sequence[int], window: int | None, find_past: FindPast | None) -> None:
         pasts = [
             Span(row, range(max(firsts[row], tokens.start - window + 1 if window else 0), tokens.start))
             for row, tokens in chunk.live
         ]
-        self.window, self.query_ends = window, [0, *chunk.ends.tolist()]
+        self.window, self.query_ends = window, [0, *chunk.ends]
         past_ends = np.cumsum([0, *(len(span.tokens) for span in pasts)])
         self.key_ends = (past_ends + self.query_ends).tolist()
-        self._past = Places(pages, pasts) if pages and past_ends[-1] else None
-        runs = zip(pairwise(past_ends), pairwise(past_ends[-1] + self.query_ends), strict=True)
-        is_interleaved = self._past and len(pasts) > 1
-        self._order = np.concatenate([np.arange(*run) for both in runs for run in both]) if is_interleaved else None
-        self._uploaded: list[Tensor] = []
+        self._past = find_past(pasts) if find_past and past_ends[-1] else None
+        self._order, self._uploaded = None, list[Tensor]()
+        if self._past and len(pasts) > 1:
+            runs = zip(pairwise(past_ends), pairwise(past_ends[-1] + self.query_ends), strict=True)
+            self._order = np.concatenate([np.arange(*run) for both in runs for run in both])
 
     def with_past(self, layer: int, keys: Tensor, values: Tensor) -> Sequence[Tensor]:
         """All are `[token, head, :]`."""
         if not self._past:
             return keys, values
         pairs = zip(self._past.read(layer), (keys, values), strict=True)
-        joined = [torch.cat([old, new.transpose(0, 1)], 1).transpose(0, 1) for old, new in pairs]
+        joined = [torch.cat([old, new.transpose(0, 1).contiguous()], 1).transpose(0, 1) for old, new in pairs]
         return joined if self._order is None else [x.index_select(0, self._on(x.device)[2]) for x in joined]
 
     def _on(self, device: torch.device) -> list[Tensor]:
@@ -58,15 +79,14 @@ class _Keys:
         return self._uploaded
 
     def by_flash(self, query: Tensor, keys: Tensor, values: Tensor, scale: float | None) -> Tensor:
-        """Its causal mask ends in the lower right corner. A single span is a batch of one, whose keys it can split."""
-        options = {"scale": scale} | (
-            {"window_size_left": self.window - 1, "window_size_right": 0} if self.window else {}
-        )
+        """A single span is a batch of one, whose keys it can split among SMs."""
         if len(self.query_ends) == 2:
-            spans = query[None], keys[None], values[None], None, None, len(query), len(keys)
-            return _flash(*spans, 0.0, True, False, **options)[0][0]
-        longest = (max(stop - start for start, stop in pairwise(ends)) for ends in (self.query_ends, self.key_ends))
-        return _flash(query, keys, values, *self._on(query.device)[:2], *longest, 0.0, True, False, **options)[0]
+            return _flash(query[None], keys[None], values[None], None, None, len(query), len(keys), scale, self.window)[
+                0
+            ]
+        query_ends, key_ends, _ = self._on(query.device)
+        queries, most = (max(b - a for a, b in pairwise(ends)) for ends in (self.query_ends, self.key_ends))
+        return _flash(query, keys, values, query_ends, key_ends, queries, most, scale, self.window)
 
     def by_masks(self, query: Tensor, keys: Tensor, values: Tensor, scale: float | None) -> Tensor:
         """Not with cuDNN, which would make a plan for each length."""
@@ -82,34 +102,48 @@ class _Keys:
         return torch.cat(results)
 
 
-_keys_of_layers: ContextVar[Sequence[_Keys]] = ContextVar("keys of layers")
+class ChunkAttention:
+    """Enter it around the graph of one chunk."""
+
+    def __init__(
+        self,
+        chunk: Chunk,
+        firsts: Sequence[int],
+        windows: Sequence[int | None],
+        find_past: FindPast | None,
+        ends: Tensor,
+    ) -> None:
+        """`firsts` has each row's first live token, and `windows` each layer's. `ends` is zero, then `chunk.ends`."""
+        self.windows, self.ends = windows, ends
+        self.keys = cache(lambda window: _Keys(chunk, firsts, window, find_past))
+        has_past = any(tokens.start > firsts[row] for row, tokens in chunk.live)
+        self.setting = Setting(tuple(windows), is_fixed=not (has_past or chunk.padding))
+
+    def __enter__(self) -> None:
+        self._token = _current.set(self)
+
+    def __exit__(self, *_: object) -> None:
+        _current.reset(self._token)
 
 
-@contextmanager
-def attending(
-    chunk: Chunk, firsts: Sequence[int], windows: Sequence[int | None], pages: PagedCache | None
-) -> Iterator[None]:
-    """`firsts` has each row's first live token, and `windows` each layer's. The pages hold all before the chunk."""
-    by_window = {window: _Keys(chunk, firsts, window, pages) for window in set(windows)}
-    token = _keys_of_layers.set([by_window[window] for window in windows])
-    try:
-        yield
-    finally:
-        _keys_of_layers.reset(token)
+_current: ContextVar[ChunkAttention] = ContextVar("chunk")
 
 
 def attend_into(query: Tensor, keys: Tensor, values: Tensor, layer: int, scale: float | None, out: Tensor) -> Tensor:
     """All are `[token, head, :]`. Padding gets zeros, as a row with no live key does in eager mode."""
-    spans, result = _keys_of_layers.get()[layer], out
-    if (live := spans.query_ends[-1]) < len(query):
+    chunk, is_flash, length = _current.get(), takes_flash(query, keys, values), query.shape[0]
+    if chunk.setting.is_fixed and is_flash:  # The tokens that fill the chunk up get garbage, which stays in their rows.
+        return out.copy_(
+            _flash(query, keys, values, chunk.ends, chunk.ends, length, length, scale, chunk.windows[layer])
+        )
+
+    spans, result = chunk.keys(chunk.windows[layer]), out
+    if (live := spans.query_ends[-1]) < length:
         out[live:].zero_()
         query, keys, values, result = query[:live], keys[:live], values[:live], out[:live]
     if live:
-        size = query.shape[-1]
-        fits = size == values.shape[-1] and size <= _MAX_FLASH_HEAD_SIZE and size % 8 == 0
-        attend = spans.by_flash if fits and query.is_cuda and query.dtype in HALF_TYPES else spans.by_masks
         keys, values = spans.with_past(layer, keys, values)
-        result.copy_(attend(query, keys, values, scale))
+        result.copy_((spans.by_flash if is_flash else spans.by_masks)(query, keys, values, scale))
     return out
 
 
@@ -124,3 +158,4 @@ def prompt_attention(query: Tensor, keys: Tensor, values: Tensor, layer: int, sc
 
 prompt_attention.register_fake(_result_for)
 PROMPT_ATTENTION = torch.ops.vdcores.prompt_attention.default
+ON_TAPE = HostOp(PROMPT_ATTENTION, attend_into, takes_flash)

@@ -1,4 +1,4 @@
-"""A digest of any piece of IR, the same in every process. Unlike the printed form, it leaves nothing out."""
+"""A digest of any piece of IR, the same in every process. Unlike the printed form, it has all that `==` compares."""
 
 from dataclasses import fields, is_dataclass
 from hashlib import sha256
@@ -12,7 +12,8 @@ def fingerprint(root: object) -> str:
 
     def spelled(value: object) -> str:
         if is_dataclass(value):
-            return f"{type(value).__name__}({', '.join(named(getattr(value, field.name)) for field in fields(value))})"
+            compared = (getattr(value, field.name) for field in fields(value) if field.compare)
+            return f"{type(value).__name__}({', '.join(map(named, compared))})"
         return f"[{', '.join(map(named, value))}]" if isinstance(value, tuple) else repr(value)
 
     def named(value: object) -> str:

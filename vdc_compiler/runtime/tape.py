@@ -1,207 +1,209 @@
-"""Repeats a call that has matmuls on cuBLAS between its launches, with as little work on the host as that allows.
+"""Repeats a call that has a library's kernels between its launches, with as little work on the host as possible.
 
-A CUDA graph of it would need stream capture, which makes other threads' synchronisation fail. So a tape lists the
-call's launches and ATen ops with all their tensors in place, and the host only starts each one: no view is made, no
-output allocated and no address checked.
-
-Intermediate tensors keep the addresses that the allocator gave them in the recorded call, less the gaps between them.
-So whichever shared memory then, because their lives did not overlap, do so again.
+A tape lists the call's launches and ATen ops with all their tensors in place, so that the host only starts each one.
+It becomes CUDA graphs too, if the process has no other thread: a library's kernels get into a graph only by stream
+capture, during which another thread that synchronises the device gets an error.
 """
 
 from __future__ import annotations
 
-from bisect import bisect_right
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from functools import partial
+import threading
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from contextlib import suppress
+from contextvars import copy_context
+from functools import cache, partial
+from itertools import accumulate, groupby
 from struct import pack
 from typing import Any, NamedTuple
+from weakref import ref
 
 import torch
-from torch import Tensor, UntypedStorage
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_map_only
+from torch import Tensor
 
 from ..frontend.capture import Boxed
 from ..ir.expr.index import round_up
-from ..ir.expr.scalar import Layout
-from ..ir.expr.size import Values
-from . import driver, replay
+from . import driver
+from .recorder import ALIGNMENT_BYTES, Arena, LaunchStep, OpStep, Recorder
 
-aten = torch.ops.aten
-
-OutForms = Mapping[Any, Callable[..., Any]]
-"""For each op that a tape may hold, a function of the op's arguments that leaves its result in `out`."""
-
-_OUT_FORMS: OutForms = {
-    aten.mm.default: torch.mm,
-    aten.addmm.default: torch.addmm,
-    aten.full.default: lambda _, value, out, **__: out.fill_(value),
-}
-_ALIGNMENT_BYTES = 512  # as torch's allocator gives, so that a library chooses the same kernels
 _MAX_ARENA_BYTES = 1 << 28  # A call with more intermediate values than this keeps the GPU busy without a tape.
 _KEPT_TAPES = 64
 
-_borrowed: Any = torch._C._construct_storage_from_data_pointer  # a storage that does not own its memory
+Step = LaunchStep | OpStep
+Program = list[Callable[[], Any]]
 
 
-class _Place(NamedTuple):
-    """A tensor, without keeping its memory alive."""
+class HostOp(NamedTuple):
+    """A custom op whose work may depend on what only the host knows."""
 
-    address: int
-    layout: Layout
-    device: torch.device
-
-    @staticmethod
-    def of(tensor: Tensor) -> _Place:
-        return _Place(tensor.data_ptr(), Layout(tensor.shape, tensor.stride(), tensor.dtype), tensor.device)
+    op: Any
+    out_form: Callable[..., Any]
+    can_be_fixed: Callable[..., bool]  # given its arguments
 
 
-class _Launch(NamedTuple):
-    variant: Any
-    tensors: list[Any]  # the inputs, then the outputs
-    values: Values
+class Setting(NamedTuple):
+    """What the host knows in one call."""
 
-
-class _Op(NamedTuple):
-    function: Callable[..., Any]
-    args: Any
-    kwargs: dict[str, Any]
-
-
-def _mapped(function: Callable[[Any], Any], kind: type, values: Any) -> Any:
-    return tree_map_only(kind, function, values, is_leaf=lambda value: isinstance(value, _Place))
-
-
-class _Recorder(TorchDispatchMode, replay.Recording):
-    def __init__(self, out_forms: OutForms) -> None:
-        TorchDispatchMode.__init__(self)
-        replay.Recording.__init__(self)
-        self._out_forms, self.steps, self.is_complete = out_forms, list[_Launch | _Op](), True
-        self.allocated: list[range] = []  # the addresses of each intermediate tensor
-
-    def add(self, variant: Any, inputs: Sequence[Tensor], outputs: Sequence[Tensor], values: Values) -> None:
-        self._note_allocated(*outputs)
-        self.steps.append(_Launch(variant, list(map(_Place.of, (*inputs, *outputs))), values))
-
-    def _note_allocated(self, *tensors: Tensor) -> None:
-        storages = (tensor.untyped_storage() for tensor in tensors)
-        self.allocated += (range(storage.data_ptr(), storage.data_ptr() + storage.nbytes()) for storage in storages)
-
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if op in (aten.linear.default, aten.matmul.default):  # inference mode shows them whole
-            with self:
-                return op.decompose(*args, **kwargs)
-        result = op(*args, **kwargs)
-        if function := self._out_forms.get(op):
-            self._note_allocated(result)
-            self.steps.append(_Op(function, *_mapped(_Place.of, Tensor, (args, kwargs | {"out": result}))))
-        elif op not in (aten._unsafe_view.default, aten.empty_strided.default) and not _is_view(result, *args[:1]):
-            self.is_complete = False
-        return result
-
-
-def _is_view(result: Any, base: Any = None) -> bool:
-    is_tensors = isinstance(result, Tensor) and isinstance(base, Tensor)
-    return is_tensors and result is not base and result.untyped_storage() is base.untyped_storage()
-
-
-class _Arena:
-    """Maps the addresses of a recorded call's intermediate tensors to offsets with no gaps between them."""
-
-    def __init__(self, allocated: Sequence[range]) -> None:
-        self._runs: list[range] = []
-        for run in sorted(allocated, key=lambda run: run.start):
-            if self._runs and run.start < self._runs[-1].stop:
-                self._runs[-1] = range(self._runs[-1].start, max(run.stop, self._runs[-1].stop))
-            else:
-                self._runs.append(run)
-        self._offsets = [0]
-        for run in self._runs:
-            self._offsets.append(self._offsets[-1] + round_up(len(run), _ALIGNMENT_BYTES))
-        self.size_bytes = self._offsets[-1]
-
-    def tensor(self, memory: UntypedStorage, place: _Place) -> Tensor:
-        """In `memory` if it is an intermediate tensor, and otherwise where it was."""
-        (address, layout, device), offset = place, 0
-        number = bisect_right(self._runs, address, key=lambda run: run.start) - 1
-        if number >= 0 and address in self._runs[number]:
-            offset = (self._offsets[number] + address - self._runs[number].start) // layout.dtype.itemsize
-        else:
-            memory = _borrowed(address, device, layout.span * layout.dtype.itemsize)
-        return torch.empty(0, dtype=layout.dtype, device=device).set_(memory, offset, layout.shape, layout.strides)
+    key: Hashable
+    is_fixed: bool  # whether the op, where it can, does the same for every call with this key, and so may be captured
 
 
 class _Tape:
-    def __init__(self, recorder: _Recorder, outputs: Any, arena: _Arena, memory: UntypedStorage) -> None:
-        """`memory` may be emptied and filled again between two calls. The tape's tensors follow it."""
-        launches = [step for step in recorder.steps if isinstance(step, _Launch)]
-        self._on_gpu, self._memory, self._scratch_offset = memory.device.type == "cuda", memory, arena.size_bytes
-        scratch = (launch.variant.kernel.scratch_bytes(launch.values) for launch in launches if self._on_gpu)
-        self.size_bytes = arena.size_bytes + max(scratch, default=0)  # the launches take turns with it
+    def __init__(self, recorder: Recorder, arena: Arena, memory: Tensor, host_op: HostOp) -> None:
+        self.steps, self.outputs = arena.placed(memory.untyped_storage(), (recorder.steps, recorder.outputs))
+        self._device, self._host_op = memory.device, host_op
+        # Each launch has scratch memory of its own, so that one kernel can reset it for all of them.
+        sizes = _scratch_bytes(recorder, memory.device)
+        self._scratch = memory[arena.size_bytes :][: sum(sizes)]
+        self._scratch_starts = list(accumulate(sizes, initial=self._scratch.data_ptr()))
+        self._by_host: dict[int, Program] = {}  # for each stream
+        self.graphs: dict[Setting, Program] = {}
 
-        _fill(memory, self.size_bytes)
-        placed = partial(_mapped, partial(arena.tensor, memory), _Place)
-        self._steps, self._outputs = placed(recorder.steps), placed(outputs)
-        self._bound: tuple[Hashable, list[Callable[[], Any]]] = None, []
-
-    def __call__(self) -> Sequence[Any]:
-        _fill(self._memory, self.size_bytes)
-        if self._on_gpu:
-            driver.ensure_context(self._memory.device.index)
-        stream = torch._C._cuda_getCurrentRawStream(self._memory.device.index) if self._on_gpu else 0
-        if self._bound[0] != (where := (self._memory.data_ptr(), stream)):
-            self._bound = where, [self._bind(step, stream) for step in self._steps]
-        for start in self._bound[1]:
+    def __call__(self, setting: Setting) -> Sequence[Any]:
+        stream = _stream(self._device)
+        program = self.graphs.get(setting)
+        if not program or driver.green_sms(stream) is not None:  # a graph would take its kernels out of that context
+            program = self._by_host.get(stream) or self._by_host.setdefault(stream, self._starts(stream))
+        for start in program:
             start()
-        return self._outputs
+        return self.outputs
 
-    def _bind(self, step: _Launch | _Op, stream: int) -> Callable[[], Any]:
-        if isinstance(step, _Op):
-            return partial(step.function, *step.args, **step.kwargs)
-        if not self._on_gpu:
-            return partial(step.variant.simulate, step.tensors, step.values)
-        pointers = pack(f"{len(step.tensors)}P", *map(Tensor.data_ptr, step.tensors))
-        launch = step.variant.kernel.bind(pointers, step.values, self._memory.data_ptr() + self._scratch_offset)
-        launch.check_fits(driver.green_sms(stream))
-        return partial(launch.start, stream)
+    def _starts(self, stream: int) -> Program:
+        """The reset of scratch memory, then each step."""
+        sms = driver.green_sms(stream) if self._device.type == "cuda" else None
+
+        def start_of(step: Step, scratch: int) -> Callable[[], Any]:
+            if isinstance(step, OpStep):
+                return partial(step.function, *step.args, **step.kwargs)
+            if self._device.type != "cuda":
+                return partial(step.variant.simulate, step.tensors, step.values)
+            pointers = pack(f"{len(step.tensors)}P", *map(Tensor.data_ptr, step.tensors))
+            launch = step.variant.kernel.bind(pointers, step.values, scratch)
+            launch.check_fits(sms)
+            return partial(launch.function.launch, stream, launch.parameter)
+
+        return [partial(self._scratch.fill_, 0xFF), *map(start_of, self.steps, self._scratch_starts)]
+
+    def capture(self, setting: Setting, stream: torch.cuda.Stream, pool: Any) -> None:
+        """One graph, or one for each run of steps between the ops that the host must start."""
+
+        def needs_host(step: Step) -> bool:
+            is_host_op = isinstance(step, OpStep) and step.function is self._host_op.out_form
+            return is_host_op and not (setting.is_fixed and self._host_op.can_be_fixed(*step[1]))
+
+        program, starts = (
+            Program(),
+            zip(self._starts(stream.cuda_stream), [False, *map(needs_host, self.steps)], strict=True),
+        )
+        for is_hosts, run in groupby(starts, lambda pair: pair[1]):
+            calls = [start for start, _ in run]
+            program += calls if is_hosts else [_captured(calls, stream, pool).replay]
+        self.graphs[setting] = program
 
 
-def _fill(memory: UntypedStorage, size_bytes: int) -> None:
-    if memory.nbytes() < size_bytes:
-        memory.resize_(0)  # or its bytes would be copied
-        memory.resize_(size_bytes)
+def _scratch_bytes(recorder: Recorder, device: torch.device) -> list[int]:
+    """Of each step."""
+    return [
+        round_up(step.variant.kernel.scratch_bytes(step.values), ALIGNMENT_BYTES)
+        if isinstance(step, LaunchStep) and device.type == "cuda"
+        else 0
+        for step in recorder.steps
+    ]
+
+
+def _stream(device: torch.device) -> int:
+    if device.type != "cuda":
+        return 0
+    driver.ensure_context(device.index)
+    return torch._C._cuda_getCurrentRawStream(device.index)
+
+
+def _captured(calls: Iterable[Callable[[], Any]], stream: torch.cuda.Stream, pool: Any) -> torch.cuda.CUDAGraph:
+    graph = torch.cuda.CUDAGraph()
+    with stream:
+        with torch.inference_mode(False):  # it makes the random generator's tensors, which later captures write to
+            graph.capture_begin(pool, capture_error_mode="thread_local")
+        try:
+            for call in calls:
+                call()
+        finally:
+            graph.capture_end()
+    return graph
+
+
+def _is_alone() -> bool:
+    """The thread that watches progress bars outlives them, and never touches the GPU."""
+    others = (thread for thread in threading.enumerate() if thread is not threading.current_thread())
+    return all(type(thread).__module__.startswith("tqdm.") for thread in others)
 
 
 class Tapes:
     """For one thread at a time, whose current GPU is `device`. Each call overwrites the outputs of the one before."""
 
-    def __init__(self, device: torch.device, out_forms: OutForms) -> None:
-        self._memory, self._out_forms = UntypedStorage(device=device), {**_OUT_FORMS, **out_forms}
-        self._tapes: dict[Hashable, _Tape | None] = {}
+    def __init__(self, device: torch.device, host_op: HostOp) -> None:
+        self._memory, self._host_op = torch.empty(0, dtype=torch.uint8, device=device), host_op
         self._planned: set[Boxed] = set()
+        self._recorders: dict[Hashable, Recorder | None] = {}  # None for a call that gets no tape
+        self._tapes: dict[Hashable, _Tape] = {}
+        self._pending: dict[tuple[Hashable, Setting], Callable[[], None]] = {}
+        self._latest: dict[Hashable, tuple[Hashable, list[tuple[ref, int]]]] = {}  # by sizes: a key, and its storages
+        self._started: tuple[_Tape, Setting] | None = None
+        self._capturing = cache(lambda: (torch.cuda.Stream(device), torch.cuda.graph_pool_handle()))
 
-    def __call__(self, graph: Boxed, args: list[Any]) -> Sequence[Any]:
-        """The graph must write to none of its arguments, whose layouts must follow from those that are numbers."""
-        key = graph, *[arg.data_ptr() if isinstance(arg, Tensor) else arg for arg in args]
-        if key in self._tapes:
-            tape = self._tapes[key]
-            return tape() if tape else graph(args)
-
+    def __call__(self, graph: Boxed, args: list[Any], sizes: Hashable, setting: Setting) -> Sequence[Any]:
+        """The graph must write to none of its arguments, and `sizes` must decide their layouts."""
+        key = graph, sizes, *[arg.data_ptr() if isinstance(arg, Tensor) else arg for arg in args]
+        tape, started, self._started = self._tapes.get(key), self._started, None
         if graph not in self._planned:  # its first call plans and loads its kernels, with ops that no tape should hold
             self._planned.add(graph)
             return graph(args)
+        if self._recorders.get(key, True) is None:
+            return graph(args)
 
-        recorder = _Recorder(self._out_forms)
-        with replay.record(recorder), recorder:
-            outputs = graph(args)
-        if len(self._tapes) >= _KEPT_TAPES:
-            del self._tapes[next(iter(self._tapes))]
-        arena, places = _Arena(recorder.allocated), _mapped(_Place.of, Tensor, outputs)
-        is_worthwhile = recorder.is_complete and arena.size_bytes <= _MAX_ARENA_BYTES
-        self._tapes[key] = _Tape(recorder, places, arena, self._memory) if is_worthwhile else None
+        if started != (tape, setting):
+            storages = (arg.untyped_storage() for arg in args if isinstance(arg, Tensor))
+            self._latest[sizes] = key, [(ref(storage), storage.data_ptr()) for storage in storages]
+        if not (tape and setting in tape.graphs):
+            self._pending[key, setting] = partial(copy_context().run, self._prepare, key, setting)
+        if tape:
+            return tape.outputs if started == (tape, setting) else tape(setting)
+        if key in self._recorders:
+            return graph(args)
+        recorder = Recorder({self._host_op.op: self._host_op.out_form})
+        outputs = recorder.run(graph, args)
+        self._recorders[key] = recorder if recorder.is_complete else None
         return outputs
 
-    def release(self) -> None:
-        """Gives the memory back, once the last outputs are no longer needed."""
-        self._memory.resize_(0)
+    def start_early(self, sizes: Hashable, setting: Setting) -> None:
+        """Runs the tape that the next call will probably take, so that the GPU works while the host makes sure of it.
+
+        It reads only memory that is still allocated, and writes only the arena. So a wrong guess costs only its time.
+        """
+        key, storages = self._latest.get(sizes, (None, []))
+        if (tape := self._tapes.get(key)) and all(
+            (now := was()) is not None and now.data_ptr() == at for was, at in storages
+        ):
+            tape(setting)
+            self._started = tape, setting
+
+    def prepare(self) -> None:
+        """Makes tapes and graphs of the calls so far. Call it when nobody waits, and no output is needed any more."""
+        self._started = None
+        while self._pending:
+            with suppress(torch.OutOfMemoryError):  # the call runs without a tape, and tries again
+                self._pending.popitem()[1]()
+        for key in list(self._recorders)[:-_KEPT_TAPES]:
+            del self._recorders[key]
+            self._tapes.pop(key, None)
+
+    def _prepare(self, key: Hashable, setting: Setting) -> None:
+        device = self._memory.device
+        if key not in self._tapes and (recorder := self._recorders.get(key)):
+            arena = Arena(recorder.allocated)
+            if (size_bytes := arena.size_bytes + sum(_scratch_bytes(recorder, device))) > _MAX_ARENA_BYTES:
+                self._recorders[key] = None
+                return
+            if size_bytes > len(self._memory):  # earlier tapes keep their smaller arenas, which add up to less
+                self._memory = self._memory.new_empty(1 << (size_bytes - 1).bit_length())
+            self._tapes[key] = _Tape(recorder, arena, self._memory, self._host_op)
+        if (tape := self._tapes.get(key)) and device.type == "cuda" and _is_alone():
+            tape.capture(setting, *self._capturing())

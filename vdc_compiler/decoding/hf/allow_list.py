@@ -84,7 +84,7 @@ def _is_in(filename: str, packages: Iterable[str]) -> bool:
 def runs_users_code(callbacks: Iterable[Any]) -> bool:
     """Whether a logits processor, a stopping criterion or a streamer is the user's, or holds a function to call."""
     return any(
-        not type(callback).__module__.startswith(_LIBRARIES)
+        not type(callback).__module__.startswith((*_LIBRARIES, "vdc_compiler."))
         or any(inspect.isroutine(value) or isinstance(value, partial) for value in vars(callback).values())
         for callback in callbacks
     )

@@ -65,6 +65,18 @@ def load(pages: PagedCache, layers: Sequence[Any], length: int) -> None:
             places[kept].write(number, *(x[:, :, :kept].transpose(0, 1).flatten(1, 2) for x in row_tensors([layer])))
 
 
+class OneSpan:
+    """Some of the tokens of a cache with one row, which has seen `length`."""
+
+    def __init__(self, layers: Sequence[Any], length: int, spans: Sequence[Span]) -> None:
+        self._layers, self._length, ((_, self._tokens),) = layers, length, spans
+
+    def read(self, layer: int) -> list[Tensor]:
+        keys, values = self._layers[layer].keys, self._layers[layer].values
+        start = self._tokens.start - max(self._length - keys.shape[2], 0)
+        return [rows[0, :, start : start + len(self._tokens)] for rows in (keys, values)]
+
+
 class Reader:
     """The same tokens of every row of the pages, as `[row, head, token, :]`."""
 

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Callable, Sequence
-from contextvars import ContextVar
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cache, partial
 from typing import Any, NamedTuple
 
@@ -17,11 +16,11 @@ from torch._dynamo.exc import BackendCompilerFailed
 from ...frontend.capture import AtenGraph, Boxed
 from ...runtime.executable import Executable
 from ...runtime.options import Options
-from ...runtime.tape import Tapes
-from ..compiled import GRAPH_BREAKS, Compiled, mark_varying, watching
-from ..packing import CHUNK_TOKENS, Chunk, chunks
+from ..compiled import GRAPH_BREAKS, Compiled, watching
+from ..packing import CHUNK_TOKENS, Chunk, Prompts, chunks
 from ..pages import KvFormat, PagedCache, Places
-from ..prompt_attention import PROMPT_ATTENTION, attend_into, attending
+from ..prompt_attention import FindPast
+from ..prompt_buffers import PromptBuffers, Staged, run_from_tape, staged
 from .allow_list import NotServed
 from .eager import agree
 from .prompt_graph import forward, with_prompt_attention
@@ -29,25 +28,7 @@ from .traceable import traceable
 
 log = logging.getLogger("vdc_compiler")
 
-_PROOF_TOKENS = 12
-
-_tapes: ContextVar[Tapes] = ContextVar("tapes")
-
-
-class PromptBuffers:
-    """A chunk's inputs, at the addresses that the tapes hold."""
-
-    def __init__(self, device: torch.device) -> None:
-        self._integers = torch.empty(3 * CHUNK_TOKENS, dtype=torch.int64, device=device)
-        self.causal = torch.ones(1, 1, 1, 1, dtype=torch.bool, device=device)
-        self.tapes = Tapes(device, {PROMPT_ATTENTION: attend_into})
-
-    def upload(self, packed: np.ndarray, last: np.ndarray) -> tuple[Tensor, Tensor]:
-        """The number of last tokens is padded too, to at least two, since Dynamo would trace again for one."""
-        last = np.pad(last, (0, max(1 << (len(last) - 1).bit_length(), 2) - len(last)))
-        host = torch.from_numpy(np.concatenate([packed.flatten(), last]))
-        both = self._integers[: len(host)].copy_(host, non_blocking=True)
-        return mark_varying(both[: packed.size].view(2, -1).detach(), 1), mark_varying(both[packed.size :].detach(), 0)
+_PROOF_TOKENS = 6
 
 
 class PromptCode:
@@ -61,22 +42,7 @@ class PromptCode:
 
 
 def _taped(options: Options, graph: AtenGraph) -> Boxed:
-    executable = Executable(graph, options, is_prompt=True)
-    return lambda args: _tapes.get()(executable, args)
-
-
-@dataclass(frozen=True)
-class Prompts:
-    """A batch that is padded on the left."""
-
-    values: np.ndarray  # [2, row, token]: the new tokens and their positions
-    past: int  # the tokens before them
-    firsts: list[int]  # each row's first that is not padding
-    with_padding: bool = False  # whether the rows of the padding are wanted all the same
-
-    @property
-    def tokens(self) -> range:
-        return range(self.past, self.past + self.values.shape[2])
+    return partial(run_from_tape, Executable(graph, options, is_prompt=True))
 
 
 class Prefilled(NamedTuple):
@@ -85,7 +51,7 @@ class Prefilled(NamedTuple):
 
 
 NewPages = Callable[[list[KvFormat | None]], PagedCache]
-"""Makes a cache of empty rows, once the model has shown what each layer stores."""
+"""Makes the cache with whatever went before the prompt, once the model has shown what each layer stores."""
 
 
 class PackedPrompt:
@@ -99,10 +65,10 @@ class PackedPrompt:
         kinds = getattr(model.config, "layer_types", None)
         self._causal = dict.fromkeys(kinds, buffers.causal) if kinds else buffers.causal
 
-    def run(self, prompts: Prompts, pages: PagedCache | None, new_pages: NewPages) -> Prefilled:
-        """`pages` holds the past, if there is one. It raises `NotServed` unless the graph is proven to be right."""
+    def run(self, prompts: Prompts, new_pages: NewPages, find_past: FindPast | None, first: Staged | None) -> Prefilled:
+        """`first` is the first chunk, if it is staged already. It raises `NotServed` unless the graph proves right."""
         with watching() as watch:
-            prefilled = self._run(prompts, CHUNK_TOKENS, pages, new_pages)
+            prefilled = self._run(prompts, CHUNK_TOKENS, new_pages, find_past, first)
         is_proven, graphs = self._code.is_proven, {call.executable for call in watch.calls}
         if not graphs <= is_proven.keys():
             prefilled = Prefilled(prefilled.logits.clone(), cache(prefilled.pages))
@@ -112,31 +78,32 @@ class PackedPrompt:
             raise NotServed("a compiled prompt whose logits differ from those of the model's own forward")
         return prefilled
 
-    def _run(self, prompts: Prompts, chunk_tokens: int, pages: PagedCache | None, new_pages: NewPages) -> Prefilled:
-        logits, finish = list[Tensor](), None
-        for chunk in chunks(prompts.firsts, prompts.tokens, prompts.with_padding, chunk_tokens):
+    def _run(
+        self, prompts: Prompts, length: int, new_pages: NewPages, find_past: FindPast | None, first: Staged | None
+    ) -> Prefilled:
+        logits, pages, finish = list[Tensor](), None, None
+        for chunk in chunks(prompts, length):
             if finish:
-                pages, logits[-1] = finish(), logits[-1].clone()
-            last = chunk.ends[[span.tokens.stop == prompts.tokens.stop for span in chunk.live]] - 1
-            with attending(chunk, prompts.firsts, self._windows, pages):
-                kept, rows = self._forward(*self._buffers.upload(chunk.packed(prompts.values, prompts.past), last))
-            logits.append(kept[: len(last)])
+                pages, logits[-1], first = finish(), logits[-1].clone(), None
+                find_past = partial(Places, pages)
+            after_spans, rows = self._forward(first or self._buffers.stage(prompts, chunk, self._windows, find_past))
+            logits.append(after_spans[: sum(span.tokens.stop == prompts.tokens.stop for span in chunk.live)])
             finish = partial(_write, chunk, rows, pages, new_pages)
         assert finish
         return Prefilled(torch.cat(logits) if len(logits) > 1 else logits[0], finish)
 
-    def _forward(self, packed: Tensor, last: Tensor) -> tuple[Tensor, list[Any]]:
+    def _forward(self, chunk: Staged) -> tuple[Tensor, list[Any]]:
         if not self._code.is_proven:
             log.info("Tracing the model's prompt")
-        token = _tapes.set(self._buffers.tapes)
+        token = staged.set(chunk)
         try:
-            return self._code.forward(*self._arguments, packed, last, self._causal)
+            return self._code.forward(*self._arguments, chunk.packed, chunk.last, self._causal)
         except GRAPH_BREAKS as error:
             raise NotServed(f"a graph break ({str(error).splitlines()[0]})") from None
         except BackendCompilerFailed as error:
             raise error.inner_exception if isinstance(error.inner_exception, NotServed) else error from None
         finally:
-            _tapes.reset(token)
+            staged.reset(token)
 
     def _agrees_with_eager(self) -> bool:
         """On two made-up prompts, of which the second shares a chunk with the first and ends in the next."""
@@ -150,7 +117,7 @@ class PackedPrompt:
         def new_pages(formats: list[KvFormat | None]) -> PagedCache:
             return PagedCache(formats, 2, _PROOF_TOKENS, _PROOF_TOKENS, device)
 
-        ours = self._run(Prompts(np.stack([ids, positions]), 0, [0, 0]), 3 * _PROOF_TOKENS // 2, None, new_pages)
+        ours = self._run(Prompts(np.stack([ids, positions]), 0, [0, 0]), 3 * _PROOF_TOKENS // 2, new_pages, None, None)
         expected = self._model(input_ids=torch.from_numpy(ids).to(device), **self._arguments[1], return_dict=True)
         return agree(ours.logits, expected.logits[:, -1], self._model.dtype)
 

@@ -1,7 +1,7 @@
 """Runs a request's prompt: packed and compiled where that is known to be right, and otherwise as `generate` would."""
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import cache, partial
 from types import NoneType
 from typing import Any, NamedTuple
@@ -12,12 +12,15 @@ from torch import Tensor
 from torch.nn import Parameter
 from transformers import DynamicCache
 
-from ..pages import KvFormat, PagedCache
+from ..packing import CHUNK_TOKENS, Prompts, chunks
+from ..pages import KvFormat, PagedCache, Places
+from ..prompt_attention import FindPast
+from ..prompt_buffers import PromptBuffers, Staged
 from .allow_list import NotServed, is_library_code
-from .cache import format_of, load, self_attention_cache, window_of
+from .cache import OneSpan, format_of, load, self_attention_cache, window_of
 from .inputs import cache_name
 from .masks import RowMasks
-from .packed_prompt import PackedPrompt, PromptBuffers, PromptCode, Prompts
+from .packed_prompt import NewPages, PackedPrompt, PromptCode
 from .request import Request
 from .slow_paths import warn
 
@@ -36,13 +39,33 @@ class Prefill(NamedTuple):
     pages: Callable[[], PagedCache]  # They are filled at the first call, for which the first token need not wait.
 
 
-def prefill(request: Request, code: PromptCode, buffers: PromptBuffers) -> Prefill:
+class HeadStart(NamedTuple):
+    prompts: Prompts
+    first: Staged
+
+
+def head_start(request: Request, buffers: PromptBuffers) -> HeadStart | None:
+    """Starts the first chunk as the last prompt was run, since checking that takes as long as a short prompt."""
+    cache = request.cache
+    if not buffers.windows or type(cache) is not DynamicCache or torch._C._len_torch_dispatch_stack():
+        return None
+    with suppress(NotServed, RuntimeError, AttributeError, IndexError):  # The checks will find the cause, and name it.
+        past = cache.get_seq_length()
+        if not past or len(request.prompt) == 1:
+            prompts, find_past = _prompts(request, past), partial(OneSpan, cache.layers, past)
+            first = buffers.stage(prompts, next(chunks(prompts, CHUNK_TOKENS)), buffers.windows, find_past)
+            first.start_early()
+            return HeadStart(prompts, first)
+    return None
+
+
+def prefill(request: Request, code: PromptCode, buffers: PromptBuffers, early: HeadStart | None) -> Prefill:
     """If it raises for want of context or memory, `generate`'s cache is as it was."""
     past = int(request.cache.get_seq_length())
     _check_context(request)
-    if request.model.device.type in PACKING_DEVICES:
+    if request.device.type in PACKING_DEVICES:
         try:
-            return _packed(request, past, code, buffers)
+            return _packed(request, past, code, buffers, early)
         except NotServed as cause:
             warn(request, f"the prompt runs in eager mode, because of {cause}")
     with _undone_if_out_of_memory(request), _without_autograd(request):
@@ -72,7 +95,7 @@ def _new_pages(request: Request, length: int, formats: list[KvFormat | None]) ->
     """They keep what `generate`'s cache would, so that it can be brought up to date from them."""
     windows = dict(enumerate(map(window_of, self_attention_cache(request.cache).layers)))
     formats = [form and form._replace(window=windows.get(number)) for number, form in enumerate(formats)]
-    return PagedCache(formats, len(request.prompt), length, length + request.max_steps, request.model.device)
+    return PagedCache(formats, len(request.prompt), length, length + request.max_steps, request.device)
 
 
 def _loaded(request: Request, past: int, length: int) -> PagedCache:
@@ -81,20 +104,30 @@ def _loaded(request: Request, past: int, length: int) -> PagedCache:
     return pages
 
 
-def _packed(request: Request, past: int, code: PromptCode, buffers: PromptBuffers) -> Prefill:
+def _packed(request: Request, past: int, code: PromptCode, buffers: PromptBuffers, early: HeadStart | None) -> Prefill:
     model, name = request.model, cache_name(request.kwargs) or ""
+    guessed, buffers.windows = buffers.windows, None
     if cause := code.refusals and code.refusals.get(request.code_version):
         raise NotServed(cause)
-    windows, inputs, prompts = _windows(request), _constant_inputs(request, name), _prompts(request, past)
+    windows, inputs = _windows(request), _constant_inputs(request, name)
+    prompts, first = early if early and windows == guessed else (_prompts(request, past), None)
+
     length = prompts.tokens.stop
-    pages = _loaded(request, past, length) if past else None
+    find_past: FindPast | None = None
+    new_pages: NewPages = partial(_new_pages, request, length)
+    if past:
+        loaded = cache(partial(_loaded, request, past, length))
+        new_pages = lambda _: loaded()  # noqa: E731
+        is_one_row = len(request.prompt) == 1  # Its past is read where it lies, so the first token waits for no copy.
+        find_past = partial(OneSpan, request.cache.layers, past) if is_one_row else partial(Places, loaded())
     try:
-        with torch.cuda.device(model.device if model.device.type == "cuda" else -1):
-            prompt = PackedPrompt(model, inputs, name, windows, code, buffers)
-            logits, finish = prompt.run(prompts, pages, partial(_new_pages, request, length))
+        logits, finish = PackedPrompt(model, inputs, name, windows, code, buffers).run(
+            prompts, new_pages, find_past, first
+        )
     except NotServed as refusal:
         code.refusals[request.code_version] = str(refusal)
         raise
+    buffers.windows = windows
     return Prefill(logits, None, length, cache(finish))
 
 

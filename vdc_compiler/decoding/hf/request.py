@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.nn import Module
 from transformers.generation import GenerationMode
@@ -30,6 +31,7 @@ class Request:
     synced_gpus: bool
     streamer: Any
     options: Options
+    device: torch.device  # the model's
 
     @staticmethod
     def of_generate(
@@ -47,12 +49,18 @@ class Request:
         # Unless the caller has said, it is true under FSDP and ZeRO-3.
         synced_gpus = bool(model._extract_generation_mode_kwargs(None, {}, synced_gpus, None, None)["synced_gpus"])
         streamer = withheld.get("streamer") if streamer is None else streamer
-        options = _options(config.compile_config, on_cpu=model.device.type == "cpu")
-        return Request(model, prompt, processors, criteria, config, kwargs, synced_gpus, streamer, options)
+        options = _options(config.compile_config, on_cpu=(device := model.device).type == "cpu")
+        return Request(model, prompt, processors, criteria, config, kwargs, synced_gpus, streamer, options, device)
 
     @cached_property
     def modules(self) -> list[Module]:
-        return list(self.model.modules())
+        """`Module.modules` takes several times as long, since it makes their names."""
+        found, seen = [self.model], {None, self.model}
+        for module in found:
+            if module._modules:
+                found += (children := [child for child in module._modules.values() if child not in seen])
+                seen.update(children)
+        return found
 
     @property
     def cache(self) -> Any:

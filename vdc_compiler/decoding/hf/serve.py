@@ -15,40 +15,52 @@ from .allow_list import runs_users_code, unserved_request
 from .cache import row_tensors, self_attention_cache
 from .host_loop import Generated, choose_on_host
 from .inputs import cache_name
-from .prefill import prefill
+from .prefill import head_start, prefill
 from .request import Request
-from .settings import NeedsHost, rules_of
+from .settings import NeedsHost, read_rules
 from .shared import Shared
 from .slow_paths import hand_over, warn
 from .stepper import ModelStepper
 
 
 def serve(request: Request) -> Any:
-    model, config = request.model, request.config
-    if cause := unserved_request(request):
-        hand_over(request, cause)
-        return type(model)._sample(
-            model, request.prompt, logits_processor=request.processors, stopping_criteria=request.criteria,
-            generation_config=config, synced_gpus=request.synced_gpus, streamer=request.streamer, **request.kwargs,
-        )  # fmt: skip
-
-    shared = Shared.of(request)
-    with shared.workspace(model.device) as workspace:
-        prompt = prefill(request, shared.prompt, workspace.prompt)
+    shared, rules = Shared.of(request), _rules(request)  # before the GPU is busy, since reading them waits for it
+    with shared.workspace(request.device) as workspace:
+        early = head_start(request, workspace.prompt)
+        if cause := unserved_request(request):
+            return _left_to_transformers(request, cause)
+        prompt = prefill(request, shared.prompt, workspace.prompt, early)
         stepper = ModelStepper(request, prompt, shared, workspace.rows(len(request.prompt)))
-        generated = _generate(request, prompt.logits, stepper)
-    if request.streamer is not None:
-        request.streamer.end()
-    return _output(request, generated, stepper.eager.kwargs) if config.return_dict_in_generate else generated.sequences
+        if isinstance(rules, NeedsHost):
+            warn(request, f"the host chooses each token, because of {rules}")
+            generated = _on_host(request, prompt.logits, stepper)
+        else:
+            generated = _on_device(request, prompt.logits, stepper, rules(prompt.logits))
+        if request.streamer is not None:
+            request.streamer.end()
+    return (
+        _output(request, generated, stepper.eager.kwargs)
+        if request.config.return_dict_in_generate
+        else generated.sequences
+    )
 
 
-def _generate(request: Request, logits: Tensor, stepper: ModelStepper) -> Generated:
+def _rules(request: Request) -> Callable[[Tensor], Rules] | NeedsHost:
     try:
-        rules = rules_of(request.prompt, logits, request.processors, request.criteria, request.config)
+        return read_rules(request.prompt, request.processors, request.criteria, request.config)
     except NeedsHost as setting:
-        warn(request, f"the host chooses each token, because of {setting}")
-    else:
-        return _on_device(request, logits, stepper, rules)
+        return setting.with_traceback(None)
+
+
+def _left_to_transformers(request: Request, cause: str) -> Any:
+    hand_over(request, cause)
+    return type(request.model)._sample(
+        request.model, request.prompt, logits_processor=request.processors, stopping_criteria=request.criteria,
+        generation_config=request.config, synced_gpus=request.synced_gpus, streamer=request.streamer, **request.kwargs,
+    )  # fmt: skip
+
+
+def _on_host(request: Request, logits: Tensor, stepper: ModelStepper) -> Generated:
     try:
         return choose_on_host(request, logits, _step_for_host(request, stepper))
     finally:

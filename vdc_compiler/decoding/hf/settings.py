@@ -1,5 +1,7 @@
 """Reads `generate`'s logits processors and stopping criteria as the sampler's `Rules`."""
 
+from collections.abc import Callable
+from functools import partial
 from math import inf
 from typing import Any
 
@@ -24,7 +26,8 @@ class NeedsHost(Exception):
     """The sampler has no rule for a setting, which the message names."""
 
 
-def rules_of(prompt: Tensor, logits: Tensor, processors: Any, criteria: Any, config: Any) -> Rules:
+def read_rules(prompt: Tensor, processors: Any, criteria: Any, config: Any) -> Callable[[Tensor], Rules]:
+    """The rules are complete once they are given the prompt's logits, and that does not wait for the device."""
     for name in ("output_scores", "output_logits"):
         if config.return_dict_in_generate and getattr(config, name):
             raise NeedsHost(f"`{name}`")
@@ -32,7 +35,7 @@ def rules_of(prompt: Tensor, logits: Tensor, processors: Any, criteria: Any, con
         if not is_library_code(type(callback).__call__):
             raise NeedsHost(type(callback).__name__)
     pad, length = config._pad_token_tensor, prompt.shape[1]
-    rules = Rules(logits.shape[-1], bool(config.do_sample), 0 if pad is None else int(pad))
+    rules = Rules(0, bool(config.do_sample), 0 if pad is None else int(pad))
     for criterion in criteria:
         if type(criterion) is hf.MaxLengthCriteria:
             rules.max_tokens = min(rules.max_tokens, max(criterion.max_length - length, 1))
@@ -46,17 +49,19 @@ def rules_of(prompt: Tensor, logits: Tensor, processors: Any, criteria: Any, con
             rules.bans.append(ban)
         elif type(processor) in allowed and _has_rule(processor, length, rules.samples):
             allowed = allowed[allowed.index(type(processor)) + 1 :]
-            _add_rule(rules, processor, prompt, logits)
+            for name in ("penalty", "temperature", "top_k", "top_p", "min_p"):
+                setattr(rules, name, getattr(processor, name, getattr(rules, name)))
         else:
             raise NeedsHost(type(processor).__name__)
+    return partial(_completed, rules, prompt, processors)
+
+
+def _completed(rules: Rules, prompt: Tensor, processors: Any, logits: Tensor) -> Rules:
+    rules.vocabulary = logits.shape[-1]
+    for processor in processors:
+        if type(processor) is hf.RepetitionPenaltyLogitsProcessor:  # the scores that it changes are the prompt's tokens
+            rules.seen = processor(prompt.to(logits.device), torch.ones_like(logits, dtype=torch.float32)) != 1
     return rules
-
-
-def _add_rule(rules: Rules, processor: Any, prompt: Tensor, logits: Tensor) -> None:
-    for name in ("penalty", "temperature", "top_k", "top_p", "min_p"):
-        setattr(rules, name, getattr(processor, name, getattr(rules, name)))
-    if type(processor) is hf.RepetitionPenaltyLogitsProcessor:  # the scores that it changes are the prompt's tokens
-        rules.seen = processor(prompt.to(logits.device), torch.ones_like(logits, dtype=torch.float32)) != 1
 
 
 def _has_rule(processor: Any, prompt_length: int, samples: bool) -> bool:

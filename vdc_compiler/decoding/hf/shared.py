@@ -16,9 +16,10 @@ from ...runtime.executable import Executable
 from ...runtime.faults import raise_pending_fault
 from ...runtime.options import Options
 from ..compiled import Compiled
+from ..prompt_buffers import PromptBuffers
 from ..sampler import Sampler
 from .allow_list import refuse_side_effects
-from .packed_prompt import PromptBuffers, PromptCode
+from .packed_prompt import PromptCode
 from .request import Request
 from .step import forward
 
@@ -71,12 +72,13 @@ class Shared:
             workspace = idle.pop()
         except IndexError:
             workspace = Workspace(device)
-        try:
-            yield workspace
-        finally:
-            workspace.prompt.tapes.release()
-            finish(device)  # the next request may come on another stream
-            idle.append(workspace)
+        with torch.cuda.device(device if device.type == "cuda" else -1):
+            try:
+                yield workspace
+            finally:
+                finish(device)  # the next request may come on another stream
+                workspace.prompt.tapes.prepare()
+                idle.append(workspace)
 
 
 _shared: WeakKeyDictionary[Any, dict[Options, Shared]] = WeakKeyDictionary()
