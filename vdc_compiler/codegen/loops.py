@@ -10,7 +10,7 @@ from itertools import accumulate
 from typing import NamedTuple
 
 from ..ir.expr.index import Index, Var, ceil_div, counted_out, fixed, unflatten, volume
-from ..ir.expr.scalar import Position, Reduce, Scalar, buffers, folded, neutral
+from ..ir.expr.scalar import Buffer, Position, Reduce, Scalar, buffers, folded, neutral, reads
 from ..ir.expr.size import Extent, ample, typical, varies
 from ..ir.expr.tree import substitute, walk
 from ..ir.loop import Loop
@@ -124,11 +124,11 @@ def _width(loop: Loop, team: _Team) -> int:
 
 def _map(loop: Loop, width: int, team: _Team, rows: _Rows | None) -> list[str]:
     lanes, items = _lanes(loop, width), loop.points // width
-    body = _body(loop, lanes[0], [substitute(loop.value, lane) for lane in lanes])
+    body = _body(loop, lanes[0], [substitute(loop.value, lane) for lane in lanes], width)
     count, item_type = _counter(items, rows, width)
     unroll = _unroll(loop, items, team.threads, width, body)
-    call = f"map<{team}, {unroll}>(engine, {_target(loop)}, {count}, [&]({item_type} item, bool& unwritten)"
-    return _call(call, loop, width, body)
+    call = f"map<{team}, {unroll}>(engine, {_target(loop)}, {count}, [&]({item_type} item)"
+    return _call(call, body)
 
 
 def _reduce(loop: Loop, reduce: Reduce, team: _Team, rows: _Rows | None) -> list[str]:
@@ -136,7 +136,7 @@ def _reduce(loop: Loop, reduce: Reduce, team: _Team, rows: _Rows | None) -> list
     width = max(width for width in _WIDTHS if width == 1 or (extent % width == 0 and typical(extent) // width >= 32))
     term, point = Var("term", extent // width), _lanes(loop, 1)[0]
     values = [substitute(reduce.body, point | {reduce.var: term * width + lane}) for lane in range(width)]
-    body = _body(loop, point, [folded(reduce.op, values)])
+    body = _body(loop, point, [folded(reduce.op, values)], 1)
     lanes = min(1 << typical(term.extent).bit_length() - 1, 32)
     (count, item_type), (terms, term_type) = _counter(loop.points, rows), _counter(term.extent)
     c_type = C_TYPES[reduce.dtype]
@@ -144,7 +144,7 @@ def _reduce(loop: Loop, reduce: Reduce, team: _Team, rows: _Rows | None) -> list
     fold = f"[]({c_type} a, {c_type} b) -> {c_type} {{ return {operation(reduce.op, 'a', 'b')}; }}"
     start = literal(neutral(reduce.op, reduce.dtype))
     call = f"reduce<{shape}>(engine, {_target(loop)}, {count}, {terms}, {start}, {fold}"
-    return _call(f"{call}, [&]({item_type} item, {term_type} term, bool& unwritten)", loop, 1, body)
+    return _call(f"{call}, [&]({item_type} item, {term_type} term)", body)
 
 
 def _target(loop: Loop) -> str:
@@ -165,18 +165,27 @@ def _unroll(loop: Loop, count: Extent, threads: int, width: int, body: Sequence[
     """A scalar loop assumes a large size where one varies. For a vector loop, that would waste work on short ones."""
     rounds = ceil_div(typical(count) if width > 1 else ample(count), threads)
     lines = _UNROLLED_LINES if buffers(*loop.exprs) else _UNROLLED_LINES_IN_ARENA
-    most = min(max(lines // len(body), 1), _MAX_UNROLL)
+    statements = 1 + sum(line.lstrip().startswith(("const", "if")) for line in body)
+    most = min(max(lines // statements, 1), _MAX_UNROLL)
     return ceil_div(rounds, ceil_div(rounds, most))
 
 
-def _body(loop: Loop, point: dict[Var, Index], values: Sequence[Scalar]) -> list[str]:
-    block = Block()
+def _body(loop: Loop, point: dict[Var, Index], values: Sequence[Scalar], width: int) -> list[str]:
+    """It reads global memory, and returns a function for the rest. Behind a guard, that function reads too."""
+    block, offset = Block(), substitute(loop.offset, point)
+    if not loop.guards:
+        block.emit(*(read for read in reads(offset, *values) if isinstance(read.source, Buffer)))
+    fetching = len(block.lines)
     for guard in loop.guards:
         (index,) = block.emit(substitute(guard.index, point))
         block.lines.append(f"if ({index} >= {size(guard.limit)}) return {{}};")
-    offset, *names = block.emit(substitute(loop.offset, point), *values)
-    return [*block.lines, f"return {{true, {offset}, {{{{{', '.join(names)}}}}}}};"]
+    place, *names = block.emit(offset, *values)
+
+    rest = [*block.lines[fetching:], *(f"unwritten |= is_unwritten({name});" for name in block.polls)]
+    rest.append(f"return {{true, {place}, {{{{{', '.join(names)}}}}}}};")
+    opening = f"return [=, &engine](bool& unwritten) -> Point<{C_TYPES[loop.target.dtype]}, {width}> {{"
+    return [*block.lines[:fetching], opening, *(f"  {line}" for line in rest), "};"]
 
 
-def _call(opening: str, loop: Loop, width: int, body: Sequence[str]) -> list[str]:
-    return [f"{opening} -> Point<{C_TYPES[loop.target.dtype]}, {width}> {{", *(f"  {line}" for line in body), "});"]
+def _call(opening: str, body: Sequence[str]) -> list[str]:
+    return [f"{opening} {{", *(f"  {line}" for line in body), "});"]

@@ -83,6 +83,11 @@ class Block:
                 self._names[expr] = self._read(expr, present) if isinstance(expr, Read) else self._value(expr)
         return [self._name(root) for root in roots]
 
+    @property
+    def polls(self) -> list[str]:
+        """The names of what it has read from polled buffers."""
+        return [name for first, name in self._packs.items() if first.source.polled]
+
     def _define(self, c_type: str, code: str) -> str:
         name = f"v{len(self.lines)}"
         self.lines.append(f"const {c_type} {name} = {code};")
@@ -135,8 +140,7 @@ class Block:
         first = Read(source, offset - lane)
         if first not in self._packs:
             address = f"{pointer(source)} + ({self._name(first.offset)})"
-            code = f"poll<{width}>({address}, unwritten)" if source.polled else f"read<{width}>({address})"
-            self._packs[first] = self._define("auto", code)
+            self._packs[first] = self._define("auto", f"{'poll' if source.polled else 'read'}<{width}>({address})")
         return f"{self._packs[first]}.at[{lane}]"
 
 

@@ -62,14 +62,14 @@ class PackedPrompt:
         """`inputs` are those of the model that never change, and `windows` those of its layers' attention."""
         self._model, self._code, self._buffers, self._windows = model, code, buffers, windows
         self._arguments = traceable(model), inputs, cache_name, len(windows)
+        self._graphs: set[Boxed] = set()  # that have run
         kinds = getattr(model.config, "layer_types", None)
         self._causal = dict.fromkeys(kinds, buffers.causal) if kinds else buffers.causal
 
     def run(self, prompts: Prompts, new_pages: NewPages, find_past: FindPast | None, first: Staged | None) -> Prefilled:
         """`first` is the first chunk, if it is staged already. It raises `NotServed` unless the graph proves right."""
-        with watching() as watch:
-            prefilled = self._run(prompts, CHUNK_TOKENS, new_pages, find_past, first)
-        is_proven, graphs = self._code.is_proven, {call.executable for call in watch.calls}
+        prefilled = self._run(prompts, CHUNK_TOKENS, new_pages, find_past, first)
+        is_proven, graphs = self._code.is_proven, set(self._graphs)
         if not graphs <= is_proven.keys():
             prefilled = Prefilled(prefilled.logits.clone(), cache(prefilled.pages))
             prefilled.pages()  # before the proof overwrites the rows that are still to be written
@@ -97,7 +97,10 @@ class PackedPrompt:
             log.info("Tracing the model's prompt")
         token = staged.set(chunk)
         try:
-            return self._code.forward(*self._arguments, chunk.packed, chunk.last, self._causal)
+            with watching() as watch:
+                results = self._code.forward(*self._arguments, chunk.packed, chunk.last, self._causal)
+            self._graphs.update(call.executable for call in watch.calls)
+            return results
         except GRAPH_BREAKS as error:
             raise NotServed(f"a graph break ({str(error).splitlines()[0]})") from None
         except BackendCompilerFailed as error:

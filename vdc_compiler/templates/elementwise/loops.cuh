@@ -17,20 +17,27 @@ template <int FIRST_WARP, int WARPS> struct Team {
   DEVICE static bool is_member() { return WARPS == COMPUTE_WARPS || thread() < THREADS; }
 };
 
-// Computes `point(u, unwritten)` for each u, until none of them reads data that is not there yet, and then uses them.
+// A point is computed in two steps. `fetch(u)` starts its reads of global memory, and gives a function that finishes
+// it. All reads stand before any use here, because the assembler moves a read up only if its address is a constant
+// offset.
+template <int U, class Fetch, class Point, int UNROLL>
+DEVICE void compute_points(Fetch fetch, Point (&points)[UNROLL], int& late) {
+  const auto finish = fetch(U);
+  if constexpr (U + 1 < UNROLL) compute_points<U + 1>(fetch, points, late);
+  bool unwritten = false;
+  points[U] = finish(unwritten);
+  if (unwritten && late < 0) late = U;
+}
+
+// Computes the points until none of them reads data that is not there yet, and then uses them.
 // While it waits it polls only one late point, since every SM polling all of them would slow the weights' stream.
-template <int UNROLL, class Each, class Use> DEVICE void for_points(Compute& engine, Each point, Use use) {
+template <int UNROLL, class Fetch, class Use> DEVICE void for_points(Compute& engine, Fetch fetch, Use use) {
   int late = -1;
   const auto complete = [&] {
-    if (bool unwritten = false; UNROLL > 2 && late >= 0 && (point(late, unwritten), unwritten)) return false;
+    if (bool unwritten = false; UNROLL > 2 && late >= 0 && (fetch(late)(unwritten), unwritten)) return false;
     late = -1;
-    decltype(point(0, engine.failed)) points[UNROLL];
-#pragma unroll
-    for (int u = 0; u < UNROLL; u++) {
-      bool unwritten = false;
-      points[u] = point(u, unwritten);
-      if (unwritten) late = u;
-    }
+    decltype(fetch(0)(engine.failed)) points[UNROLL];
+    compute_points<0>(fetch, points, late);
     if (late >= 0) return false;
 #pragma unroll
     for (int u = 0; u < UNROLL; u++) use(u, points[u]);
@@ -39,7 +46,7 @@ template <int UNROLL, class Each, class Use> DEVICE void for_points(Compute& eng
   engine.await(complete, DATA_TIMEOUT);
 }
 
-// `body(item, unwritten)` gives a point. Nothing is written after a bad index: it might be the offset.
+// `body(item)` fetches a point. Nothing is written after a bad index: it might be the offset.
 template <class Team, int UNROLL, class Target, class Item, class Body>
 DEVICE void map(Compute& engine, Target target, Item items, Body body) {
   if (!Team::is_member()) return;
@@ -50,15 +57,15 @@ DEVICE void map(Compute& engine, Target target, Item items, Body body) {
       return u < fewest || items % (UNROLL * Team::THREADS) == 0 || first + u * Team::THREADS < items;
     };
     for_points<UNROLL>(
-        engine, [&](int u, bool& unwritten) { return body(exists(u) ? first + u * Team::THREADS : first, unwritten); },
-        [&](int u, const decltype(body(first, engine.failed))& point) {
+        engine, [&](int u) { return body(exists(u) ? first + u * Team::THREADS : first); },
+        [&](int u, const decltype(body(first)(engine.failed))& point) {
           if (exists(u) && point.live && !engine.failed) write(target + point.offset, point.values);
         });
     if (items <= UNROLL * Team::THREADS) return;
   }
 }
 
-// LANES lanes fold the points `body(item, term, unwritten)` of each item, always in the same order.
+// LANES lanes fold the points `body(item, term)` of each item, always in the same order.
 template <int LANES, class Team, int UNROLL, class Target, class Item, class Term, class T, class Fold, class Body>
 DEVICE void reduce(Compute& engine, Target target, Item items, Term terms, T neutral, Fold fold, Body body) {
   static_assert(32 % LANES == 0);
@@ -71,10 +78,7 @@ DEVICE void reduce(Compute& engine, Target target, Item items, Term terms, T neu
     for (Term term = lane() % LANES; term < terms; term += UNROLL * LANES) {
       const auto exists = [&](int u) { return terms % (UNROLL * LANES) == 0 || term + u * LANES < terms; };
       for_points<UNROLL>(
-          engine,
-          [&](int u, bool& unwritten) {
-            return body(item < items ? item : first, exists(u) ? term + u * LANES : term, unwritten);
-          },
+          engine, [&](int u) { return body(item < items ? item : first, exists(u) ? term + u * LANES : term); },
           [&](int u, const Point<T, 1>& point) {
             if (exists(u)) total = {point.live, point.offset, {fold(total.values.at[0], point.values.at[0])}};
           });

@@ -4,8 +4,8 @@
 // to arrive. One thread cannot issue wgmma's short pieces that quickly. So where there are some, the prefetch engine's
 // warp is a second load engine, and the two alternate: each has every other tile, and every other slot.
 //
-// Rows in short pages are too few for bulk copies, and GPUs before sm_90 have none. The load engine then runs on its whole
-// warp, whose lanes copy 16 bytes each.
+// Rows in short pages are too few for bulk copies, and GPUs before sm_90 have none. The load engine then runs on its
+// whole warp, whose lanes copy 16 bytes each.
 #pragma once
 #include "engine/machine.cuh"
 

@@ -1,6 +1,6 @@
 // Reads and writes of a few elements at once, in plain buffers and in polled ones.
 #pragma once
-#include "engine/ptx.cuh"
+#include "engine/scalar.cuh"
 
 // N neighbouring elements that move as one.
 template <class T, int N> struct alignas(N * sizeof(T) < 16 ? N * sizeof(T) : 16) Pack {
@@ -20,18 +20,24 @@ template <class T> struct Polled {
 template <class T> DEVICE u32 most(u32 a, u32 b) { return sizeof(T) == 2 ? __vmaxu2(a, b) : max(a, b); }
 template <class T> DEVICE u32 written(u32 word) { return sizeof(T) == 2 ? __vminu2(word, 0xfffefffe) : min(word, ~1u); }
 
-// Sets `unwritten` if any of the elements has not been written yet.
-template <int N, class T> DEVICE Pack<T, N> poll(const T* from, bool& unwritten) {
+template <int N, class T> DEVICE Pack<T, N> poll(const T* from) {
   constexpr int BYTES = alignof(Pack<T, N>);
   Pack<T, N> pack;
 #pragma unroll
   for (int at = 0; at < N; at += BYTES / sizeof(T)) {
     const uint4 v = ptx::load_relaxed<BYTES>(from + at);
-    const u32 top = BYTES <= 4 ? v.x : most<T>(most<T>(v.x, v.y), BYTES == 8 ? v.y : most<T>(v.z, v.w));
-    unwritten |= written<T>(top) != top;
     memcpy(pack.at + at, &v, BYTES);
   }
   return pack;
+}
+
+// Whether any of the elements that a poll has read was not written yet.
+template <int N, class T> DEVICE bool is_unwritten(const Pack<T, N>& pack) {
+  u32 words[ceil_div(sizeof(pack), 4)] = {}, top = 0;
+  memcpy(words, &pack, sizeof(pack));
+#pragma unroll
+  for (const u32 word : words) top = most<T>(top, word);
+  return written<T>(top) != top;
 }
 
 template <int N, class T> DEVICE void write(Polled<T> to, Pack<T, N> pack) {
