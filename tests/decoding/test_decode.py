@@ -45,12 +45,7 @@ def model(device):
 def traces(monkeypatch):
     """Of steps and choices."""
     graphs, capture = [], compiled.capture
-
-    def noted(module, *args):
-        graphs.extend([module] * ("_attention(" not in module.code.replace("product_attention(", "")))
-        return capture(module, *args)
-
-    monkeypatch.setattr(compiled, "capture", noted)
+    monkeypatch.setattr(compiled, "capture", lambda *args: graphs.append(args[0]) or capture(*args))
     return graphs
 
 

@@ -5,8 +5,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
+from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.backends.common import aot_autograd
+from torch._subclasses import FakeTensor
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.fx.traceback import preserve_node_meta
 from torch.nn.functional import scaled_dot_product_attention
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 from torch.utils._pytree import tree_leaves
 
 from ..ir.errors import CompileError
@@ -25,6 +30,10 @@ def needs_gradients(module: fx.GraphModule) -> bool:
     computed = (node for node in module.graph.nodes if node.op.startswith("call_"))
     values = tree_leaves([node.meta.get("example_value") for node in computed])
     return any(isinstance(value, Tensor) and value.grad_fn is not None for value in values)
+
+
+def mutates(node: fx.Node) -> bool:
+    return isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable
 
 
 def _refusing(message: str) -> Callable[..., Any]:
@@ -66,6 +75,28 @@ def capture(module: fx.GraphModule, inputs: Sequence[Any], compiler: Callable[[f
     examples = with_interleaved_inputs_apart(module, inputs)
     traced = aot_autograd(fw_compiler=compile_aten, keep_inference_input_mutations=True)(module, examples)
     return with_same_overlaps(traced, inputs) if merged else traced
+
+
+def capture_pure(module: fx.GraphModule, inputs: Sequence[Any], compiler: Callable[[fx.GraphModule], Boxed]) -> Any:
+    """Like `capture`, for inference with no attention. If the graph writes to nothing, it takes a third of the time."""
+    examples = [node.meta["example_value"] for node in module.graph.find_nodes(op="placeholder")]
+    if any(map(is_traceable_wrapper_subclass, examples)):
+        return capture(module, inputs, compiler)
+    fake_mode = next(example.fake_mode for example in examples if isinstance(example, FakeTensor))
+    with fake_mode, enable_python_dispatcher(), torch.inference_mode(False), torch.no_grad(), preserve_node_meta():
+        aten = make_fx(lambda *args: fx.Interpreter(module).run(*args))(*examples)
+    if any(map(mutates, aten.graph.nodes)):
+        return capture(module, inputs, compiler)
+    aten.graph.set_codegen(fx.CodeGen())  # takes its arguments as they come, with no tree to flatten
+    aten.graph.eliminate_dead_code()
+    inline_scalar_constants(aten)
+    compiled = compiler(aten)
+
+    def call(*args: Any) -> Sequence[Any]:
+        with torch._C._DisableAutocast():  # the graph holds its casts already
+            return compiled(list(args))
+
+    return call
 
 
 def _whole_attention(

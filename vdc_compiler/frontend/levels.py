@@ -15,9 +15,8 @@ import torch
 from torch import fx
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from .capture import ATTENTION
+from .capture import ATTENTION, mutates
 from .collectives import is_collective, is_start, is_wait, start_of
-from .translate import mutates
 
 aten = torch.ops.aten
 

@@ -18,11 +18,12 @@ from torch.utils._pytree import tree_leaves
 from ..ir.errors import Origin
 from ..ir.expr.scalar import Layout
 from ..ir.graph import Graph
+from .capture import mutates
 from .collectives import base_of, is_collective, is_start, is_wait, start_of
 from .levels import Needs, assign_levels, with_waits_deferred
 from .lowering import CannotLower
 from .sizes import Sizes
-from .translate import Translator, is_constant, is_view, mutates, origin
+from .translate import Translator, is_constant, is_view, origin
 from .trial import try_lowering
 
 aten = torch.ops.aten

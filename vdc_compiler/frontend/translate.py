@@ -55,10 +55,6 @@ def is_view(node: fx.Node) -> bool:
     return node.target is aten._unsafe_view.default or getattr(node.target, "is_view", False)
 
 
-def mutates(node: fx.Node) -> bool:
-    return isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable
-
-
 def is_constant(node: fx.Node, sizes: Sizes) -> bool:
     """Whether the sizes alone decide the node's value: it is arithmetic on them, or tensors with no elements."""
     try:

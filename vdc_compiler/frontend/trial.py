@@ -13,10 +13,11 @@ from torch import fx
 
 from ..ir.expr.scalar import buffers
 from ..ir.graph import live_nodes
+from .capture import mutates
 from .collectives import base_of
 from .lowering import CannotLower
 from .sizes import Sizes
-from .translate import Lowered, Translator, is_view, mutates
+from .translate import Lowered, Translator, is_view
 
 Refusals = dict[fx.Node, CannotLower]
 

@@ -120,6 +120,7 @@ class KvSplits:
     table: View  # [split, field] of int32
     max_splits: int  # of one request
     balanced: bool  # if not, each request has `max_splits` rows of the table
+    live: Extent  # those of the table's rows that a launch can use, given its number of requests
 
 
 @dataclass(frozen=True)

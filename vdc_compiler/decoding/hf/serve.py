@@ -1,7 +1,7 @@
 """Serves one call of `generate`: chooses its path, runs its prompt and its loop, and builds its result."""
 
 from collections.abc import Callable
-from contextlib import closing
+from contextlib import closing, nullcontext
 from dataclasses import fields
 from typing import Any
 
@@ -24,11 +24,14 @@ from .stepper import ModelStepper
 
 
 def serve(request: Request) -> Any:
-    shared, rules = Shared.of(request), _rules(request)  # before the GPU is busy, since reading them waits for it
+    shared = Shared.of(request)
     with shared.workspace(request.device) as workspace:
         early = head_start(request, workspace.prompt)
         if cause := unserved_request(request):
             return _left_to_transformers(request, cause)
+        # Reading the settings' tensors on this stream would wait for the chunk. The head start has waited for them.
+        with torch.cuda.Stream() if early and request.device.type == "cuda" else nullcontext():
+            rules = _rules(request)
         prompt = prefill(request, shared.prompt, workspace.prompt, early)
         stepper = ModelStepper(request, prompt, shared, workspace.rows(len(request.prompt)))
         if isinstance(rules, NeedsHost):

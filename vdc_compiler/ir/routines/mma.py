@@ -12,7 +12,7 @@ from ..formats import WeightFormat
 from ..target import COMPUTE_WARPS, HELD_TILES, PIECES
 from ..tiles import WeightTiling
 from ..timing import DISPATCH_US, TILE_PAIR_US
-from .base import ComputeRoutine, CudaWriter, Effects, Estimate, SimulatedSm, Steps
+from .base import ComputeRoutine, CudaWriter, Effects, Estimate, SimulatedSm, Steps, is_dead_item, skip_dead_items
 
 
 def pairs_us(tiling: WeightTiling) -> float:
@@ -23,15 +23,6 @@ def pairs_us(tiling: WeightTiling) -> float:
 def empty_weight(tiling: WeightTiling, work_item: int) -> np.ndarray:
     """Room for the bytes that a simulated work item pops."""
     return np.empty((len(tiling.columns_of(work_item)), tiling.depth_bytes), np.uint8)
-
-
-def skip_dead_items(cuda: CudaWriter, live_items: Size | None) -> None:
-    if live_items is not None:
-        cuda.line(f"if (engine.instruction->work_item() >= {cuda.size(live_items)}) return;")
-
-
-def is_dead_item(sm: SimulatedSm, live_items: Size | None) -> bool:
-    return live_items is not None and sm.work_item >= sm.size(live_items)
 
 
 @dataclass(frozen=True)

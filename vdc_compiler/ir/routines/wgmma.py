@@ -11,8 +11,18 @@ from ..expr.size import Size
 from ..expr.view import Strided
 from ..tiles import WeightTiling
 from ..timing import L2_READ_US
-from .base import Access, ComputeRoutine, CudaWriter, Effects, Estimate, SimulatedSm, Steps
-from .mma import empty_weight, is_dead_item, skip_dead_items
+from .base import (
+    Access,
+    ComputeRoutine,
+    CudaWriter,
+    Effects,
+    Estimate,
+    SimulatedSm,
+    Steps,
+    is_dead_item,
+    skip_dead_items,
+)
+from .mma import empty_weight
 
 _PIECE_US = 0.8  # for one piece of the depth, in all of a work item's columns
 

@@ -12,7 +12,7 @@ import torch
 from ...ir.builder import Builder
 from ...ir.expr.index import Checked, Index, axes, ceil_div, fixed, round_up
 from ...ir.expr.scalar import Position, Scalar, apply, below, const
-from ...ir.expr.size import Extent, capacity, planned, typical, varies
+from ...ir.expr.size import Extent, capacity, greater, planned, typical, varies
 from ...ir.expr.view import View
 from ...ir.graph import Attention, KvSplit, KvSplits, is_live
 from ...ir.target import MAX_PIECE_KEYS, MAX_QUERY_ROWS, PIECE_BYTES, PIECES, Target
@@ -60,10 +60,11 @@ def split_keys(
     """Where requests may differ much in length, long ones get the SMs that short ones do not need."""
     keys, requests = node.keys, tiling.requests
     spans = _spans(builder, mask, node.query.shape[0], keys)
-    count = round_up(requests * tiling.items_per_split + sms // 2, sms) // tiling.items_per_split
+    count = round_up(spans.requests * tiling.items_per_split + sms // 2, sms) // tiling.items_per_split
     long = capacity(keys) > _MIN_BLOCKS_TO_BALANCE * tiling.splits * tiling.block_keys
-    if balance and long and mask and mask.shape[0] > 1 and count > requests:
-        return KvSplits(_balanced(builder, spans, tiling, count, sms), count - requests + 1, balanced=True)
+    if balance and long and mask and mask.shape[0] > 1 and capacity(count) > requests:
+        table = _balanced(builder, spans, tiling, count, sms)
+        return KvSplits(table, capacity(count - spans.requests) + 1, balanced=True, live=count)
 
     def entry(request: Index, split: Index, field: Index) -> Scalar:
         fair = _ceil_div(_live_blocks(spans, tiling, request), tiling.splits)
@@ -71,7 +72,8 @@ def split_keys(
         return _entry(spans, tiling, request, _number(split), _split_count(spans, tiling, request, length), field)
 
     table = builder.define(View.of((requests, tiling.splits, len(KvSplit)), entry))
-    return KvSplits(table.reshape((requests * tiling.splits, len(KvSplit))), tiling.splits, balanced=False)
+    table = table.reshape((requests * tiling.splits, len(KvSplit)))
+    return KvSplits(table, tiling.splits, balanced=False, live=spans.requests * tiling.splits)
 
 
 def _spans(builder: Builder, mask: View | None, requests: Extent, keys: Extent) -> _Spans:
@@ -97,7 +99,7 @@ def _spans(builder: Builder, mask: View | None, requests: Extent, keys: Extent) 
     return of_live_requests(first.element, end.element, dense.to(torch.int32))
 
 
-def _balanced(builder: Builder, spans: _Spans, tiling: KvTiling, count: int, sms: int) -> View:
+def _balanced(builder: Builder, spans: _Spans, tiling: KvTiling, count: Extent, sms: int) -> View:
     """A table of `count` splits, of the shortest length for which that many are enough. The longest always is."""
     requests = tiling.requests
 
@@ -108,7 +110,7 @@ def _balanced(builder: Builder, spans: _Spans, tiling: KvTiling, count: int, sms
     total = summed((requests,), lambda request: _live_blocks(spans, tiling, request)).element
     fair = _ceil_div(total.to(torch.int64) * (tiling.items_per_split * _SLACK[0]), sms * _SLACK[1]).to(torch.int32)
     shortest = apply("maximum", fair, tiling.min_split_blocks)
-    longest = apply("maximum", _ceil_div(total, count - requests), shortest)
+    longest = apply("maximum", _ceil_div(total, _number(fixed(greater(count - spans.requests, 1)))), shortest)
 
     def splits_before(choice: Index, request: Index, other: Index) -> Scalar:
         length = shortest + (longest - shortest) * _number(choice) / (_LENGTH_CHOICES - 1)
@@ -118,7 +120,7 @@ def _balanced(builder: Builder, spans: _Spans, tiling: KvTiling, count: int, sms
     too_short = summed((_LENGTH_CHOICES,), lambda choice: apply("lt", count, starts.at(choice, fixed(requests))))
     choice = Checked(too_short.element.to(torch.int64), _LENGTH_CHOICES)
     chosen = View.of([requests + 1], lambda request: starts.at(choice, request))
-    begun = summed((count, requests), lambda split, request: apply("le", chosen.at(request), _number(split)))
+    begun = summed((capacity(count), requests), lambda split, request: apply("le", chosen.at(request), _number(split)))
 
     def entry(split: Index, field: Index) -> Scalar:
         owner = begun.at(split) - 1  # the splits that are left over go to the last live request, and stay idle
@@ -126,7 +128,7 @@ def _balanced(builder: Builder, spans: _Spans, tiling: KvTiling, count: int, sms
         start = chosen.at(request)
         return _entry(spans, tiling, request, _number(split) - start, chosen.at(request + 1) - start, field)
 
-    return builder.define(View.of((count, len(KvSplit)), entry))
+    return builder.define(View.of((capacity(count), len(KvSplit)), entry))
 
 
 def _entry(spans: _Spans, tiling: KvTiling, request: Index, index: Scalar, count: Scalar, field: Index) -> Scalar:

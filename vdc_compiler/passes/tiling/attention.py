@@ -8,7 +8,7 @@ import torch
 
 from ...ir.expr.index import Checked, Index, Var, axes, fixed, unflatten
 from ...ir.expr.scalar import Buffer, Local, const
-from ...ir.expr.size import planned
+from ...ir.expr.size import Size, planned
 from ...ir.expr.view import Strided, View
 from ...ir.graph import Attention, KvSplit, NewKvRows, SharedKvRows
 from ...ir.loop import WORK_ITEM, Guard, Loop, guards
@@ -29,10 +29,10 @@ def tile_attention(stage: Attention, awaited: Collection[Buffer], target: Target
     task = Task.within(target, prod(grid), awaited)
     split, head, row_block = unflatten(Var(WORK_ITEM, task.work_items) + 0, grid)
     request = split // splits.max_splits
-    is_live = guards((request, stage.query.shape[0]))
     if splits.balanced:
         request = Checked(splits.table.at(split, fixed(KvSplit.REQUEST)).to(torch.int64), tiling.requests)
-        is_live = ()  # the table names no dead request
+    live_items = splits.live * tiling.items_per_split
+    is_live = guards((Var(WORK_ITEM, task.work_items) + 0, live_items))
     loops: list[Loop] = []
 
     def staged(value: View, pitch: int = 0, limits: tuple[Guard, ...] = is_live) -> Local:
@@ -45,7 +45,7 @@ def tile_attention(stage: Attention, awaited: Collection[Buffer], target: Target
         (rows, size), lambda _, column: stage.query.at(request, head * group + row // tokens, row % tokens, column)
     )
     query = staged(query_rows, size + 8, is_live + guards((row, group * tokens)))  # padded against bank conflicts
-    split_row = staged(View.of([len(KvSplit)], partial(splits.table.at, split)), limits=())
+    split_row = staged(View.of([len(KvSplit)], partial(splits.table.at, split)))
     new, new_rows, shared_rows = stage.new_rows, None, None
     if new:
         positions = View.of(new.positions.shape[1:], partial(new.positions.at, request))
@@ -54,7 +54,7 @@ def tile_attention(stage: Attention, awaited: Collection[Buffer], target: Target
     needed = staged(View((1,), new.shared.needed.at(request))) if new and new.shared else None
     task.run_loops(loops)
     if new and new.shared and needed:
-        shared_rows = _stage_all_new_rows(task, needed, new, new.shared, head)
+        shared_rows = _stage_all_new_rows(task, needed, new, new.shared, head, is_live)
 
     merged = task.work_items if splits.max_splits > 1 else 1
     task.run(LoadKeys(tiling, _strided(stage.key), _strided(stage.value), splits.table.buffer, stage.pages))
@@ -67,18 +67,21 @@ def tile_attention(stage: Attention, awaited: Collection[Buffer], target: Target
             partials=Buffer(f"{stage.result}_partials", torch.float32, merged * Attend.partial_size(rows, size)),
             tickets=Buffer(f"{stage.result}_tickets", torch.int32, merged),
             mask=_strided(stage.mask) if stage.mask else None,
+            live_items=live_items if isinstance(live_items, Size) else None,
         )
     )  # fmt: skip
     return task
 
 
-def _stage_all_new_rows(task: Task, needed: Local, new: NewKvRows, shared: SharedKvRows, head: Index) -> SharedRows:
+def _stage_all_new_rows(
+    task: Task, needed: Local, new: NewKvRows, shared: SharedKvRows, head: Index, is_live: tuple[Guard, ...]
+) -> SharedRows:
     key, value = (
         View.of((x.shape[0], *x.shape[2:]), lambda request, token, column, x=x: x.at(request, head, token, column))
         for x in (new.key, new.value)
     )
     offsets = shared.offsets.padded(0, 0, planned(key.shape[0]), const(-1, torch.int64))  # a dead row lies nowhere
-    staged, loops = zip(*map(task.staged, (offsets, key, value)), strict=True)
+    staged, loops = zip(*(task.staged(x, limits=is_live) for x in (offsets, key, value)), strict=True)
     task.run_loops_if(needed, loops)
     starts = shared.page_starts
     return SharedRows(
