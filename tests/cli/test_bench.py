@@ -9,10 +9,11 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from families import GROUPED, causal_model
 from static_steps import static_cache
 from support import QWEN3, TINY, gpu_of, plan_of
 
-from vdc_compiler.cli.bench import decoder, floor, processes, timing
+from vdc_compiler.cli.bench import decoder, floor, processes, prompts, timing
 from vdc_compiler.cli.bench.case import Case
 from vdc_compiler.cli.bench.results import Comparison, GenerationRow, StepRow
 from vdc_compiler.cli.main import main
@@ -182,3 +183,13 @@ def test_each_benchmark_runs_its_steps_through_the_gate(flags, tmp_path, monkeyp
     assert main(["bench", str(tmp_path), "--no-inductor", "--json", *flags.split()]) == 0
     (row,) = json.loads(capsys.readouterr().out)["rows"]
     assert row["error"] == 1 and len(row.get("ms") or row["without_ms"]) > 1
+
+
+def test_the_first_tokens_of_three_kinds_of_prompt_are_timed_and_judged(monkeypatch):
+    monkeypatch.setattr(prompts, "finish", lambda: None)
+    for name, tokens in (("_LONG", 20), ("_SEEN", 40), ("_NEW", 3), ("_ROUNDS", 1)):
+        monkeypatch.setattr(prompts, name, tokens)
+    model = causal_model("llama", GROUPED | {"max_position_embeddings": 64}).float()
+    singles = prompts.Prompts(model, short=5)
+    assert list(singles.first_ms()) == ["1st of one request", "of 20", "of 3 after 40"] and not singles.extra_mb()
+    torch.testing.assert_close(singles.logits(ours=True), singles.logits(ours=False), rtol=1e-4, atol=1e-4)

@@ -32,6 +32,9 @@ class TokenClock:
     def __init__(self) -> None:
         self._start, self._arrivals = perf_counter(), list[float]()
 
+    def restart(self) -> None:
+        self._start = perf_counter()
+
     def put(self, tokens: Tensor) -> None:
         self._arrivals.append(perf_counter())
 
@@ -40,5 +43,5 @@ class TokenClock:
 
     @property
     def seconds(self) -> list[float]:
-        """From the clock's creation to each new token. The first arrival is the prompt, and is left out."""
+        """From the clock's start to each new token. The first arrival is the prompt, and is left out."""
         return [arrival - self._start for arrival in self._arrivals[1:]]

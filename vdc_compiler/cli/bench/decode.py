@@ -13,6 +13,7 @@ from ..models import vocabulary_size
 from ..progress import TokenClock
 from .case import Case
 from .decoder import Decoder, in_one_launch, random_model
+from .prompts import Prompts
 from .results import Comparison
 from .timing import finish, timed_ms
 
@@ -58,6 +59,9 @@ def measure_tokens(case: Case, all_compiled: Any, gpu_lock: Any, inductor: bool)
         step, _ = decoder.warmed(in_one_launch())
         for settings in loops.values():
             _generate(model, prompt, **settings)
+        (singles := Prompts(model, case.prompt)).first_ms()
+        singles.extra_mb()
+        torch.cuda.empty_cache()
     finally:
         all_compiled.wait()
     with gpu_lock:
@@ -74,11 +78,15 @@ def measure_tokens(case: Case, all_compiled: Any, gpu_lock: Any, inductor: bool)
         starts |= {"generate's 1st token": median(_first_ms(model, ids) for ids in prompts)}
         _, starts["1st token"], starts["2nd token"] = medians["sampled"]
 
+        starts |= singles.first_ms()
+        extra_mb, our_firsts, eager_firsts = singles.extra_mb(), singles.logits(ours=True), singles.logits(ours=False)
+
         tokens = _generate(model, prompt, custom_generate=decode)
         seen = _generate(model, prompt, custom_generate=decode, output_logits=True, return_dict_in_generate=True)
         eager = model(tokens[:, :-1], logits_to_keep=_TOKENS).logits
         reference = widen(model, precise_type(model))(tokens[:, :-1], logits_to_keep=_TOKENS).logits
         verdict = judge(torch.stack(seen.logits, dim=1), eager, reference)
-        accurate = verdict.passed and torch.equal(tokens, seen.sequences)
+        first_verdict = judge(our_firsts, eager_firsts, singles.logits(ours=False))
+        accurate = verdict.passed and first_verdict.passed and torch.equal(tokens, seen.sequences)
         decoder.release()
-    return Comparison(case, ms, verdict.rmse / verdict.eager_rmse, accurate, starts)
+    return Comparison(case, ms, verdict.rmse / verdict.eager_rmse, accurate, starts, extra_mb)

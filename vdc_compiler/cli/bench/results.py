@@ -51,6 +51,7 @@ class Comparison:
     error: float
     accurate: bool
     start_ms: Mapping[str, float] = field(default_factory=dict)  # times from a request's start
+    extra_mb: Mapping[str, float] = field(default_factory=dict)
 
 
 AnyRow = StepRow | GenerationRow | Comparison
@@ -105,7 +106,8 @@ def _comparison(row: Comparison) -> dict[str, str]:
     cells = {first: f"{row.ms[first]:.3f}"} | {
         name: f"{row.ms[name]:.3f} ({row.ms[name] / row.ms[first]:.3f})" for name in others
     }
-    return cells | {name: f"{ms:.1f}" for name, ms in row.start_ms.items()} | _gate(row)
+    cells |= {name: f"{ms:.2f}" for name, ms in row.start_ms.items()}
+    return cells | {name: f"{mb:.0f}" for name, mb in row.extra_mb.items()} | _gate(row)
 
 
 def _gate(row: AnyRow) -> dict[str, str]:
@@ -114,6 +116,7 @@ def _gate(row: AnyRow) -> dict[str, str]:
 
 def _table(rows: Sequence[Any], cells: Callable[[Any], dict[str, str]]) -> str:
     named = [{name: str(value) for name, value in asdict(row.case).items()} | cells(row) for row in rows]
-    lines = [list(named[0]), *(list(row.values()) for row in named)]
+    names = list(dict.fromkeys(name for row in named for name in row))
+    lines = [names, *([row.get(name, "") for name in names] for row in named)]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     return "\n".join("  ".join(map(str.rjust, line, widths)) for line in lines)
