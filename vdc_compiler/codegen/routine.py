@@ -31,10 +31,7 @@ class RoutineWriter:
         for buffer in routine.operands:
             address = f"engine.instruction->operand<{self.c_type(buffer.dtype)}>({buffer.name})"
             self.line(f"const auto {self.pointer(buffer)} = {address};")
-        polled = {access.writes for access in routine.effects.accesses if access.buffer.polled}
-        self._body += ["engine.delay_first_poll();"] * (False in polled)
         routine.emit_cuda(self)
-        self._body += ["engine.note_published();"] * (True in polled)
 
     @property
     def definition(self) -> list[str]:

@@ -67,7 +67,6 @@ class Ring:
     pace_cycles: int  # between two prefetches
     run_ahead: bool  # whether an op's tiles may be requested before the op has begun
     loaders: int = 1  # warps of the load engine, which alternate; a second takes the prefetch engine's place
-    poll_delay_cycles: int = 0  # from an SM's store of polled data until its next poll
 
     @property
     def arena_bytes(self) -> int:

@@ -13,7 +13,6 @@ template <int LANES, class T, class Fold> DEVICE T fold_lanes(T value, Fold fold
 struct Compute : Engine {
   const Decoded<ComputeInstruction>* instruction = nullptr;
   Cursor ring;
-  u32 published_at = 0;  // in cycles: when this thread last stored polled data
 
   DEVICE static void sync() { ptx::sync_threads<COMPUTE_THREADS>(); }
 
@@ -30,13 +29,6 @@ struct Compute : Engine {
     op = instruction->op + distance;
     mark(BEGUN), begin();
     return !failed;
-  }
-
-  // The other SMs store their part at about the same time as this one. A poll that overtakes those stores fails, and
-  // the next one has to wait for it to come back.
-  DEVICE void note_published() { published_at = clock64(); }
-  DEVICE void delay_first_poll() const {
-    while (u32(clock64()) - published_at < u32(launch.poll_delay_cycles)) continue;
   }
 
   // Every thread pops and frees every tile, in the order of the load stream. A tile is named by its slot.
