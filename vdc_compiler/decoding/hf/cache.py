@@ -114,7 +114,7 @@ class PagedLayer(cache_utils.StaticLayer):
     """One layer's pages, during one step. The backend copies neither the pool nor the rows that it gathers."""
 
     def __init__(self, keys: Tensor, values: Tensor, table: Tensor, place: Sequence[Tensor], length: Tensor) -> None:
-        """`place` has the page of each new token, and its row in that page."""
+        """`place` has the position of each new token, its page, and its row in that page."""
         self.keys, self.values, self.table, self.place, self.cumulative_length = keys, values, table, place, length
         self.is_initialized, self.max_cache_len = True, table.shape[1] * PAGE_TOKENS
 
@@ -123,6 +123,8 @@ class PagedLayer(cache_utils.StaticLayer):
         return self._with_new_rows(self.keys, keys), self._with_new_rows(self.values, values)
 
     def _with_new_rows(self, pool: Tensor, new: Tensor) -> Tensor:
-        page, row = self.place
-        pool[page, :, row] = new.transpose(1, 2).to(pool.dtype)
-        return pool[self.table].transpose(1, 2).flatten(2, 3)
+        """Gathering before the write says that no request reads another's new rows, which spares a search for them."""
+        (position, page, row), new = self.place, new.to(pool.dtype)
+        old = pool[self.table].transpose(1, 2).flatten(2, 3)
+        pool[page, :, row] = new.transpose(1, 2)
+        return old.scatter(2, position[:, None, :, None].expand_as(new), new)

@@ -49,7 +49,7 @@ def forward(model: Any, inputs: dict[str, Any], rows: Rows) -> Tensor:
     equate_shapes([*rows.tables, *([] if rows.padding is None else [rows.padding])], axes=2)
 
     at = lengths[:, None] + torch.arange(count, device=lengths.device)
-    places = [(table.gather(1, at // PAGE_TOKENS), at % PAGE_TOKENS) for table in rows.tables]
+    places = [(at, table.gather(1, at // PAGE_TOKENS), at % PAGE_TOKENS) for table in rows.tables]
     length = lengths[0]
     layers = [
         PagedLayer(layer[0], layer[1], rows.tables[layer[2]], places[layer[2]], length)

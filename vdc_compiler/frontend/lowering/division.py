@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ...ir.expr.scalar import Scalar, apply, math_type
+from ...ir.expr.scalar import Const, Scalar, apply, math_type
 from ...ir.expr.view import View
 from .pointwise import pointwise
 from .table import Context, Operand, aten, in_type, lowers
@@ -10,6 +10,8 @@ from .table import Context, Operand, aten, in_type, lowers
 
 def _truncated(a: Scalar, b: Scalar) -> Scalar:
     """The quotient of integers, rounded towards zero."""
+    if isinstance(b, Const) and abs(b.value) > 1:
+        return a / b
     trivial = apply("le", b, 1) & apply("le", -1 if b.dtype.is_signed else 0, b)  # C traps on 0, may overflow on -1.
     return apply("where", trivial, a * b, a / apply("where", trivial, 1, b))
 
@@ -24,12 +26,23 @@ def _rounded_up(a: Scalar, b: Scalar) -> Scalar:
     return apply("ne", rest, 0) & apply("ne", apply("lt", rest, 0), apply("lt", b, 0))
 
 
+def _shift_of(divisor: Scalar) -> int | None:
+    """The exponent of an integer that is a constant power of two, such as a page's length."""
+    if not isinstance(divisor, Const) or divisor.dtype.is_floating_point or divisor.value < 2:
+        return None
+    return int(divisor.value).bit_length() - 1 if int(divisor.value).bit_count() == 1 else None
+
+
 def _remainder(a: Scalar, b: Scalar) -> Scalar:
+    if shift := _shift_of(b):
+        return apply("bitwise_and", a, (1 << shift) - 1)
     return apply("where", _rounded_up(a, b), _fmod(a, b) + b, _fmod(a, b))
 
 
 def floored(a: Scalar, b: Scalar) -> Scalar:
     """Floor division. Floats go through the exact `fmod`, since `a / b` may round up to the next whole number."""
+    if shift := _shift_of(b):
+        return apply("bitwise_right_shift", a, shift)
     excess = _rounded_up(a, b).to(a.dtype)
     if not a.dtype.is_floating_point:
         return _truncated(a, b) - excess

@@ -10,7 +10,7 @@ from ...ir.expr.scalar import Position, Read
 from ...ir.expr.view import View
 from ...ir.graph import Graph, Map, NewKvRows, Node, Pages, Scatter, Update
 from ...ir.target import Target
-from .new_kv_rows import CacheUpdate, rows_at_same_positions, rows_in_pages
+from .new_kv_rows import CacheUpdate, rows_at_positions, rows_in_pages
 from .paging import Paging
 from .versions import Versions, seen_in
 
@@ -37,16 +37,20 @@ class CacheFinder:
     def find(self, key: View, value: View, mask: View | None) -> KvCache:
         """Keys and values that the load engine can fetch. Those that it cannot are copied."""
         key, value = _without_repeated_heads(key, value)
-        rows = self._behind_copies(key), self._behind_copies(value)
-        key_update, value_update = map(self._last_update, rows)
+        key_update, value_update = (self._last_update(self._behind_copies(x)) for x in (key, value))
         if key_update and value_update:
             old = key_update.before, value_update.before
-            new_rows = rows_at_same_positions(key_update, value_update)
-            if not new_rows and (pagings := _pagings(*old)):
-                new_rows = rows_in_pages(self._builder, pagings, mask, key_update, value_update, self._target)
-            if new_rows:
+            if new_rows := rows_at_positions(key_update, value_update):
+                return self._uncopied(*old, new_rows)
+            if (pagings := _pagings(*old)) and (
+                new_rows := rows_in_pages(self._builder, pagings, mask, key_update, value_update, self._target)
+            ):
                 return self._in_memory(*old, new_rows)
-        return self._in_memory(*(rows if _pagings(*rows) else (key, value)))
+        return self._uncopied(key, value)
+
+    def _uncopied(self, key: View, value: View, new_rows: NewKvRows | None = None) -> KvCache:
+        rows = self._behind_copies(key), self._behind_copies(value)
+        return self._in_memory(*(rows if _pagings(*rows) else (key, value)), new_rows)
 
     def _behind_copies(self, x: View) -> View:
         while isinstance(copy := self.definition(x), Map) and isinstance(copy.value.element, Read):
@@ -55,13 +59,13 @@ class CacheFinder:
 
     def _last_update(self, rows: View) -> CacheUpdate | None:
         node = self.definition(rows)
-        if isinstance(node, Scatter) and (base := node.base.strided):
-            return CacheUpdate(base, node.coordinates, node.source, seen_in(rows, node.base))
+        if isinstance(node, Scatter):
+            return CacheUpdate(node.base, node.coordinates, node.source, seen_in(rows, node.base))
         if isinstance(node, Update) and isinstance(rows.element, Read):
             write = node.write
             before = self._versions.read(replace(node.result, version=node.result.version - 1), rows.element.offset)
             base = replace(write.target, buffer=before.source)  # type: ignore[arg-type]
-            return CacheUpdate(base, write.coordinates, write.source, View(rows.shape, before))
+            return CacheUpdate(base.view, write.coordinates, write.source, View(rows.shape, before))
         return None
 
     def _in_memory(self, key: View, value: View, new_rows: NewKvRows | None = None) -> KvCache:

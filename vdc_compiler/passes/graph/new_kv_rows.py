@@ -14,7 +14,7 @@ from ...ir.builder import Builder
 from ...ir.expr.index import Checked, Index, axes, fixed
 from ...ir.expr.scalar import Position, Scalar, apply, folded
 from ...ir.expr.size import planned, varies
-from ...ir.expr.view import Strided, View
+from ...ir.expr.view import View
 from ...ir.graph import NewKvRows, SharedKvRows, is_live
 from ...ir.target import MAX_QUERY_ROWS, Target
 from .paging import Paging
@@ -26,25 +26,25 @@ _SHARED_ROWS_SMEM = 1 / 3  # the most of an SM's shared memory that the new rows
 class CacheUpdate:
     """`base[coordinates[i]] = source[i]`, and attention's view of the cache before that."""
 
-    base: Strided
+    base: View
     coordinates: tuple[Index, ...]
     source: View
     before: View
 
 
-def rows_at_same_positions(key: CacheUpdate, value: CacheUpdate) -> NewKvRows | None:
-    """For a contiguous cache in which both updates replace the same few positions of every request and head."""
+def rows_at_positions(key: CacheUpdate, value: CacheUpdate) -> NewKvRows | None:
+    """For updates of attention's very keys and values, which replace the same few positions of a request's heads."""
     shape, cache = key.source.shape, key.before.shape
     if len(shape) != 4 or varies(shape[2]) or shape[2] > MAX_QUERY_ROWS or (*shape[:2], cache[2], shape[3]) != cache:
         return None
-    if (key.base.view, value.base.view, value.source.shape) != (key.before, value.before, shape):
+    if (key.base, value.base, value.source.shape) != (key.before, value.before, shape):
         return None
     request, head, token, column = axes(shape)
     position = key.coordinates[2]
     for update in (key, value):
         if [index + 0 for index in update.coordinates] != [request + 0, head + 0, position + 0, column + 0]:
             return None
-    if not position.free <= {token}:
+    if not position.free <= {request, token}:
         return None
     return NewKvRows(_by_request_and_token(View(shape, Position(position).to(torch.int32))), key.source, value.source)
 
@@ -104,9 +104,9 @@ def _arranged(shape: tuple[int, ...], order: tuple[int, ...], x: View) -> View:
 
 def _offsets(update: CacheUpdate, paging: Paging) -> View | None:
     """Where each element goes, counted from the first page."""
-    if not update.base.is_distinct:
+    if not ((base := update.base.strided) and base.is_distinct):
         return None
-    return View(update.source.shape, Position(update.base.offset_of(update.coordinates) - paging.first.offset))
+    return View(update.source.shape, Position(base.offset_of(update.coordinates) - paging.first.offset))
 
 
 def _stays_in_own_page(paging: Paging, row: Index) -> bool:
