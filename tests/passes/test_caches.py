@@ -259,3 +259,23 @@ def test_a_table_may_widen(device):
     for pages in (4, 5, 10):
         args = table[:, :pages].contiguous(), torch.tensor([16 * pages - 1, 3, 47], device=device)
         torch.testing.assert_close(function(*inputs, *args), step(*inputs, *args), rtol=0.02, atol=0.02)
+
+
+@pytest.mark.parametrize("tokens", [1, 3])
+def test_new_rows_that_are_scattered_into_the_gathered_keys_need_no_search(device, tokens):
+    def step(query, keys, values, new_key, new_value, table, lengths):
+        at = lengths[:, None] + torch.arange(tokens, device=table.device)
+
+        def updated(pool, new):
+            old = pool[table].transpose(1, 2).flatten(2, 3)
+            pool[table.gather(1, at // 128), :, at % 128] = new.transpose(1, 2)
+            return old.scatter(2, at[:, None, :, None].expand_as(new), new)
+
+        live = torch.arange(table.shape[1] * 128, device=table.device) <= at[:, None, :, None]
+        return sdpa(query, updated(keys, new_key * 2), updated(values, new_value), live, enable_gqa=True)
+
+    _, inputs = paged(head_major, 128, 64, tokens, lengths=(150, 0, 127))
+    (stage,) = attention_stages(plan_of(step, *inputs))
+    assert stage.pages and stage.new_rows and not stage.new_rows.shared
+    assert_copies_no_cache(step, inputs)
+    assert_matches_eager(step, *inputs, device=device)

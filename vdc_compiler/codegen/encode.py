@@ -34,7 +34,11 @@ def encode(schedule: Schedule) -> Program:
     instructions: list[list[Fields]] = [[] for _ in ops]  # those that each op starts
 
     def append(index: int, fields: Fields, operands: Iterable[Buffer]) -> None:
-        instructions[index] += _with_waits(ops[index], fields | {"operands": list(map(memory.operand, operands))})
+        fields |= {
+            "live_items": memory.word(ops[index].live_items or 0),
+            "operands": list(map(memory.operand, operands)),
+        }
+        instructions[index] += _with_waits(ops[index], fields)
 
     for index, op in enumerate(ops):
         if isinstance(op.routine, LoadRoutine):
@@ -118,7 +122,7 @@ class _Memory:
                 self.scratch_bytes += round_up(buffer.reserved_bytes, 128)
 
     def word(self, units: Extent) -> int:
-        """Encodes an offset or a stride, which is given in units of 16 bytes."""
+        """Encodes a count, or an offset or a stride in units of 16 bytes."""
         if isinstance(units, Size):
             return SIZE_BIT | self._argument(units)
         if units >= SIZE_BIT:

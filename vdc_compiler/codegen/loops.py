@@ -4,16 +4,17 @@ To vectorise, each thread takes a few neighbouring points: the body is instantia
 shows which reads are then neighbours too, and which are the same.
 """
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate
 from typing import NamedTuple
 
-from ..ir.expr.index import Index, Var, ceil_div, counted_out, fixed, unflatten, volume
-from ..ir.expr.scalar import Buffer, Position, Reduce, Scalar, buffers, folded, neutral, reads
-from ..ir.expr.size import Extent, ample, typical, varies
+from ..ir.expr.index import Checked, Index, Var, ceil_div, counted_out, fixed, unflatten, volume
+from ..ir.expr.scalar import Buffer, Reduce, Scalar, buffers, folded, neutral, reads
+from ..ir.expr.size import Extent, ample, bounds, capacity, typical, varies
 from ..ir.expr.tree import substitute, walk
-from ..ir.loop import Loop
+from ..ir.loop import Guard, Loop
 from ..ir.target import COMPUTE_WARPS
 from .scalars import C_TYPES, Block, index_type, is_run, literal, operation, pointer, size
 
@@ -39,11 +40,13 @@ class _Team:
         return f"Team<{self.first_warp}, {self.warps}>"
 
 
-class _Rows(NamedTuple):
-    """How much of a loop's outermost axis a launch runs."""
+class _Count(NamedTuple):
+    """Of a loop's items or terms."""
 
-    points: Extent  # in each row
-    live: str  # in C
+    code: str
+    c_type: str
+    least: int
+    most: int
 
 
 def emit_loops(loops: Sequence[Loop]) -> list[str]:
@@ -62,16 +65,11 @@ def _loop(loop: Loop, team: _Team) -> list[str]:
     uniform = [guard for guard in on_rows if guard.index.free.isdisjoint(loop.axes)]
     cutting = [guard for guard in on_rows if (guard.index - outer).free.isdisjoint(loop.axes) and guard not in uniform]
 
-    block, rows = Block(), None
-    if cutting:
-        ends = [fixed(outer.extent), *(outer - guard.index + guard.limit for guard in cutting)]
-        rows = _Rows(loop.points // outer.extent, block.emit(folded("minimum", list(map(Position, ends))))[0])
+    block, width = Block(), 1 if isinstance(loop.value, Reduce) else _width(loop, team)
+    items = _count_within(cutting, outer, loop.points, width, block) if cutting else _count(loop.points // width)
     conditions = [f"{block.emit(guard.index)[0]} < {size(guard.limit)}" for guard in uniform]
     rest = replace(loop, guards=tuple(guard for guard in loop.guards if guard not in (*uniform, *cutting)))
-    if isinstance(loop.value, Reduce):
-        call = _reduce(rest, loop.value, team, rows)
-    else:
-        call = _map(rest, _width(loop, team), team, rows)
+    call = _reduce(rest, loop.value, team, items) if isinstance(loop.value, Reduce) else _map(rest, width, team, items)
     if conditions:
         call[0] = f"if ({' && '.join(conditions)}) {call[0]}"
     return ["{", *(f"  {line}" for line in (*block.lines, *call)), "}"] if block.lines else call
@@ -122,29 +120,27 @@ def _width(loop: Loop, team: _Team) -> int:
     return next((width for width in widths if typical(loop.points) <= width * team.threads), widths[-1])
 
 
-def _map(loop: Loop, width: int, team: _Team, rows: _Rows | None) -> list[str]:
-    lanes, items = _lanes(loop, width), loop.points // width
+def _map(loop: Loop, width: int, team: _Team, items: _Count) -> list[str]:
+    lanes = _lanes(loop, width)
     body = _body(loop, lanes[0], [substitute(loop.value, lane) for lane in lanes], width)
-    count, item_type = _counter(items, rows, width)
-    unroll = _unroll(loop, items, team.threads, width, body)
-    call = f"map<{team}, {unroll}>(engine, {_target(loop)}, {count}, [&]({item_type} item)"
+    rounds = _rounds(items, team.threads, _unroll(loop, loop.points // width, team.threads, width, body))
+    call = f"map<{team}, {rounds}>(engine, {_target(loop)}, {items.code}, [&]({items.c_type} item, bool exists)"
     return _call(call, body)
 
 
-def _reduce(loop: Loop, reduce: Reduce, team: _Team, rows: _Rows | None) -> list[str]:
+def _reduce(loop: Loop, reduce: Reduce, team: _Team, items: _Count) -> list[str]:
     extent = reduce.var.extent
     width = max(width for width in _WIDTHS if width == 1 or (extent % width == 0 and typical(extent) // width >= 32))
     term, point = Var("term", extent // width), _lanes(loop, 1)[0]
     values = [substitute(reduce.body, point | {reduce.var: term * width + lane}) for lane in range(width)]
     body = _body(loop, point, [folded(reduce.op, values)], 1)
     lanes = min(1 << typical(term.extent).bit_length() - 1, 32)
-    (count, item_type), (terms, term_type) = _counter(loop.points, rows), _counter(term.extent)
-    c_type = C_TYPES[reduce.dtype]
-    shape = f"{lanes}, {team}, {_unroll(loop, term.extent, lanes, width, body)}"
+    terms, c_type = _count(term.extent), C_TYPES[reduce.dtype]
+    shape = f"{lanes}, {team}, {_rounds(terms, lanes, _unroll(loop, term.extent, lanes, width, body))}"
     fold = f"[]({c_type} a, {c_type} b) -> {c_type} {{ return {operation(reduce.op, 'a', 'b')}; }}"
     start = literal(neutral(reduce.op, reduce.dtype))
-    call = f"reduce<{shape}>(engine, {_target(loop)}, {count}, {terms}, {start}, {fold}"
-    return _call(f"{call}, [&]({item_type} item, {term_type} term)", body)
+    call = f"reduce<{shape}>(engine, {_target(loop)}, {items.code}, {terms.code}, {start}, {fold}"
+    return _call(f"{call}, [&]({items.c_type} item, {terms.c_type} term, bool exists)", body)
 
 
 def _target(loop: Loop) -> str:
@@ -155,10 +151,28 @@ def _target(loop: Loop) -> str:
     )
 
 
-def _counter(items: Extent, rows: _Rows | None = None, width: int = 1) -> tuple[str, str]:
+def _count(items: Extent) -> _Count:
     c_type = index_type(Var("item", items))
-    count = f"{rows.live} * {size(rows.points)} / {width}" if rows else size(items)
-    return f"{c_type}({count})", c_type
+    return _Count(f"{c_type}({size(items)})", c_type, *bounds(items))
+
+
+def _count_within(guards: Sequence[Guard], outer: Var, points: Extent, width: int, block: Block) -> _Count:
+    """The items up to where the first of these guards ends the outermost axis."""
+    row, ends = points // outer.extent, [outer - guard.index + guard.limit for guard in guards]
+    if all(end.bounds[1] > bounds(outer.extent)[0] for end in ends):
+        ends.append(fixed(outer.extent))
+    wide = "i64" if any(index_type(end * capacity(row)) == "i64" for end in ends) else "int"
+    rows = functools.reduce("min({}, {})".format, (f"{wide}({name})" for name in block.emit(*ends)))
+    least, most = (min(end.bounds[side] for end in ends) * bounds(row)[side] // width for side in (0, 1))
+    c_type = index_type(Var("item", points // width))
+    return _Count(f"{c_type}(max({rows}, {wide}(0)) * {size(row)} / {width})", c_type, max(least, 0), most)
+
+
+def _rounds(count: _Count, threads: int, unroll: int) -> str:
+    if count.most <= unroll * threads:
+        return f"Rounds<{unroll}, {count.least // threads}, true>"
+    is_even = count.least == count.most and count.most % (unroll * threads) == 0
+    return f"Rounds<{unroll}, {unroll * is_even}, false>"
 
 
 def _unroll(loop: Loop, count: Extent, threads: int, width: int, body: Sequence[str]) -> int:
@@ -172,7 +186,10 @@ def _unroll(loop: Loop, count: Extent, threads: int, width: int, body: Sequence[
 
 def _body(loop: Loop, point: dict[Var, Index], values: Sequence[Scalar], width: int) -> list[str]:
     """It reads global memory, and returns a function for the rest. Behind a guard, that function reads too."""
-    block, offset = Block(), substitute(loop.offset, point)
+    offset = substitute(loop.offset, point)
+    indices = (expr for expr in walk(offset, *values) if isinstance(expr, Checked))
+    polls_indices = any(source.polled for source in buffers(*indices))  # made from zeros, those might be out of range
+    block = Block("true" if polls_indices else "exists")
     if not loop.guards:
         block.emit(*(read for read in reads(offset, *values) if isinstance(read.source, Buffer)))
     fetching = len(block.lines)

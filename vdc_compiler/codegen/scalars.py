@@ -69,7 +69,9 @@ def index_type(index: Index) -> str:
 class Block:
     """A run of C statements, in which equal subexpressions are computed once."""
 
-    def __init__(self) -> None:
+    def __init__(self, wants_polls: str = "true") -> None:
+        """Where the condition `wants_polls` is false, polled buffers read as zeros."""
+        self._wants_polls = wants_polls
         self.lines: list[str] = []
         self._names: dict[Expr, str] = {}
         self._packs: dict[Read, str] = {}  # by their first element
@@ -140,7 +142,8 @@ class Block:
         first = Read(source, offset - lane)
         if first not in self._packs:
             address = f"{pointer(source)} + ({self._name(first.offset)})"
-            self._packs[first] = self._define("auto", f"{'poll' if source.polled else 'read'}<{width}>({address})")
+            call = f"poll<{width}>({address}, {self._wants_polls})" if source.polled else f"read<{width}>({address})"
+            self._packs[first] = self._define("auto", call)
         return f"{self._packs[first]}.at[{lane}]"
 
 

@@ -12,7 +12,7 @@ from .schedule import Engine
 INSTRUCTION_WORDS = 32
 """A warp fetches an instruction with one word in each lane."""
 MAX_WAITS = 3
-MAX_OPERANDS = 19
+MAX_OPERANDS = 18
 
 SCRATCH_BIT = 1 << 31
 """An operand is the number of an argument or, with this bit, an offset into scratch memory in units of 16 bytes."""
@@ -73,15 +73,17 @@ def _words(*names: str, **arrays: int) -> dict[str, int]:
     return dict.fromkeys(names, 1) | arrays
 
 
-_HEADER = _words("opcode", "op", "first_sm", "sm_count", "first_work_item", signals=MAX_WAITS, counts=MAX_WAITS)
+# If `live_items` is not zero, the work items from that one on only wait and raise their signal.
+_HEADER = _words(
+    "opcode", "op", "first_sm", "sm_count", "first_work_item", "live_items", signals=MAX_WAITS, counts=MAX_WAITS
+)
 
 # Starts and strides count in units of 16 bytes.
 _LOAD_DESCRIPTORS: dict[int, Fields] = {
     # Operands: the weight and, if `matrix_stride` is not zero, the matrix of each block of rows.
-    # If `live_items` is not zero, the work items from that one on load nothing.
     Opcode.LOAD_WEIGHTS: _words(
         "columns", "item_columns", "depth_bytes", "piece_bytes", "tile_columns", "aligned",
-        "live_items", "start", "matrix_stride", "row_stride",
+        "start", "matrix_stride", "row_stride",
     ),
     # Operands: the keys, the values, the KV splits and, if `page_keys` is not zero, the page table.
     # Paged rows are gathered one by one, `key_stride` apart, unless each tile is one run in a page.

@@ -12,6 +12,7 @@ from typing import Literal
 
 from .errors import Origin
 from .expr.scalar import Buffer
+from .expr.size import Size
 from .routines.base import Effects, Estimate, LoadRoutine, Routine
 from .target import CONTROL_BYTES, SLOT_BYTES, Target
 
@@ -34,6 +35,7 @@ class MicroOp:
     work_items: range
     sms: range  # one for each work item
     step: int = 0
+    live_items: Size | None = None  # where rows vary: the work items from this one on have none, and are skipped
     waits: tuple[Wait, ...] = ()
     signal: int | None = None
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..ir.expr.scalar import Buffer, Local, Scalar
 from ..ir.expr.size import Extent, value_of
-from ..ir.instructions import NO_SIGNAL, Opcode
+from ..ir.instructions import Opcode
 from ..ir.loop import STEP, WORK_ITEM, Loop
 from .engine import StreamEngine
 from .evaluate import Evaluation, apply_function
@@ -32,8 +32,6 @@ class ComputeEngine(StreamEngine):
             self.op = instruction.op + distance
             yield from simulation
             yield _GO_ON
-        if instruction.signal != NO_SIGNAL:
-            self.memory.signals[instruction.signal] += 1
 
     def elements(self, memory: Buffer | Local) -> Tensor:
         if isinstance(memory, Local):

@@ -2,7 +2,7 @@
 
 from types import SimpleNamespace
 
-from ..ir.instructions import FORMATS, Opcode
+from ..ir.instructions import FORMATS, NO_SIGNAL, Opcode
 from ..ir.program import Cause, Program
 from ..ir.schedule import Engine
 from .state import Memory, Sm, Steps, Until
@@ -25,10 +25,12 @@ class StreamEngine:
             for signal, count in zip(instruction.signals, instruction.counts, strict=True):
                 if count:
                     yield self._signalled(signal, count)
-            if instruction.opcode != Opcode.WAIT:
-                yield from self.execute(
-                    instruction, instruction.first_work_item + self.sm.number - instruction.first_sm
-                )
+            work_item = instruction.first_work_item + self.sm.number - instruction.first_sm
+            is_dead = instruction.live_items and work_item >= self.memory.resolved(instruction.live_items)
+            if instruction.opcode != Opcode.WAIT and not is_dead:
+                yield from self.execute(instruction, work_item)
+            if (signal := getattr(instruction, "signal", NO_SIGNAL)) != NO_SIGNAL:
+                self.memory.signals[signal] += 1
 
     def _signalled(self, signal: int, count: int) -> Until:
         return Until(lambda: self.memory.signals[signal] >= count - 1, Cause.SIGNAL_TIMEOUT, signal)

@@ -38,8 +38,6 @@ class LoadEngine(StreamEngine):
         return self._operand(load, which).view(np.int32)
 
     def _weight_tiles(self, load: SimpleNamespace, work_item: int) -> Iterator[Tile]:
-        if load.live_items and work_item >= self.memory.resolved(load.live_items):
-            return
         tiling = WeightTiling(load.columns, load.item_columns, load.depth_bytes, load.piece_bytes, load.tile_columns)
         matrix = self._integers(load, 1)[tiling.row_block_of(work_item)].item() if load.matrix_stride else 0
         weight = self._operand(load, 0, load.start + matrix * load.matrix_stride)

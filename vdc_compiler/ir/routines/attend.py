@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..expr.index import ceil_div
 from ..expr.scalar import Buffer, Local
-from ..expr.size import Extent, Size, planned
+from ..expr.size import Extent, planned
 from ..expr.view import Strided
 from ..graph import Softmax
 from ..target import MAX_QUERY_ROWS, PIECES
@@ -25,8 +25,6 @@ from .base import (
     Estimate,
     SimulatedSm,
     Steps,
-    is_dead_item,
-    skip_dead_items,
 )
 
 _KEY_BLOCK_US = 0.7
@@ -77,7 +75,6 @@ class Attend(ComputeRoutine):
     partials: Buffer
     tickets: Buffer
     mask: Strided | None
-    live_items: Size | None = None  # later work items have no split, and nothing has been staged for them
 
     header = "attention/attend.cuh"
 
@@ -127,7 +124,6 @@ class Attend(ComputeRoutine):
         return f"attend {self.result} = {self.rows} rows of {self.query} over tiles, in up to {self.max_splits} splits"
 
     def emit_cuda(self, cuda: CudaWriter) -> None:
-        skip_dead_items(cuda, self.live_items)
         mask, new, shared = self.mask, self.new_rows, self.shared_rows
         parameters = cuda.parameters(
             type=self.query.dtype,
@@ -170,8 +166,6 @@ class Attend(ComputeRoutine):
         cuda.line(f"Attend<{parameters}>{{engine, {', '.join(arguments)}}}.run();")
 
     def simulate(self, sm: SimulatedSm) -> Steps:
-        if is_dead_item(sm, self.live_items):
-            return
         request, first, end, dense, split, splits, live = sm.elements(self.split).tolist()
         if split >= splits:
             return

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from ..expr.index import Index
 from ..expr.scalar import Buffer, Local, Scalar
-from ..expr.size import Extent, Size
+from ..expr.size import Extent
 from ..loop import Loop
 from ..target import Target
 from ..tiles import Tiling
@@ -192,13 +192,3 @@ class SimulatedSm(Protocol):
 
     def end_preload(self) -> Steps:
         """What a routine with `preloaded_tiles` does before this happens when its instruction starts."""
-
-
-def skip_dead_items(cuda: CudaWriter, live_items: Size | None) -> None:
-    """Where rows vary, the work items from `live_items` on have none."""
-    if live_items is not None:
-        cuda.line(f"if (engine.instruction->work_item() >= {cuda.size(live_items)}) return;")
-
-
-def is_dead_item(sm: SimulatedSm, live_items: Size | None) -> bool:
-    return live_items is not None and sm.work_item >= sm.size(live_items)

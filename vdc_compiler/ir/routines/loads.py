@@ -6,7 +6,7 @@ from typing import Any
 
 from ..expr.index import Var
 from ..expr.scalar import Buffer, Layout, buffers
-from ..expr.size import Extent, Size
+from ..expr.size import Extent
 from ..expr.view import Strided
 from ..graph import Pages
 from ..instructions import Opcode
@@ -27,7 +27,6 @@ class LoadWeights(LoadRoutine):
     tiling: WeightTiling
     weight: Strided  # [columns, stored elements]
     index: WeightIndex | None = None  # the address is then known only at run time
-    live_items: Size | None = None  # later work items have no rows, and load nothing
     pool: Pool | None = None  # where the weight lies, if not in the GPU's memory
 
     def declare_effects(self) -> Effects:
@@ -56,7 +55,6 @@ class LoadWeights(LoadRoutine):
         weight = self.weight
         return asdict(self.tiling) | {
             "opcode": Opcode.LOAD_WEIGHTS,
-            "live_items": word(0 if self.live_items is None else self.live_items),
             "start": word(_units(weight.offset, weight)),
             "matrix_stride": word(_units(self.index.stride if self.index else 0, weight)),
             "row_stride": word(_units(weight.strides[0], weight)),

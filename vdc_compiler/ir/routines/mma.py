@@ -7,12 +7,11 @@ import torch
 
 from ..expr.index import ceil_div
 from ..expr.scalar import Local
-from ..expr.size import Size
 from ..formats import WeightFormat
 from ..target import COMPUTE_WARPS, HELD_TILES, PIECES
 from ..tiles import WeightTiling
 from ..timing import DISPATCH_US, TILE_PAIR_US
-from .base import ComputeRoutine, CudaWriter, Effects, Estimate, SimulatedSm, Steps, is_dead_item, skip_dead_items
+from .base import ComputeRoutine, CudaWriter, Effects, Estimate, SimulatedSm, Steps
 
 
 def pairs_us(tiling: WeightTiling) -> float:
@@ -38,7 +37,6 @@ class Mma(ComputeRoutine):
     format: WeightFormat
     scales: tuple[Local, ...]  # the factors and perhaps the zeros, each [item_columns, pitch]
     group: int  # values along the depth that share a scale
-    live_items: Size | None = None  # later work items have no rows, and pop nothing
 
     header = "matmul/mma.cuh"
 
@@ -54,7 +52,6 @@ class Mma(ComputeRoutine):
         return f"mma {self.sums}[{self.rows}, {self.tiling.item_columns}] {assigns} {self.x} @ tiles"
 
     def emit_cuda(self, cuda: CudaWriter) -> None:
-        skip_dead_items(cuda, self.live_items)
         cuda.include(self.format.header)
         parameters = cuda.parameters(
             type=self.x.dtype,
@@ -73,8 +70,6 @@ class Mma(ComputeRoutine):
         cuda.line(f"Mma<{parameters}>{{engine, {arguments}}}.run();")
 
     def simulate(self, sm: SimulatedSm) -> Steps:
-        if is_dead_item(sm, self.live_items):
-            return
         stored = empty_weight(self.tiling, sm.work_item)
         for pair in self.tiling.tile_groups(sm.work_item):
             yield from sm.pop([stored[tile] for tile in pair])

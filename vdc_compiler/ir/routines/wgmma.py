@@ -7,7 +7,6 @@ from math import nan
 import torch
 
 from ..expr.scalar import Local
-from ..expr.size import Size
 from ..expr.view import Strided
 from ..tiles import WeightTiling
 from ..timing import L2_READ_US
@@ -19,8 +18,6 @@ from .base import (
     Estimate,
     SimulatedSm,
     Steps,
-    is_dead_item,
-    skip_dead_items,
 )
 from .mma import empty_weight
 
@@ -39,7 +36,6 @@ class Wgmma(ComputeRoutine):
     stage_bytes: int
     sums: Local  # [rows, sums_pitch]; it may be `pipeline`
     sums_pitch: int
-    live_items: Size | None = None  # later work items have no rows, and pop nothing
 
     header = "matmul/wgmma.cuh"
 
@@ -53,7 +49,6 @@ class Wgmma(ComputeRoutine):
         return f"wgmma {self.sums}[{self.rows}, {self.tiling.item_columns}] = {self.x.buffer} @ tiles"
 
     def emit_cuda(self, cuda: CudaWriter) -> None:
-        skip_dead_items(cuda, self.live_items)
         x = self.x
         parameters = cuda.parameters(
             type=x.buffer.dtype,
@@ -70,8 +65,6 @@ class Wgmma(ComputeRoutine):
 
     def simulate(self, sm: SimulatedSm) -> Steps:
         """Half of the input is read before the weight and half after it, so that a race on either side shows."""
-        if is_dead_item(sm, self.live_items):
-            return
         memory, depth = sm.elements(self.x.buffer), self.tiling.depth_bytes // self.x.buffer.dtype.itemsize
         x = memory.as_strided(list(map(sm.size, self.x.shape)), self.x.strides, memory.storage_offset() + self.x.offset)
         x = x[self.tiling.row_block_of(sm.work_item) * self.rows :][: self.rows, sm.step * depth :][:, :depth]

@@ -31,11 +31,10 @@ def tile_attention(stage: Attention, awaited: Collection[Buffer], target: Target
     request = split // splits.max_splits
     if splits.balanced:
         request = Checked(splits.table.at(split, fixed(KvSplit.REQUEST)).to(torch.int64), tiling.requests)
-    live_items = splits.live * tiling.items_per_split
-    is_live = guards((Var(WORK_ITEM, task.work_items) + 0, live_items))
+    task.live_items = splits.live * tiling.items_per_split if isinstance(splits.live, Size) else None
     loops: list[Loop] = []
 
-    def staged(value: View, pitch: int = 0, limits: tuple[Guard, ...] = is_live) -> Local:
+    def staged(value: View, pitch: int = 0, limits: tuple[Guard, ...] = ()) -> Local:
         local, loop = task.staged(value, pitch, limits)
         loops.append(loop)
         return local
@@ -44,7 +43,7 @@ def tile_attention(stage: Attention, awaited: Collection[Buffer], target: Target
     query_rows = View.of(
         (rows, size), lambda _, column: stage.query.at(request, head * group + row // tokens, row % tokens, column)
     )
-    query = staged(query_rows, size + 8, is_live + guards((row, group * tokens)))  # padded against bank conflicts
+    query = staged(query_rows, size + 8, guards((row, group * tokens)))  # padded against bank conflicts
     split_row = staged(View.of([len(KvSplit)], partial(splits.table.at, split)))
     new, new_rows, shared_rows = stage.new_rows, None, None
     if new:
@@ -54,7 +53,7 @@ def tile_attention(stage: Attention, awaited: Collection[Buffer], target: Target
     needed = staged(View((1,), new.shared.needed.at(request))) if new and new.shared else None
     task.run_loops(loops)
     if new and new.shared and needed:
-        shared_rows = _stage_all_new_rows(task, needed, new, new.shared, head, is_live)
+        shared_rows = _stage_all_new_rows(task, needed, new, new.shared, head)
 
     merged = task.work_items if splits.max_splits > 1 else 1
     task.run(LoadKeys(tiling, _strided(stage.key), _strided(stage.value), splits.table.buffer, stage.pages))
@@ -67,21 +66,18 @@ def tile_attention(stage: Attention, awaited: Collection[Buffer], target: Target
             partials=Buffer(f"{stage.result}_partials", torch.float32, merged * Attend.partial_size(rows, size)),
             tickets=Buffer(f"{stage.result}_tickets", torch.int32, merged),
             mask=_strided(stage.mask) if stage.mask else None,
-            live_items=live_items if isinstance(live_items, Size) else None,
         )
     )  # fmt: skip
     return task
 
 
-def _stage_all_new_rows(
-    task: Task, needed: Local, new: NewKvRows, shared: SharedKvRows, head: Index, is_live: tuple[Guard, ...]
-) -> SharedRows:
+def _stage_all_new_rows(task: Task, needed: Local, new: NewKvRows, shared: SharedKvRows, head: Index) -> SharedRows:
     key, value = (
         View.of((x.shape[0], *x.shape[2:]), lambda request, token, column, x=x: x.at(request, head, token, column))
         for x in (new.key, new.value)
     )
     offsets = shared.offsets.padded(0, 0, planned(key.shape[0]), const(-1, torch.int64))  # a dead row lies nowhere
-    staged, loops = zip(*(task.staged(x, limits=is_live) for x in (offsets, key, value)), strict=True)
+    staged, loops = zip(*map(task.staged, (offsets, key, value)), strict=True)
     task.run_loops_if(needed, loops)
     starts = shared.page_starts
     return SharedRows(

@@ -73,7 +73,10 @@ def _groups(index: int, stage: Stage, tasks: Sequence[Task], sms: int, numbers: 
         while left:
             now, left, number = left[: sms - free], left[sms - free :], next(numbers)
             on_sms = range(free, free + len(now))
-            ops += [MicroOp(routine, index, number, stage.origin, now, on_sms, step) for routine, step in task.steps]
+            ops += [
+                MicroOp(routine, index, number, stage.origin, now, on_sms, step, task.live_items)
+                for routine, step in task.steps
+            ]
             free += len(now)
             if free == sms:
                 yield tuple(ops)

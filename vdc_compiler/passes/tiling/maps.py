@@ -8,8 +8,8 @@ from ...ir.expr.scalar import Buffer, Reduce
 from ...ir.expr.size import ample, typical, varies
 from ...ir.expr.tree import walk
 from ...ir.loop import WORK_ITEM, Loop
-from ...ir.target import COMPUTE_WARPS, Target
-from .reductions import is_short
+from ...ir.target import COMPUTE_THREADS, COMPUTE_WARPS, Target
+from .reductions import FEW_READS, is_short
 from .task import SPARE_SMEM, Task
 
 _ITEM_WORK = 2048  # elements that are worth another SM
@@ -25,11 +25,12 @@ def tile_map(
     """
     loop = loop.with_constant_axes()
     shape = [typical(axis.extent) for axis in loop.axes]
-    inner_reductions = (inner for inner in walk(*loop.value.children) if isinstance(inner, Reduce))
+    inner_reductions = [inner for inner in walk(*loop.value.children) if isinstance(inner, Reduce)]
     repeated = max((ample(inner.var.extent) for inner in inner_reductions), default=0)  # by every work item
     wanted = ceil_div(ample(loop.terms), max(item_work, repeated))
     if isinstance(loop.value, Reduce) and not is_short(loop.value) and not repeated:  # a warp takes one row at a time
         wanted = max(wanted, ceil_div(prod(shape), COMPUTE_WARPS))
+    wanted = max([wanted, *(ceil_div(_rows_for_warps(inner, loop), COMPUTE_WARPS) for inner in inner_reductions)])
     wanted = min(wanted, max(target.sms // peers, 1), prod(shape))
     if wanted == 1:
         task = Task.within(target, 1, awaited)
@@ -48,6 +49,12 @@ def tile_map(
     task = Task.within(target, prod(grid), awaited, spare)
     task.run_loops([loop.at(point, (inner, *loop.axes[tiled + 1 :]), (point[loop.axes[tiled]], extent))])
     return task
+
+
+def _rows_for_warps(reduce: Reduce, loop: Loop) -> int:
+    """How often a loop computes a reduction, unless that is often enough for a thread to take each."""
+    rows = prod(typical(axis.extent) for axis in loop.axes if axis in reduce.free)
+    return 0 if is_short(reduce) and (rows >= COMPUTE_THREADS or reduce.var.extent <= FEW_READS) else rows
 
 
 def fills_the_gpu(loop: Loop, target: Target) -> bool:

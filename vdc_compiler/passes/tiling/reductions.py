@@ -4,7 +4,7 @@ from ...ir.expr.index import Index, Var, ceil_div, fixed
 from ...ir.expr.scalar import Read, Reduce, Scalar, apply, below, folded, neutral, reads, uncast
 from ...ir.expr.tree import Expr, rewrite, substitute, walk
 
-_FEW_READS = 8
+FEW_READS = 8
 _SHORT_TERMS, _SHORT_EXPRESSIONS = 64, 2048
 _BAND_ROWS = 8
 
@@ -16,7 +16,7 @@ def unrolled(reduce: Reduce) -> Scalar:
 
 def with_few_reads_unrolled(value: Scalar) -> Scalar:
     def rule(expr: Expr) -> Scalar | None:
-        few = isinstance(expr, Reduce) and isinstance(expr.var.extent, int) and expr.var.extent <= _FEW_READS
+        few = isinstance(expr, Reduce) and isinstance(expr.var.extent, int) and expr.var.extent <= FEW_READS
         return unrolled(expr) if isinstance(expr, Reduce) and few and isinstance(uncast(expr.body), Read) else None
 
     return rewrite(value, rule)

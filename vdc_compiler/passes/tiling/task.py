@@ -11,7 +11,7 @@ import torch
 
 from ...ir.expr.index import Index, Var, affine, axes, fixed, flatten, padded, round_up
 from ...ir.expr.scalar import Apply, Buffer, Cast, Local, Read, Reduce, Scalar, buffers, folded, reads, uncast
-from ...ir.expr.size import ample, capacity, is_bounded, varies
+from ...ir.expr.size import Size, ample, capacity, is_bounded, varies
 from ...ir.expr.tree import E, Expr, rewrite, substitute, walk
 from ...ir.expr.view import View
 from ...ir.instructions import MAX_OPERANDS
@@ -37,6 +37,7 @@ class Task:
     work_items: int
     awaited: Collection[Buffer] = ()
     spare_bytes: int = 0  # of the arena, for copies that are needed only for speed
+    live_items: Size | None = None  # where rows vary: the work items from this one on have none
     _steps: list[tuple[Routine, int]] = field(default_factory=list)
     _early: list[Loop] = field(default_factory=list)
     _pending: list[Loop] = field(default_factory=list)

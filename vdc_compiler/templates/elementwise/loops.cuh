@@ -1,6 +1,6 @@
 // The two loops that generated scalar code runs in. Each computes UNROLL points before it uses any, so that their
 // reads are in flight together, and runs on a team of warps, so that the loops of one routine run side by side.
-// Most counts are constants, and then the tests on them cost nothing.
+// Most counts are constants or have narrow bounds, and then most tests on them are left out.
 #pragma once
 #include "engine/compute.cuh"
 
@@ -17,6 +17,12 @@ template <int FIRST_WARP, int WARPS> struct Team {
   DEVICE static bool is_member() { return WARPS == COMPUTE_WARPS || thread() < THREADS; }
 };
 
+// A thread takes up to UNROLL items in a pass, of which it is sure to have SURE.
+template <int UNROLL_, int SURE_, bool ONE_PASS_> struct Rounds {
+  static constexpr int UNROLL = UNROLL_, SURE = SURE_;
+  static constexpr bool ONE_PASS = ONE_PASS_;
+};
+
 // A point is computed in two steps. `fetch(u)` starts its reads of global memory, and gives a function that finishes
 // it. All reads stand before any use here, because the assembler moves a read up only if its address is a constant
 // offset.
@@ -29,44 +35,47 @@ DEVICE void compute_points(Fetch fetch, Point (&points)[UNROLL], int& late) {
   if (unwritten && late < 0) late = U;
 }
 
-// Computes the points until none of them reads data that is not there yet, and then uses them.
-// While it waits it polls only one late point, since every SM polling all of them would slow the weights' stream.
-template <int UNROLL, class Fetch, class Use> DEVICE void for_points(Compute& engine, Fetch fetch, Use use) {
+// Computes the points until none of them reads data that is not there yet, and then uses them. While it waits it polls
+// only one late point, since every SM polling all of them would slow the weights' stream. A point past `end` repeats
+// the first without its polls, since a branch around it would keep the reads apart.
+template <class Rounds, int STRIDE, class Item, class Body, class Use>
+DEVICE void for_points(Compute& engine, Item first, Item end, Body body, Use use) {
+  constexpr int UNROLL = Rounds::UNROLL;
+  const auto exists = [&](int u) { return u == 0 || u < Rounds::SURE || first + u * STRIDE < end; };
+  const auto fetch = [&](int u) { return body(exists(u) ? first + u * STRIDE : first, exists(u)); };
   int late = -1;
   const auto complete = [&] {
-    if (bool unwritten = false; UNROLL > 2 && late >= 0 && (fetch(late)(unwritten), unwritten)) return false;
+    if (bool unwritten = false; UNROLL > 2 && late >= 0 && (body(first + late * STRIDE, true)(unwritten), unwritten))
+      return false;
     late = -1;
     decltype(fetch(0)(engine.failed)) points[UNROLL];
     compute_points<0>(fetch, points, late);
     if (late >= 0) return false;
 #pragma unroll
-    for (int u = 0; u < UNROLL; u++) use(u, points[u]);
+    for (int u = 0; u < UNROLL; u++)
+      if (exists(u)) use(points[u]);
     return true;
   };
   engine.await(complete, DATA_TIMEOUT);
 }
 
-// `body(item)` fetches a point. Nothing is written after a bad index: it might be the offset.
-template <class Team, int UNROLL, class Target, class Item, class Body>
+// `body(item, exists)` fetches a point. Nothing is written after a bad index: it might be the offset.
+template <class Team, class Rounds, class Target, class Item, class Body>
 DEVICE void map(Compute& engine, Target target, Item items, Body body) {
   if (!Team::is_member()) return;
 #pragma unroll 1
-  for (Item first = Team::thread(); first < items; first += UNROLL * Team::THREADS) {
-    const auto exists = [&](int u) {
-      const Item fewest = items <= UNROLL * Team::THREADS ? items / Team::THREADS : 1;  // of any thread
-      return u < fewest || items % (UNROLL * Team::THREADS) == 0 || first + u * Team::THREADS < items;
-    };
-    for_points<UNROLL>(
-        engine, [&](int u) { return body(exists(u) ? first + u * Team::THREADS : first); },
-        [&](int u, const decltype(body(first)(engine.failed))& point) {
-          if (exists(u) && point.live && !engine.failed) write(target + point.offset, point.values);
-        });
-    if (items <= UNROLL * Team::THREADS) return;
+  for (Item first = Team::thread(); (Rounds::ONE_PASS && Rounds::SURE) || first < items;
+       first += Rounds::UNROLL * Team::THREADS) {
+    for_points<Rounds, Team::THREADS>(engine, first, items, body,
+                                      [&](const decltype(body(first, true)(engine.failed))& point) {
+                                        if (point.live && !engine.failed) write(target + point.offset, point.values);
+                                      });
+    if (Rounds::ONE_PASS) return;
   }
 }
 
-// LANES lanes fold the points `body(item, term)` of each item, always in the same order.
-template <int LANES, class Team, int UNROLL, class Target, class Item, class Term, class T, class Fold, class Body>
+// LANES lanes fold the points `body(item, term, exists)` of each item, always in the same order.
+template <int LANES, class Team, class Rounds, class Target, class Item, class Term, class T, class Fold, class Body>
 DEVICE void reduce(Compute& engine, Target target, Item items, Term terms, T neutral, Fold fold, Body body) {
   static_assert(32 % LANES == 0);
   if (!Team::is_member()) return;
@@ -75,13 +84,14 @@ DEVICE void reduce(Compute& engine, Target target, Item items, Term terms, T neu
     const Item item = first + lane() / LANES;
     Point<T, 1> total{false, 0, {neutral}};
 #pragma unroll 1
-    for (Term term = lane() % LANES; term < terms; term += UNROLL * LANES) {
-      const auto exists = [&](int u) { return terms % (UNROLL * LANES) == 0 || term + u * LANES < terms; };
-      for_points<UNROLL>(
-          engine, [&](int u) { return body(item < items ? item : first, exists(u) ? term + u * LANES : term); },
-          [&](int u, const Point<T, 1>& point) {
-            if (exists(u)) total = {point.live, point.offset, {fold(total.values.at[0], point.values.at[0])}};
+    for (Term term = lane() % LANES; (Rounds::ONE_PASS && Rounds::SURE) || term < terms;
+         term += Rounds::UNROLL * LANES) {
+      for_points<Rounds, LANES>(
+          engine, term, terms, [&](Term at, bool exists) { return body(item < items ? item : first, at, exists); },
+          [&](const Point<T, 1>& point) {
+            total = {point.live, point.offset, {fold(total.values.at[0], point.values.at[0])}};
           });
+      if (Rounds::ONE_PASS) break;
     }
     const Pack<T, 1> folded{fold_lanes<LANES>(total.values.at[0], fold)};
     if (lane() % LANES == 0 && item < items && total.live && !engine.failed) write(target + total.offset, folded);

@@ -237,6 +237,10 @@ template <class Instruction> struct Reader {
     }
     const bool more = __shfl_sync(ALL_LANES, word, 0) != HALT;
     __syncwarp();
+    if (SIZES_VARY) {
+      if (lane() == 0 && into.live_items && into.work_item() >= resolved(launch, into.live_items)) into.opcode = WAIT;
+      __syncwarp();
+    }
     fetch();
     return more;
   }

@@ -20,12 +20,13 @@ template <class T> struct Polled {
 template <class T> DEVICE u32 most(u32 a, u32 b) { return sizeof(T) == 2 ? __vmaxu2(a, b) : max(a, b); }
 template <class T> DEVICE u32 written(u32 word) { return sizeof(T) == 2 ? __vminu2(word, 0xfffefffe) : min(word, ~1u); }
 
-template <int N, class T> DEVICE Pack<T, N> poll(const T* from) {
+// Every poll goes to L2, so one that is not `wanted` gives zeros.
+template <int N, class T> DEVICE Pack<T, N> poll(const T* from, bool wanted) {
   constexpr int BYTES = alignof(Pack<T, N>);
   Pack<T, N> pack;
 #pragma unroll
   for (int at = 0; at < N; at += BYTES / sizeof(T)) {
-    const uint4 v = ptx::load_relaxed<BYTES>(from + at);
+    const uint4 v = wanted ? ptx::load_relaxed<BYTES>(from + at) : uint4{};
     memcpy(pack.at + at, &v, BYTES);
   }
   return pack;

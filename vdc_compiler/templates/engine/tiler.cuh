@@ -7,7 +7,6 @@
 template <class Visit>
 DEVICE void for_weight_tiles(const Launch& launch, const Decoded<LoadInstruction>& load, Visit visit) {
   const LoadWeights& weights = load.weights;
-  if (SIZES_VARY && weights.live_items && load.work_item() >= resolved(launch, weights.live_items)) return;
   const int item_columns = weights.item_columns, depth_bytes = weights.depth_bytes, piece_bytes = weights.piece_bytes;
   const u32 column_blocks = ceil_div(weights.columns, item_columns);
   const int first = load.work_item() % column_blocks * item_columns;

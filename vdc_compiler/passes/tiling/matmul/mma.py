@@ -105,7 +105,7 @@ class MmaTiling(MatmulTiling):
         reductions = (expr for expr in walk(*(fill.value for fill in fills)) if isinstance(expr, Reduce))
         per_chunk = any(var.name == STEP for reduction in reductions for var in reduction.free)
 
-        live, group = self.live_items(branch, columns), self.scale_groups[1]
+        group = self.scale_groups[1]
         for number in range(self.chunks):
             step, depth = split * self.chunks + number, min(chunk, self.depth - number * chunk)
             tiling = WeightTiling(branch.columns, columns, self.format.bytes_of(depth), self.format.bytes_of(piece))
@@ -113,8 +113,8 @@ class MmaTiling(MatmulTiling):
                 task.run(routine, step)
             for weight, its_sums, its_scales in zip(branch.weights, sums, scales, strict=True):
                 stored = self.stored(weight, split * self.depth + number * chunk, depth)
-                task.run(LoadWeights(tiling, stored, self.index, live))
-                mma = Mma(tiling, rows, staged, its_sums, partials, number > 0, self.format, its_scales, group, live)
+                task.run(LoadWeights(tiling, stored, self.index))
+                mma = Mma(tiling, rows, staged, its_sums, partials, number > 0, self.format, its_scales, group)
                 task.run(mma, step)
         return sums, columns
 

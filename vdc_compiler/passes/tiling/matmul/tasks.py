@@ -77,6 +77,7 @@ def _with_sums(value: Scalar, branch: Branch, found: Callable[[Buffer, Index], S
 
 def _task(tiling: MatmulTiling, branch: Branch, columns: int, split: int, awaited: Collection[Buffer]) -> Task:
     task = Task.within(tiling.target, prod(tiling.grid(branch, columns)), awaited)
+    task.live_items = tiling.live_items(branch, columns)
     locals_, pitch = tiling.multiply(task, branch, columns, split)
     sums = dict(zip(branch.sums, locals_, strict=True))
     (m, n), (row_block, column_block) = axes((tiling.rows, columns)), tiling.block(branch, columns)

@@ -106,7 +106,7 @@ class MatmulTiling(ABC):
         return ceil_div(self.all_rows, self.rows), ceil_div(branch.columns, columns)
 
     def live_items(self, branch: Branch, columns: int) -> Size | None:
-        """How many work items have rows in a launch, if that varies. The others load and multiply nothing."""
+        """How many work items have rows in a launch, if that varies."""
         row_blocks = ceil_div(self.stage.x.shape[0], self.rows)
         return row_blocks * ceil_div(branch.columns, columns) if len(set(bounds(row_blocks))) > 1 else None
 

@@ -69,8 +69,7 @@ class WgmmaTiling(MatmulTiling):
         tiling = WeightTiling(
             branch.columns, columns, self.format.bytes_of(self.depth), WGMMA_PIECE_BYTES, tile_columns
         )
-        live = self.live_items(branch, columns)
         for weight, its_sums in zip(branch.weights, sums, strict=True):
-            task.run(LoadWeights(tiling, self.stored(weight, split * self.depth, self.depth), None, live))
-            task.run(Wgmma(tiling, self.rows, x, pipeline, _STAGES, _STAGE_BYTES, its_sums, pitch, live), split)
+            task.run(LoadWeights(tiling, self.stored(weight, split * self.depth, self.depth)))
+            task.run(Wgmma(tiling, self.rows, x, pipeline, _STAGES, _STAGE_BYTES, its_sums, pitch), split)
         return sums, pitch
