@@ -261,7 +261,7 @@ def test_a_table_may_widen(device):
         torch.testing.assert_close(function(*inputs, *args), step(*inputs, *args), rtol=0.02, atol=0.02)
 
 
-@pytest.mark.parametrize("tokens", [1, 3])
+@pytest.mark.parametrize("tokens", [1, 2])
 def test_new_rows_that_are_scattered_into_the_gathered_keys_need_no_search(device, tokens):
     def step(query, keys, values, new_key, new_value, table, lengths):
         at = lengths[:, None] + torch.arange(tokens, device=table.device)
