@@ -45,7 +45,7 @@ def model(device):
 def traces(monkeypatch):
     """Of steps and choices."""
     graphs, capture = [], compiled.capture
-    monkeypatch.setattr(compiled, "capture", lambda *args: graphs.append(args[0]) or capture(*args))
+    monkeypatch.setattr(compiled, "capture", lambda *args, **kw: graphs.append(args[0]) or capture(*args, **kw))
     return graphs
 
 

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, fx
 from torch._dynamo.convert_frame import compile_lock
 
-from ..frontend.capture import AtenGraph, Boxed, capture, capture_pure
+from ..frontend.capture import AtenGraph, Boxed, capture
 
 log = logging.getLogger("vdc_compiler")
 
@@ -86,20 +86,16 @@ class Compiled:
         function: Any,
         compiler: Callable[[AtenGraph], Boxed],
         check_trace: Callable[[fx.GraphModule], None] = lambda _: None,
-        is_prompt: bool = False,
+        must_be_whole: bool = False,
     ) -> None:
-        """`check_trace` is given Dynamo's graph of the whole function. It may change that, or raise to refuse it.
-
-        A prompt's function must have no graph break, and is likely to write to nothing.
-        """
+        """`check_trace` is given Dynamo's graph of the whole function. It may change that, or raise to refuse it."""
         # Dynamo keeps and counts its traces on the code object, so each instance gets a copy of that.
         self._function = FunctionType(function.__code__.replace(), function.__globals__)
-        self._compiler, self._check_trace, self._is_prompt = compiler, check_trace, is_prompt
+        self._compiler, self._check_trace, self._must_be_whole = compiler, check_trace, must_be_whole
         self._compile(is_whole=True)
 
     def _compile(self, is_whole: bool) -> None:
         compiler, check_trace = self._compiler, self._check_trace
-        to_aten = capture_pure if self._is_prompt else capture
 
         def watched(graph: AtenGraph) -> Boxed:
             executable = compiler(graph)
@@ -116,7 +112,7 @@ class Compiled:
         def backend(module: AtenGraph, inputs: Sequence[Any]) -> Any:
             if is_whole:
                 check_trace(module)
-            return to_aten(module, inputs, watched)
+            return capture(module, inputs, watched, is_inference=True)
 
         self.is_whole = is_whole
         self._compiled = torch.compile(self._function, backend=backend, fullgraph=is_whole, dynamic=False)
@@ -127,7 +123,7 @@ class Compiled:
             try:
                 return self._compiled(*args)
             except GRAPH_BREAKS as error:
-                if self._is_prompt or not self.is_whole:
+                if self._must_be_whole or not self.is_whole:
                     raise
                 reason = str(error).splitlines()[0]
                 log.warning(

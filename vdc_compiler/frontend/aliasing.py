@@ -23,6 +23,10 @@ _IN_PLACE_OPERATORS = {operator.setitem} | {
 }
 
 
+def mutates(node: fx.Node) -> bool:
+    return isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable
+
+
 def addresses(layout: Layout, start: int) -> np.ndarray:
     """An array at a tensor's addresses, for NumPy to reason about. Its elements are never read."""
     itemsize = layout.dtype.itemsize

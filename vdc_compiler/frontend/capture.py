@@ -5,19 +5,15 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
-from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.backends.common import aot_autograd
-from torch._subclasses import FakeTensor
-from torch.fx.experimental.proxy_tensor import make_fx
-from torch.fx.traceback import preserve_node_meta
 from torch.nn.functional import scaled_dot_product_attention
-from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 from torch.utils._pytree import tree_leaves
 
 from ..ir.errors import CompileError
 from .aliasing import strides_outside_a_written_view, with_interleaved_inputs_apart, with_same_overlaps
 from .constants import inline_scalar_constants
 from .limits import check_limits
+from .one_pass import trace_in_one_pass
 
 _ATTENTIONS = scaled_dot_product_attention, torch.ops.aten.scaled_dot_product_attention.default  # as exported
 UNTRACEABLE_STRIDES = "calls `as_strided` on a part of a tensor that it also writes to, which PyTorch cannot trace"
@@ -32,10 +28,6 @@ def needs_gradients(module: fx.GraphModule) -> bool:
     return any(isinstance(value, Tensor) and value.grad_fn is not None for value in values)
 
 
-def mutates(node: fx.Node) -> bool:
-    return isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable
-
-
 def _refusing(message: str) -> Callable[..., Any]:
     """Stands for a graph that cannot be compiled. An error raised while Dynamo compiles would be wrapped in its own."""
 
@@ -45,8 +37,13 @@ def _refusing(message: str) -> Callable[..., Any]:
     return call
 
 
-def capture(module: fx.GraphModule, inputs: Sequence[Any], compiler: Callable[[fx.GraphModule], Boxed]) -> Any:
-    """Trace to ATen with no decompositions, so that every op keeps the name that the user knows it by."""
+def capture(
+    module: fx.GraphModule, inputs: Sequence[Any], compiler: Callable[[AtenGraph], Boxed], is_inference: bool = False
+) -> Any:
+    """Trace to ATen with no decompositions, so that every op keeps the name that the user knows it by.
+
+    `is_inference` promises that autograd never sees what the graph reads or writes, which allows a quicker trace.
+    """
     try:
         check_limits(module)
     except CompileError as error:
@@ -59,6 +56,19 @@ def capture(module: fx.GraphModule, inputs: Sequence[Any], compiler: Callable[[f
         node.kwargs = {**node.kwargs, "dtype": example.dtype, "order": example.dim_order()}
     module.recompile()
 
+    if not is_inference or needs_gradients(module) or (aten := trace_in_one_pass(module)) is None:
+        return _through_aot_autograd(module, inputs, compiler)
+    inline_scalar_constants(aten)
+    compiled = compiler(aten)
+
+    def call(*args: Any) -> Sequence[Any]:
+        with torch._C._DisableAutocast():  # the graph holds its casts already
+            return compiled(list(args))
+
+    return call
+
+
+def _through_aot_autograd(module: fx.GraphModule, inputs: Sequence[Any], compiler: Callable[[AtenGraph], Boxed]) -> Any:
     merged = False
 
     def compile_aten(aten: fx.GraphModule, aten_inputs: Sequence[Any]) -> Boxed:
@@ -75,28 +85,6 @@ def capture(module: fx.GraphModule, inputs: Sequence[Any], compiler: Callable[[f
     examples = with_interleaved_inputs_apart(module, inputs)
     traced = aot_autograd(fw_compiler=compile_aten, keep_inference_input_mutations=True)(module, examples)
     return with_same_overlaps(traced, inputs) if merged else traced
-
-
-def capture_pure(module: fx.GraphModule, inputs: Sequence[Any], compiler: Callable[[fx.GraphModule], Boxed]) -> Any:
-    """Like `capture`, for inference with no attention. If the graph writes to nothing, it takes a third of the time."""
-    examples = [node.meta["example_value"] for node in module.graph.find_nodes(op="placeholder")]
-    if any(map(is_traceable_wrapper_subclass, examples)):
-        return capture(module, inputs, compiler)
-    fake_mode = next(example.fake_mode for example in examples if isinstance(example, FakeTensor))
-    with fake_mode, enable_python_dispatcher(), torch.inference_mode(False), torch.no_grad(), preserve_node_meta():
-        aten = make_fx(lambda *args: fx.Interpreter(module).run(*args))(*examples)
-    if any(map(mutates, aten.graph.nodes)):
-        return capture(module, inputs, compiler)
-    aten.graph.set_codegen(fx.CodeGen())  # takes its arguments as they come, with no tree to flatten
-    aten.graph.eliminate_dead_code()
-    inline_scalar_constants(aten)
-    compiled = compiler(aten)
-
-    def call(*args: Any) -> Sequence[Any]:
-        with torch._C._DisableAutocast():  # the graph holds its casts already
-            return compiled(list(args))
-
-    return call
 
 
 def _whole_attention(

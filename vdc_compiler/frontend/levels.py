@@ -15,7 +15,8 @@ import torch
 from torch import fx
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from .capture import ATTENTION, mutates
+from .aliasing import mutates
+from .capture import ATTENTION
 from .collectives import is_collective, is_start, is_wait, start_of
 
 aten = torch.ops.aten

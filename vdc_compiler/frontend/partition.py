@@ -18,7 +18,7 @@ from torch.utils._pytree import tree_leaves
 from ..ir.errors import Origin
 from ..ir.expr.scalar import Layout
 from ..ir.graph import Graph
-from .capture import mutates
+from .aliasing import mutates
 from .collectives import base_of, is_collective, is_start, is_wait, start_of
 from .levels import Needs, assign_levels, with_waits_deferred
 from .lowering import CannotLower

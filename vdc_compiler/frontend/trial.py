@@ -13,7 +13,7 @@ from torch import fx
 
 from ..ir.expr.scalar import buffers
 from ..ir.graph import live_nodes
-from .capture import mutates
+from .aliasing import mutates
 from .collectives import base_of
 from .lowering import CannotLower
 from .sizes import Sizes

@@ -36,7 +36,7 @@ class PromptCode:
 
     def __init__(self, options: Options) -> None:
         compiler = partial(_taped, replace(options, fallback="aten"))
-        self.forward = Compiled(forward, compiler, with_prompt_attention, is_prompt=True)
+        self.forward = Compiled(forward, compiler, with_prompt_attention, must_be_whole=True)
         self.is_proven: dict[Boxed, bool] = {}
         self.refusals: dict[int, str] = {}  # for a version of the model's code
 
