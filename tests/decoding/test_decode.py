@@ -43,7 +43,7 @@ def model(device):
 
 @pytest.fixture
 def traces(monkeypatch):
-    """Of steps and choices."""
+    """Of prompts, steps and choices."""
     graphs, capture = [], compiled.capture
     monkeypatch.setattr(compiled, "capture", lambda *args, **kw: graphs.append(args[0]) or capture(*args, **kw))
     return graphs
@@ -178,7 +178,7 @@ def test_threads_share_traces_and_a_dropped_model_is_freed(device, traces):
             )
         assert [result.tolist() for result in results] == [theirs(model, **inputs).tolist() for inputs in requests]
         model.lm_head.weight = torch.nn.Parameter(-model.lm_head.weight, requires_grad=False)  # the next wave sees it
-    assert len(traces) == 2  # the step and the choice
+    assert len(traces) == 2 + (device == "cuda")  # the step, the choice, and on a GPU the prompt
 
     kept = weakref.ref(*shared._shared[model].values())
     del model
