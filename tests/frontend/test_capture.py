@@ -39,6 +39,11 @@ def writes_a_result(x, y):
     return (x + 1).mul_(y)
 
 
+def returns_a_part_of_an_input(x, y):
+    y.mul_(2)
+    return x[2:]
+
+
 def returns_a_part_of_what_it_writes(x, y):
     return x.add_(y)[2:]
 
@@ -60,6 +65,7 @@ def run(function, start):
     [
         (writes_an_input, 0, True),
         (writes_a_result, 4, True),
+        (returns_a_part_of_an_input, 0, True),
         (writes_an_input, 4, False),
         (writes_a_part_of_an_input, 0, False),
         (writes_under_a_view, 0, False),
