@@ -15,7 +15,7 @@ from vdc_compiler.decoding.hf import packed_prompt, prefill, stepper
 from vdc_compiler.decoding.hf.allow_list import NotServed
 from vdc_compiler.decoding.packing import Chunk, Prompts, chunks
 from vdc_compiler.decoding.pages import Span
-from vdc_compiler.runtime import tape
+from vdc_compiler.runtime import stream_capture
 
 SHOWN = {"return_dict_in_generate": True, "output_logits": True}
 
@@ -72,7 +72,7 @@ def test_half_types_pass_the_gate(device, name, caplog, monkeypatch):
     def logits(generate):
         return torch.cat([generate(model, **inputs).logits[0] for inputs in batches])
 
-    monkeypatch.setattr(tape, "_is_alone", lambda: True)  # the test runner's other threads leave the GPU alone
+    monkeypatch.setattr(stream_capture, "is_safe", lambda: True)  # the test runner's other threads leave the GPU alone
     results = logits(ours), logits(theirs)
     model.double()
     assert (verdict := judge(*results, logits(theirs))).passed and not eager_prompts(caplog), verdict

@@ -8,7 +8,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
-from functools import cache
+from enum import Enum, auto
+from functools import cache, partial
 from itertools import pairwise
 from typing import Any, Protocol
 
@@ -19,24 +20,36 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
 from ..ir.expr.scalar import HALF_TYPES
-from ..runtime.tape import HostOp, Setting
+from ..runtime.stream_capture import Start
+from ..runtime.tape import HostOp
 from .packing import Chunk
 from .pages import Span
 
 _MAX_FLASH_HEAD_SIZE = 256
 
 
-def takes_flash(query: Tensor, keys: Tensor, values: Tensor, *_: Any) -> bool:
+def _takes_flash(query: Tensor, values: Tensor) -> bool:
     size = query.shape[-1]
     fits = size == values.shape[-1] and size <= _MAX_FLASH_HEAD_SIZE and size % 8 == 0
     return fits and query.is_cuda and query.dtype in HALF_TYPES
 
 
-def _flash(*arguments: Any) -> Tensor:
-    """The tensors, the spans' ends and greatest lengths, the scale and the window. Its mask ends in the lower right."""
+def _flash(*arguments: Any, is_causal: bool = True) -> tuple[Tensor, Tensor]:
+    """Takes the tensors, the spans' ends and greatest lengths, the scale and the window.
+
+    Its mask ends in the lower right. It returns the result and each row's log-sum-exp.
+    """
     *spans, scale, window = arguments
     sides = {"window_size_left": window - 1, "window_size_right": 0} if window else {}
-    return torch.ops.aten._flash_attention_forward.default(*spans, 0.0, True, False, scale=scale, **sides)[0]
+    return torch.ops.aten._flash_attention_forward.default(*spans, 0.0, is_causal, False, scale=scale, **sides)[:2]
+
+
+def _flash_of_one(
+    query: Tensor, keys: Tensor, values: Tensor, scale: float | None, window: int | None = None, is_causal: bool = True
+) -> tuple[Tensor, Tensor]:
+    """A single span is a batch of one, whose keys FlashAttention can split among SMs."""
+    batch = query[None], keys[None], values[None]
+    return _flash(*batch, None, None, query.shape[0], keys.shape[0], scale, window, is_causal=is_causal)
 
 
 class Past(Protocol):
@@ -64,11 +77,16 @@ class _Keys:
             runs = zip(pairwise(past_ends), pairwise(past_ends[-1] + self.query_ends), strict=True)
             self._order = np.concatenate([np.arange(*run) for both in runs for run in both])
 
+    def past(self, layer: int, dtype: torch.dtype) -> list[Tensor]:
+        """The keys and the values, as `[head, token, :]`."""
+        assert self._past
+        return [rows.to(dtype).contiguous() for rows in self._past.read(layer)]
+
     def with_past(self, layer: int, keys: Tensor, values: Tensor) -> Sequence[Tensor]:
         """All are `[token, head, :]`."""
         if not self._past:
             return keys, values
-        pairs = zip(self._past.read(layer), (keys, values), strict=True)
+        pairs = zip(self.past(layer, keys.dtype), (keys, values), strict=True)
         joined = [torch.cat([old, new.transpose(0, 1).contiguous()], 1).transpose(0, 1) for old, new in pairs]
         return joined if self._order is None else [x.index_select(0, self._on(x.device)[2]) for x in joined]
 
@@ -79,14 +97,11 @@ class _Keys:
         return self._uploaded
 
     def by_flash(self, query: Tensor, keys: Tensor, values: Tensor, scale: float | None) -> Tensor:
-        """A single span is a batch of one, whose keys it can split among SMs."""
         if len(self.query_ends) == 2:
-            return _flash(query[None], keys[None], values[None], None, None, len(query), len(keys), scale, self.window)[
-                0
-            ]
+            return _flash_of_one(query, keys, values, scale, self.window)[0][0]
         query_ends, key_ends, _ = self._on(query.device)
         queries, most = (max(b - a for a, b in pairwise(ends)) for ends in (self.query_ends, self.key_ends))
-        return _flash(query, keys, values, query_ends, key_ends, queries, most, scale, self.window)
+        return _flash(query, keys, values, query_ends, key_ends, queries, most, scale, self.window)[0]
 
     def by_masks(self, query: Tensor, keys: Tensor, values: Tensor, scale: float | None) -> Tensor:
         """Not with cuDNN, which would make a plan for each length."""
@@ -100,6 +115,12 @@ class _Keys:
             with sdpa_kernel([SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
                 results.append(scaled_dot_product_attention(rows, key, value, mask, scale=scale)[0].transpose(0, 1))
         return torch.cat(results)
+
+
+class _Kind(Enum):
+    FRESH = auto()  # requests that start in the chunk
+    CONTINUED = auto()  # one request, with a past
+    MIXED = auto()
 
 
 class ChunkAttention:
@@ -117,7 +138,9 @@ class ChunkAttention:
         self.windows, self.ends = windows, ends
         self.keys = cache(lambda window: _Keys(chunk, firsts, window, find_past))
         has_past = any(tokens.start > firsts[row] for row, tokens in chunk.live)
-        self.setting = Setting(tuple(windows), is_fixed=not (has_past or chunk.padding))
+        is_mixed = chunk.padding or (has_past and len(chunk.live) > 1)
+        self.kind = _Kind.MIXED if is_mixed else _Kind.CONTINUED if has_past else _Kind.FRESH
+        self.setting = tuple(windows), self.kind
 
     def __enter__(self) -> None:
         self._token = _current.set(self)
@@ -129,22 +152,53 @@ class ChunkAttention:
 _current: ContextVar[ChunkAttention] = ContextVar("chunk")
 
 
-def attend_into(query: Tensor, keys: Tensor, values: Tensor, layer: int, scale: float | None, out: Tensor) -> Tensor:
-    """All are `[token, head, :]`. Padding gets zeros, as a row with no live key does in eager mode."""
-    chunk, is_flash, length = _current.get(), takes_flash(query, keys, values), query.shape[0]
-    if chunk.setting.is_fixed and is_flash:  # The tokens that fill the chunk up get garbage, which stays in their rows.
-        return out.copy_(
-            _flash(query, keys, values, chunk.ends, chunk.ends, length, length, scale, chunk.windows[layer])
-        )
+def _start(query: Tensor, keys: Tensor, values: Tensor, layer: int, scale: float | None, out: Tensor) -> Start | None:
+    """Does what is the same for all chunks of a kind, and returns the rest. All tensors are `[token, head, :]`.
 
-    spans, result = chunk.keys(chunk.windows[layer]), out
-    if (live := spans.query_ends[-1]) < length:
+    The tokens that fill the chunk up may get garbage, which stays in their rows.
+    """
+    chunk, length, is_flash = _current.get(), query.shape[0], _takes_flash(query, values)
+    if is_flash and chunk.kind is _Kind.FRESH:
+        out.copy_(_flash(query, keys, values, chunk.ends, chunk.ends, length, length, scale, chunk.windows[layer])[0])
+        return None
+    if is_flash and chunk.kind is _Kind.CONTINUED and not chunk.windows[layer]:
+        own, log_sums = _flash_of_one(query, keys, values, scale)
+        out.copy_(own[0])
+        by_group = partial(_by_group, groups=keys.shape[1])
+        return partial(_merge_past, by_group(query), by_group(out), by_group(log_sums.permute(2, 1, 0)), layer, scale)
+    return partial(_attend_by_spans, query, keys, values, layer, scale, out)
+
+
+def _by_group(x: Tensor, groups: int) -> Tensor:
+    """From `[token, head, :]` to `[token, head of a group, group, :]`."""
+    return x.unflatten(1, (groups, -1)).transpose(1, 2)
+
+
+def _merge_past(query: Tensor, out: Tensor, log_sums: Tensor, layer: int, scale: float | None) -> None:
+    """`out` has attended to the chunk alone. All tensors are by group.
+
+    The past is read where it lies. It needs no mask, so the heads of a group count as more tokens, and share its keys.
+    """
+    keys, values = (rows.transpose(0, 1) for rows in _current.get().keys(None).past(layer, query.dtype))
+    past, past_log_sums = _flash_of_one(query.flatten(0, 1), keys, values, scale, is_causal=False)
+    # The chunk's share is usually the smaller, so rounding it loses less than rounding the past's.
+    share = torch.sigmoid(
+        log_sums - past_log_sums.permute(2, 1, 0).view_as(log_sums), out=out.new_empty(log_sums.shape)
+    )
+    torch.lerp(past.view_as(out), out, share, out=out)
+
+
+def _attend_by_spans(query: Tensor, keys: Tensor, values: Tensor, layer: int, scale: float | None, out: Tensor) -> None:
+    """Padding gets zeros, as a row with no live key does in eager mode."""
+    chunk = _current.get()
+    spans = chunk.keys(chunk.windows[layer])
+    if (live := spans.query_ends[-1]) < query.shape[0]:
         out[live:].zero_()
-        query, keys, values, result = query[:live], keys[:live], values[:live], out[:live]
+        query, keys, values, out = query[:live], keys[:live], values[:live], out[:live]
     if live:
+        attend = spans.by_flash if _takes_flash(query, values) else spans.by_masks
         keys, values = spans.with_past(layer, keys, values)
-        result.copy_((spans.by_flash if is_flash else spans.by_masks)(query, keys, values, scale))
-    return out
+        out.copy_(attend(query, keys, values, scale))
 
 
 def _result_for(query: Tensor, keys: Tensor, values: Tensor, *_: object) -> Tensor:
@@ -153,9 +207,11 @@ def _result_for(query: Tensor, keys: Tensor, values: Tensor, *_: object) -> Tens
 
 @torch.library.custom_op("vdcores::prompt_attention", mutates_args=())
 def prompt_attention(query: Tensor, keys: Tensor, values: Tensor, layer: int, scale: float | None) -> Tensor:
-    return attend_into(query, keys, values, layer, scale, _result_for(query, keys, values))
+    if rest := _start(query, keys, values, layer, scale, out := _result_for(query, keys, values)):
+        rest()
+    return out
 
 
 prompt_attention.register_fake(_result_for)
 PROMPT_ATTENTION = torch.ops.vdcores.prompt_attention.default
-ON_TAPE = HostOp(PROMPT_ATTENTION, attend_into, takes_flash)
+ON_TAPE = HostOp(PROMPT_ATTENTION, _start)

@@ -99,6 +99,12 @@ def synchronise(index: int) -> None:
         _checked(driver.cuCtxSynchronize())
 
 
+def new_stream(index: int) -> int:
+    """It is never destroyed, and does not wait for the default stream."""
+    with _on(index):
+        return int(_checked(driver.cuStreamCreate(driver.CUstream_flags.CU_STREAM_NON_BLOCKING.value)))
+
+
 def pin(size_bytes: int, index: int) -> tuple[int, Callable[[], None]]:
     """New host memory that a GPU reaches at the same address, and a function that frees it."""
     with _on(index):

@@ -60,6 +60,17 @@ class OpStep(NamedTuple):
     args: Any
     kwargs: dict[str, Any]
 
+    def writes_operand_of(self, other: OpStep) -> bool:
+        """Both have their tensors in place."""
+        written = _addresses(self.kwargs["out"])
+        operands = (_addresses(x) for x in (*other.args, other.kwargs["out"]) if isinstance(x, Tensor))
+        return any(operand.start < written.stop and written.start < operand.stop for operand in operands)
+
+
+def _addresses(tensor: Tensor) -> range:
+    start, layout, _ = _Place.of(tensor)
+    return range(start, start + layout.span * layout.dtype.itemsize)
+
 
 def _mapped(function: Callable[[Any], Any], kind: type, values: Any) -> Any:
     return tree_map_only(kind, function, values, is_leaf=lambda value: isinstance(value, _Place))

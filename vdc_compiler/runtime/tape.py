@@ -1,20 +1,18 @@
 """Repeats a call that has a library's kernels between its launches, with as little work on the host as possible.
 
 A tape lists the call's launches and ATen ops with all their tensors in place, so that the host only starts each one.
-It becomes CUDA graphs too, if the process has no other thread: a library's kernels get into a graph only by stream
-capture, during which another thread that synchronises the device gets an error.
+It becomes CUDA graphs too, where stream capture is safe.
 """
 
 from __future__ import annotations
 
-import threading
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import suppress
 from contextvars import copy_context
 from functools import cache, partial
-from itertools import accumulate, groupby
+from itertools import accumulate
 from struct import pack
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 from weakref import ref
 
 import torch
@@ -22,29 +20,24 @@ from torch import Tensor
 
 from ..frontend.capture import Boxed
 from ..ir.expr.index import round_up
-from . import driver
+from . import driver, stream_capture
 from .recorder import ALIGNMENT_BYTES, Arena, LaunchStep, OpStep, Recorder
+from .stream_capture import BRANCHES, Start, StreamCapture
 
 _MAX_ARENA_BYTES = 1 << 28  # A call with more intermediate values than this keeps the GPU busy without a tape.
 _KEPT_TAPES = 64
 
 Step = LaunchStep | OpStep
-Program = list[Callable[[], Any]]
+Program = list[Start]
+Setting = Hashable
+"""Calls with equal settings differ only in what their `HostOp` leaves to the host."""
 
 
 class HostOp(NamedTuple):
     """A custom op whose work may depend on what only the host knows."""
 
     op: Any
-    out_form: Callable[..., Any]
-    can_be_fixed: Callable[..., bool]  # given its arguments
-
-
-class Setting(NamedTuple):
-    """What the host knows in one call."""
-
-    key: Hashable
-    is_fixed: bool  # whether the op, where it can, does the same for every call with this key, and so may be captured
+    start: Callable[..., Start | None]  # It takes the op's arguments and `out`.
 
 
 class _Tape:
@@ -64,16 +57,18 @@ class _Tape:
         if not program or driver.green_sms(stream) is not None:  # a graph would take its kernels out of that context
             program = self._by_host.get(stream) or self._by_host.setdefault(stream, self._starts(stream))
         for start in program:
-            start()
+            if rest := start():
+                rest()
         return self.outputs
 
     def _starts(self, stream: int) -> Program:
         """The reset of scratch memory, then each step."""
         sms = driver.green_sms(stream) if self._device.type == "cuda" else None
 
-        def start_of(step: Step, scratch: int) -> Callable[[], Any]:
+        def start_of(step: Step, scratch: int) -> Start:
             if isinstance(step, OpStep):
-                return partial(step.function, *step.args, **step.kwargs)
+                start = partial(step.function, *step.args, **step.kwargs)
+                return start if step.function is self._host_op.start else partial(_leaving_nothing, start)
             if self._device.type != "cuda":
                 return partial(step.variant.simulate, step.tensors, step.values)
             pointers = pack(f"{len(step.tensors)}P", *map(Tensor.data_ptr, step.tensors))
@@ -81,23 +76,31 @@ class _Tape:
             launch.check_fits(sms)
             return partial(launch.function.launch, stream, launch.parameter)
 
-        return [partial(self._scratch.fill_, 0xFF), *map(start_of, self.steps, self._scratch_starts)]
+        reset = partial(_leaving_nothing, partial(self._scratch.fill_, 0xFF))
+        return [reset, *map(start_of, self.steps, self._scratch_starts)]
 
-    def capture(self, setting: Setting, stream: torch.cuda.Stream, pool: Any) -> None:
-        """One graph, or one for each run of steps between the ops that the host must start."""
+    def capture(self, setting: Setting, capture: StreamCapture) -> None:
+        reset, *starts = self._starts(capture.stream)
+        self.graphs[setting] = capture([[reset], *(starts[group] for group in self._independent_steps())])
 
-        def needs_host(step: Step) -> bool:
-            is_host_op = isinstance(step, OpStep) and step.function is self._host_op.out_form
-            return is_host_op and not (setting.is_fixed and self._host_op.can_be_fixed(*step[1]))
+    def _independent_steps(self) -> Iterator[slice]:
+        """Runs of steps that may go side by side. Alone, a matmul of few rows is too short to fill the GPU."""
 
-        program, starts = (
-            Program(),
-            zip(self._starts(stream.cuda_stream), [False, *map(needs_host, self.steps)], strict=True),
-        )
-        for is_hosts, run in groupby(starts, lambda pair: pair[1]):
-            calls = [start for start, _ in run]
-            program += calls if is_hosts else [_captured(calls, stream, pool).replay]
-        self.graphs[setting] = program
+        def is_library(step: Step) -> TypeGuard[OpStep]:
+            return isinstance(step, OpStep) and step.function is not self._host_op.start
+
+        def may_overlap(a: Step, b: Step) -> bool:
+            return is_library(a) and is_library(b) and not (a.writes_operand_of(b) or b.writes_operand_of(a))
+
+        first = 0
+        for number, step in enumerate(self.steps):
+            if number - first == BRANCHES or not all(may_overlap(step, other) for other in self.steps[first:number]):
+                yield slice(first, first := number)
+        yield slice(first, None)
+
+
+def _leaving_nothing(call: Callable[[], object]) -> None:
+    call()
 
 
 def _scratch_bytes(recorder: Recorder, device: torch.device) -> list[int]:
@@ -117,25 +120,6 @@ def _stream(device: torch.device) -> int:
     return torch._C._cuda_getCurrentRawStream(device.index)
 
 
-def _captured(calls: Iterable[Callable[[], Any]], stream: torch.cuda.Stream, pool: Any) -> torch.cuda.CUDAGraph:
-    graph = torch.cuda.CUDAGraph()
-    with stream:
-        with torch.inference_mode(False):  # it makes the random generator's tensors, which later captures write to
-            graph.capture_begin(pool, capture_error_mode="thread_local")
-        try:
-            for call in calls:
-                call()
-        finally:
-            graph.capture_end()
-    return graph
-
-
-def _is_alone() -> bool:
-    """The thread that watches progress bars outlives them, and never touches the GPU."""
-    others = (thread for thread in threading.enumerate() if thread is not threading.current_thread())
-    return all(type(thread).__module__.startswith("tqdm.") for thread in others)
-
-
 class Tapes:
     """For one thread at a time, whose current GPU is `device`. Each call overwrites the outputs of the one before."""
 
@@ -147,7 +131,7 @@ class Tapes:
         self._pending: dict[tuple[Hashable, Setting], Callable[[], None]] = {}
         self._latest: dict[Hashable, tuple[Hashable, list[tuple[ref, int]]]] = {}  # by sizes: a key, and its storages
         self._started: tuple[_Tape, Setting] | None = None
-        self._capturing = cache(lambda: (torch.cuda.Stream(device), torch.cuda.graph_pool_handle()))
+        self._capture = cache(partial(StreamCapture, device.index))
 
     def __call__(self, graph: Boxed, args: list[Any], sizes: Hashable, setting: Setting) -> Sequence[Any]:
         """The graph must write to none of its arguments, and `sizes` must decide their layouts."""
@@ -168,7 +152,7 @@ class Tapes:
             return tape.outputs if started == (tape, setting) else tape(setting)
         if key in self._recorders:
             return graph(args)
-        recorder = Recorder({self._host_op.op: self._host_op.out_form})
+        recorder = Recorder({self._host_op.op: self._host_op.start})
         outputs = recorder.run(graph, args)
         self._recorders[key] = recorder if recorder.is_complete else None
         return outputs
@@ -205,5 +189,5 @@ class Tapes:
             if size_bytes > len(self._memory):  # earlier tapes keep their smaller arenas, which add up to less
                 self._memory = self._memory.new_empty(1 << (size_bytes - 1).bit_length())
             self._tapes[key] = _Tape(recorder, arena, self._memory, self._host_op)
-        if (tape := self._tapes.get(key)) and device.type == "cuda" and _is_alone():
-            tape.capture(setting, *self._capturing())
+        if (tape := self._tapes.get(key)) and device.type == "cuda" and stream_capture.is_safe():
+            tape.capture(setting, self._capture())
