@@ -71,3 +71,35 @@ ENCODER_DECODERS = {
     },
     "t5": {"d_model": 64, "d_kv": 16, "d_ff": 96, "num_layers": 1, "num_heads": 4},
 }
+
+TWO_LAYERS = GROUPED | {"num_hidden_layers": 2}
+DELTA_NET = TWO_LAYERS | {
+    "layer_types": ["linear_attention", "full_attention"],
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 32,
+    "linear_num_key_heads": 1,
+    "linear_num_value_heads": 2,
+}
+SHARED_EXPERT = {
+    "num_experts": 4,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 32,
+    "shared_expert_intermediate_size": 32,
+}
+MAMBA = {"mamba_n_heads": 4, "mamba_d_head": 32, "mamba_d_state": 16, "mamba_n_groups": 2, "mamba_chunk_size": 4}
+MODERN = {
+    "qwen3.5": ("qwen3_5_text", DELTA_NET),
+    "qwen3.5-moe": ("qwen3_5_moe_text", DELTA_NET | SHARED_EXPERT),
+    "qwen3-next": ("qwen3_next", DELTA_NET | SHARED_EXPERT),
+    "lfm2": ("lfm2", TWO_LAYERS | {"layer_types": ["conv", "full_attention"], "block_auto_adjust_ff_dim": False}),
+    "granite-4": (
+        "granitemoehybrid",
+        TWO_LAYERS | MAMBA | {"layer_types": ["mamba", "attention"], "num_local_experts": 4, "shared_intermediate_size": 32},
+    ),
+    "nemotron-h": (
+        "nemotron_h",
+        GROUPED | {"layers_block_type": ["mamba", "mlp", "attention"], "mamba_num_heads": 4, "mamba_head_dim": 32}
+        | {"ssm_state_size": 16, "n_groups": 2, "chunk_size": 4, "num_hidden_layers": 3},
+    ),
+    "mamba2": ("mamba2", SIZES | {"state_size": 16, "num_heads": 4, "head_dim": 32, "n_groups": 2, "chunk_size": 4}),
+}

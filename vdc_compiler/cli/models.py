@@ -11,7 +11,22 @@ from .errors import UsageError, failing_as
 
 
 @dataclass(frozen=True)
+class Preset:
+    """transformers' default configuration of a family, with some changes."""
+
+    family: str
+    changes: Mapping[str, Any] = field(default_factory=dict)
+
+    def config(self, **changes: Any) -> Any:
+        from transformers import AutoConfig
+
+        return AutoConfig.for_model(self.family, **{"max_position_embeddings": _CONTEXT, **self.changes, **changes})
+
+
+@dataclass(frozen=True)
 class Shape:
+    """A decoder of Llama's kind."""
+
     family: str
     hidden_size: int
     intermediate_size: int
@@ -23,16 +38,14 @@ class Shape:
     tie_word_embeddings: bool
     more: Mapping[str, int] = field(default_factory=dict)
 
-    def config(self) -> Any:
-        from transformers import AutoConfig
-
+    def config(self, **changes: Any) -> Any:
         sizes = {name: size for name, size in vars(self).items() if name not in ("family", "more")}
-        return AutoConfig.for_model(self.family, **sizes, **{"max_position_embeddings": _CONTEXT, **self.more})
+        return Preset(self.family, {**sizes, **self.more}).config(**changes)
 
 
 _CONTEXT = 1 << 17  # tokens, for every shape
 _EXPERTS = {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768}
-SHAPES = {
+SHAPES: dict[str, Shape | Preset] = {
     "smollm2-135m": Shape("llama", 576, 1536, 30, 9, 3, 64, 49152, True),
     "qwen3-0.6b": Shape("qwen3", 1024, 3072, 28, 16, 8, 128, 151936, True),
     "llama-3.2-1b": Shape("llama", 2048, 8192, 16, 32, 8, 64, 128256, True),
@@ -41,6 +54,13 @@ SHAPES = {
     "llama-3.1-8b": Shape("llama", 4096, 14336, 32, 32, 8, 128, 128256, False),
     "qwen3-8b": Shape("qwen3", 4096, 12288, 36, 32, 8, 128, 151936, False),
     "qwen3-30b-a3b": Shape("qwen3_moe", 2048, 6144, 48, 32, 4, 128, 151936, False, _EXPERTS),
+    "qwen3.5-9b": Preset("qwen3_5_text"),
+    "qwen3.5-35b-a3b": Preset("qwen3_5_moe_text"),
+    "gpt-oss-20b": Preset("gpt_oss", {"num_hidden_layers": 24, "num_local_experts": 32}),
+    "glm-4.7-flash": Preset("glm4_moe_lite"),
+    "gemma-4": Preset("gemma4_text"),
+    "gemma-2-2b": Preset("gemma2", {"attn_implementation": "eager"}),  # SDPA would ignore the cap of its scores
+    "gpt2-large": Preset("gpt2", {"n_embd": 1280, "n_layer": 36, "n_head": 20, "max_position_embeddings": 1024}),
 }
 
 

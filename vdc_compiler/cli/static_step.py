@@ -29,13 +29,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 from torch.utils.dlpack import from_dlpack, to_dlpack
 from transformers import EncoderDecoderCache
 from transformers.modeling_outputs import BaseModelOutput
 
 from ..decoding.hf.cache import has_rows, row_tensors, self_attention_cache
 from ..decoding.hf.inputs import POSITIONS, cache_name, decoder_input, next_inputs
+from ..decoding.hf.recurrent import states_in
 from ..decoding.hf.traceable import traceable
 from ..ir.errors import CompileError
 from ..ir.expr.index import round_up
@@ -112,9 +112,7 @@ class Step:
     @property
     def states(self) -> list[Tensor]:
         """The state of each recurrent layer."""
-        layers = self.cache.layers
-        held = [getattr(layer, name, None) for layer in layers for name in ("conv_states", "recurrent_states")]
-        return [state for state in tree_leaves(held) if state is not None]
+        return [state for _, state in states_in(self.cache.layers)]
 
     def rewind(self) -> None:
         """Back to `start`. Recurrent state stays as it is."""

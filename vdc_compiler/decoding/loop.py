@@ -10,8 +10,9 @@ from torch import Tensor
 from ..ir.errors import LaunchError
 from ..runtime.faults import raise_pending_fault
 from .sampler import KEPT_CHOICES, Sampler, Status
+from .states import VERSIONS
 
-_QUEUED_STEPS = 3  # The host waits for the first. After an end token the others are wasted.
+_QUEUED_STEPS = VERSIONS - 1  # The host waits for the first. After an end token the others are wasted.
 
 
 class Stepper(Protocol):

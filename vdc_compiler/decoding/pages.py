@@ -17,6 +17,7 @@ from torch import Tensor
 
 from ..ir.expr.index import ceil_div
 from ..ir.target import MAX_QUERY_ROWS
+from .states import RecurrentStates
 
 PAGE_TOKENS = 128
 """Enough for a whole tile of keys, which is then a few bulk copies."""
@@ -139,6 +140,7 @@ class PagedCache:
                 by_window.setdefault(form.window, {})[number] = form
 
         self.pools: list[Pool] = []
+        self.states = RecurrentStates()
         tokens = self._affordable(rows, needed, wanted)
         try:
             for window, layers in by_window.items():
@@ -175,18 +177,20 @@ class PagedCache:
     def join(self, rows: int = 1) -> None:
         """Adds empty rows, after the others."""
         self.lengths += [0] * rows
+        self.states.join(rows)
         for pool in self.pools:
             pool.table = np.pad(pool.table, ((0, rows), (0, 0)), constant_values=_NO_PAGE)
 
     def leave(self, row: int) -> None:
         del self.lengths[row]
+        self.states.leave(row)
         for pool in self.pools:
             pool.release(pool.table[row])
             pool.table = np.delete(pool.table, row, axis=0)
 
     def extend(self, row: int, length: int, new_tokens: int = 0) -> None:
         """Makes a row that long. If a step is to write its last `new_tokens`, all that they attend to stays."""
-        while length > self.capacity:
+        while self.pools and length > self.capacity:
             for pool in self.pools:
                 pool.table = np.pad(pool.table, ((0, 0), (0, pool.table.shape[1])), constant_values=_NO_PAGE)
         self.lengths[row] = length
@@ -197,12 +201,14 @@ class PagedCache:
         """Makes room for a step of that many tokens in every row."""
         for row, length in enumerate(self.lengths):
             self.extend(row, length + tokens, tokens)
+            self.states.advance(row, length + tokens)
 
     def take_back(self, row: int, tokens: int) -> None:
         """Forgets a row's last tokens. Its next ones overwrite them."""
         length = self.lengths[row] - tokens
         oldest = ((pool, max(length - pool.window + 1, 0)) for pool in self.pools if pool.window)
-        if length < 0 or any(key < length and pool.table[row, key // PAGE_TOKENS] == _NO_PAGE for pool, key in oldest):
+        is_freed = any(key < length and pool.table[row, key // PAGE_TOKENS] == _NO_PAGE for pool, key in oldest)
+        if length < 0 or is_freed or not self.states.holds(row, length):
             raise ValueError(f"Row {row} cannot take back {tokens} of its {self.lengths[row]} tokens.")
         self.lengths[row] = length
 

@@ -9,8 +9,9 @@ from functools import lru_cache
 
 import torch
 
+from .expr.digits import owning_terms, spell_out
 from .expr.index import Index, Var, fixed
-from .expr.scalar import HALF_TYPES, Buffer
+from .expr.scalar import HALF_TYPES, Buffer, buffers
 from .expr.size import capacity, is_bounded
 from .expr.tree import substitute
 from .loop import STEP, WORK_ITEM
@@ -145,12 +146,26 @@ def _on_one_sm(op: MicroOp, earlier: MicroOp, region: Region, other: Region) -> 
         return (op.routine, op.step) == (earlier.routine, earlier.step) and not intersect(
             op.work_items, earlier.work_items
         )
-    if op.task != earlier.task or region.buffer != other.buffer or op.engine == "load":
+    if op.stage != earlier.stage or region.buffer != other.buffer or op.engine == "load":
         return False
     if other.access not in earlier.effects.accesses:  # it is a load's
         return False
     both = (*op.effects.accesses, *earlier.effects.accesses)
-    return _are_blocked_by_work_item([access.offset for access in both if access.buffer == region.buffer])
+    offsets = tuple(access.offset for access in both if access.buffer == region.buffer)
+    if op.task == earlier.task:
+        return _are_blocked_by_work_item(offsets) or _are_owned_by_work_item(offsets)
+    return not intersect(op.work_items, earlier.work_items) and _are_owned_by_work_item(offsets)
+
+
+@lru_cache(maxsize=1 << 10)
+def _are_owned_by_work_item(offsets: Sequence[Index | None]) -> bool:
+    """Whether an element's offset tells which work item touches it, as for some columns of a matrix."""
+    known = [offset for offset in offsets if offset is not None]
+    items = {var for offset in known for var in offset.free if var.name == WORK_ITEM}
+    if len(known) < len(offsets) or len(items) != 1:
+        return False
+    terms = owning_terms(known, lambda atom: atom.free == items and not buffers(atom))
+    return terms is not None and spell_out([atom for atom, _ in terms], *items)
 
 
 def _are_blocked_by_work_item(offsets: Sequence[Index | None]) -> bool:

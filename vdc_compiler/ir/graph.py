@@ -14,11 +14,12 @@ import torch
 
 from .errors import Origin
 from .expr.argument import ARGUMENT
-from .expr.index import Index
+from .expr.index import Index, Var
 from .expr.scalar import Buffer, Const, Scalar, apply, buffers
 from .expr.size import Extent
 from .expr.tree import Expr
 from .expr.view import Strided, View
+from .loop import Loop
 from .routines.tilewise import TileRoutine
 from .weight import Weight
 
@@ -237,7 +238,35 @@ class Update(_OneResult):
         return self.write.exprs
 
 
-Node = Map | Matmul | Attention | Scatter | Tilewise | Update
+@dataclass(frozen=True)
+class Recurrence:
+    """Updates a state in place, and reads it out, in one pass over it.
+
+    All its expressions are in the state's axes. Sums of the state run over `axis` itself, so a column of the state
+    needs no other.
+    """
+
+    update: Loop  # its target is the state's next version
+    readouts: tuple[Loop, ...]  # each is a sum of a column
+    state: Buffer
+    axis: Var
+    sums: tuple[Origin, ...]  # the ops that it has absorbed
+    origin: Origin
+
+    @property
+    def loops(self) -> tuple[Loop, ...]:
+        return *self.readouts, self.update
+
+    @property
+    def results(self) -> tuple[Buffer, ...]:
+        return tuple(loop.target for loop in self.loops if isinstance(loop.target, Buffer))
+
+    @property
+    def exprs(self) -> tuple[Expr, ...]:
+        return tuple(expr for loop in self.loops for expr in (loop.value, loop.offset))
+
+
+Node = Map | Matmul | Attention | Scatter | Tilewise | Update | Recurrence
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from .dependencies import hand_overs
 from .errors import Origin
 from .expr.scalar import Apply, Buffer, Cast, Reduce, buffers, type_name
 from .expr.tree import Expr, walk
-from .graph import Graph, Map, Node, Tilewise
+from .graph import Graph, Map, Node, Recurrence, Tilewise
 from .loop import Loop
 from .routines.loops import Loops
 from .schedule import Engine, MicroOp, Schedule, Wait
@@ -79,6 +79,8 @@ def stages(fused: Fused, shown: Callable[[Origin], bool] = _all) -> str:
             lines.append(f"  {_loop(stage.loop)}")
         elif isinstance(stage, MatmulStage):
             lines += (f"  {line}" for line in _matmuls(stage))
+        elif isinstance(stage, Recurrence):
+            lines += (f"  {_loop(loop)}" for loop in stage.loops)
         else:
             lines.append(f"  {_node(stage)}")
     return "\n".join([*lines, ""])

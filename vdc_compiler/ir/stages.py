@@ -7,7 +7,7 @@ from .errors import Origin
 from .expr.scalar import Buffer
 from .expr.tree import Expr
 from .expr.view import View
-from .graph import Attention, Tilewise
+from .graph import Attention, Recurrence, Tilewise
 from .loop import Loop
 from .weight import Weight
 
@@ -69,7 +69,7 @@ class MatmulStage:
         return self.x.element, *(expr for weight in self.weights for expr in weight.exprs), *stores
 
 
-Stage = MapStage | MatmulStage | Attention | Tilewise
+Stage = MapStage | MatmulStage | Attention | Tilewise | Recurrence
 
 
 @dataclass(frozen=True)

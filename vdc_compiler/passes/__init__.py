@@ -17,6 +17,7 @@ from ..ir.verify import verified
 from .fusion.compact import compact
 from .fusion.fuse import fuse
 from .graph.legalise import legalise
+from .graph.recurrences import find_recurrences
 from .optimizations import Optimizations
 from .schedule.physical_sms import assign_physical_sms
 from .schedule.place import place
@@ -36,7 +37,8 @@ def plan(
     staging = Staging.of(graph, target)
     workers = replace(target, sms=staging.sms.start)
     try:
-        legal = after("legalise", legalise(graph, workers, enabled.balance))
+        legal = legalise(graph, workers, enabled.balance)
+        legal = after("legalise", find_recurrences(legal, workers) if enabled.fusion else legal)
         fused = after("fuse", fuse(legal, workers, enabled.fusion))
         fused = compact(fused) if graph.symbols else fused
     except Varies:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from ..ir.errors import Origin
 from ..ir.expr.scalar import Buffer, buffers, type_name
 from ..ir.expr.size import typical
-from ..ir.graph import Attention, Graph, Scatter, live_nodes
+from ..ir.graph import Attention, Graph, Recurrence, Scatter, live_nodes
 from ..ir.stages import Fused, MapStage, MatmulStage
 from ..ir.target import Target
 from ..ir.timing import ELEMENTS_PER_US, HOP_US
@@ -28,7 +28,12 @@ def find_slow_paths(graph: Graph, fused: Fused, target: Target) -> tuple[SlowPat
 
     live = {result for node in live_nodes(graph.nodes, graph.needed) for result in node.results}
     scalar = (loops for loops in graph.scalar_fallbacks if loops.result in live and loops.terms >= _MIN_ELEMENTS)
-    found = [slow_path(loops.origin, loops.reason, loops.terms, 2 * loops.terms) for loops in scalar]
+    absorbed = {origin for stage in fused.stages if isinstance(stage, Recurrence) for origin in stage.sums}
+    found = [
+        slow_path(loops.origin, loops.reason, loops.terms, 2 * loops.terms)
+        for loops in scalar
+        if loops.origin not in absorbed
+    ]
     for copy, (origin, reason) in dict(_copies(graph, fused)).items():
         if (elements := typical(copy.size)) >= _MIN_ELEMENTS:  # it is read, written, and read again
             found.append(slow_path(origin, reason, elements, 2 * elements * copy.dtype.itemsize))

@@ -29,7 +29,8 @@ from .traceable import calls_attention_kernel, configs_of
 _LIBRARIES = ("transformers.", "peft.", "torch.distributed.tensor.")
 _BOOKKEEPERS = ("transformers", "peft", "kernels", "accelerate", "torchao")  # What they note in Python changes no step.
 _LOOP_HELPERS = ("prepare_inputs_for_generation", "_update_model_kwargs_for_generation", "_has_unfinished_sequences")
-_CACHE_METHODS = ("update", "get_seq_length", "get_mask_sizes")
+_CACHE_METHODS = ("update", "get_seq_length", "get_mask_sizes", "update_conv_state", "update_recurrent_state")
+_LAYERS = (*ATTENTION_LAYERS, cache_utils.LinearAttentionLayer)
 _TOKEN_TYPES = ("token_type_ids", "mm_token_type_ids")  # `generate` gives every new token the same one
 
 
@@ -53,7 +54,7 @@ def unserved_inputs(request: Request, kwargs: Mapping[str, Any], inputs: Mapping
     if token_name not in inputs or inputs[token_name].shape != (len(request.prompt), 1):
         return "a model that takes other than one token in a step"
     mask = kwargs.get(mask_name)
-    if mask is not None and mask.shape != (len(request.prompt), length + 1):
+    if mask is not None and length and mask.shape != (len(request.prompt), length + 1):
         return "a mask that is not as long as the cache"
     were_moved = request.prompt.device != model.device
     for key, value in inputs.items():
@@ -172,10 +173,10 @@ def _cache(cache: Any) -> Iterator[str]:
         # Newer versions put a `DummyLayer` where a layer stores nothing.
         layers = [layer for layer in cache.layers if type(layer) is not getattr(cache_utils, "DummyLayer", None)]
         for layer in layers:
-            if type(layer) not in ATTENTION_LAYERS or getattr(layer, "record_past", False):
+            if type(layer) not in _LAYERS or getattr(layer, "record_past", False):
                 yield f"a cache with a {type(layer).__name__}"
         parts = [cache, *layers]
         for name in _CACHE_METHODS:
-            methods = {vars(part).get(name) or getattr(type(part), name) for part in parts}
-            if not all(map(is_library_code, methods)):
+            methods = {vars(part).get(name) or getattr(type(part), name, None) for part in parts}
+            if not all(map(is_library_code, methods - {None})):
                 yield f"an override of the cache's `{name}`"

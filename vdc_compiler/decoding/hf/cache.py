@@ -8,6 +8,7 @@ from torch import Tensor
 from transformers import Cache, EncoderDecoderCache, cache_utils
 
 from ..pages import PAGE_TOKENS, KvFormat, PagedCache, Places, Span
+from .recurrent import counts_tokens, load_states, store_states
 
 ATTENTION_LAYERS = (
     cache_utils.DynamicLayer,
@@ -26,6 +27,12 @@ def beside_cross_attention(cache: Cache, original: Any) -> Any:
     if isinstance(original, EncoderDecoderCache):
         return EncoderDecoderCache(cache, original.cross_attention_cache)
     return cache
+
+
+def length_of(cache: Any) -> int:
+    """The tokens that it has seen. In older versions a cache of recurrent layers alone does not know, and need not."""
+    layers = self_attention_cache(cache).layers
+    return int(cache.get_seq_length()) if any(map(counts_tokens, layers)) else 0
 
 
 def has_rows(layer: Any) -> bool:
@@ -57,6 +64,7 @@ def load(pages: PagedCache, layers: Sequence[Any], length: int) -> None:
     rows, places = range(len(pages.lengths)), dict[int, Places]()
     for row in rows:
         pages.extend(row, length)
+    load_states(pages.states, layers, length)
     for number, layer in enumerate(layers):
         if has_rows(layer):
             # A static layer has more than `length` rows, and one with a sliding window has only the last of them.
@@ -92,6 +100,7 @@ def append_to(cache: Any, pages: PagedCache, tokens: range) -> None:
     read = Reader(pages, tokens)
     for layer in sorted(pages.pool_of):
         cache.update(*read(layer), layer)
+    store_states(pages.states, cache.layers, tokens.stop)
 
 
 class ReadOnlyLayer(cache_utils.DynamicLayer):

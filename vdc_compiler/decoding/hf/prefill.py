@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from copy import deepcopy
 from functools import cache, partial
 from types import NoneType
 from typing import Any, NamedTuple
@@ -11,13 +12,14 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 from transformers import DynamicCache
+from transformers.cache_utils import LinearAttentionLayer
 
 from ..packing import CHUNK_TOKENS, Prompts, chunks
 from ..pages import KvFormat, PagedCache, Places
 from ..prompt_attention import FindPast
 from ..prompt_buffers import PromptBuffers, Staged
 from .allow_list import NotServed, is_library_code
-from .cache import OneSpan, format_of, load, self_attention_cache, window_of
+from .cache import OneSpan, format_of, length_of, load, self_attention_cache, window_of
 from .inputs import cache_name
 from .masks import RowMasks
 from .packed_prompt import NewPages, PackedPrompt, PromptCode
@@ -61,7 +63,7 @@ def head_start(request: Request, buffers: PromptBuffers) -> HeadStart | None:
 
 def prefill(request: Request, code: PromptCode, buffers: PromptBuffers, early: HeadStart | None) -> Prefill:
     """If it raises for want of context or memory, `generate`'s cache is as it was."""
-    past = int(request.cache.get_seq_length())
+    past = length_of(request.cache)
     _check_context(request)
     if request.device.type in PACKING_DEVICES:
         try:
@@ -70,7 +72,7 @@ def prefill(request: Request, code: PromptCode, buffers: PromptBuffers, early: H
             warn(request, f"the prompt runs in eager mode, because of {cause}")
     with _undone_if_out_of_memory(request), _without_autograd(request):
         outputs = request.model._prefill(request.prompt, request.config, request.kwargs)
-    length = int(request.cache.get_seq_length())
+    length = length_of(request.cache)
     return Prefill(outputs.logits[:, -1], outputs, length, cache(partial(_loaded, request, length, length)))
 
 
@@ -136,6 +138,8 @@ def _windows(request: Request) -> list[int | None]:
     model, config = request.model, request.model.config
     if not (RowMasks.serve(model) and is_library_code(model.forward) and model._supports_logits_to_keep()):
         raise NotServed("a forward that is not known to take packed prompts")
+    if any(isinstance(layer, LinearAttentionLayer) for layer in request.cache.layers):
+        raise NotServed("recurrent layers")
     is_causal = getattr(config, "is_causal", True) and not getattr(config, "attention_chunk_size", None)
     if config.sub_configs or not (is_causal and set(getattr(config, "layer_types", None) or ()) <= _CAUSAL_LAYERS):
         raise NotServed("attention that may be other than causal, with or without a sliding window")
@@ -174,12 +178,13 @@ def _prompts(request: Request, past: int) -> Prompts:
 
 @contextmanager
 def _undone_if_out_of_memory(request: Request) -> Iterator[None]:
-    """A dynamic layer replaces its tensors, and a static one only adds rows after its length."""
+    """A dynamic layer replaces its tensors, and a static one only adds rows. Counters and states change in place."""
+
+    def saved(value: Any) -> Any:
+        return deepcopy(value) if isinstance(value, dict) or (isinstance(value, Tensor) and not value.dim()) else value
+
     layers = self_attention_cache(request.cache).layers if request.has_callers_cache else []
-    before = [
-        (layer, {name: x.clone() if isinstance(x, Tensor) and not x.dim() else x for name, x in vars(layer).items()})
-        for layer in layers
-    ]
+    before = [(layer, {name: saved(value) for name, value in vars(layer).items()}) for layer in layers]
     try:
         yield
     except torch.OutOfMemoryError as error:

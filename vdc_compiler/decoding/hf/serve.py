@@ -12,10 +12,11 @@ from transformers.generation import GenerateDecoderOnlyOutput, GenerateEncoderDe
 from ..loop import generate_tokens
 from ..rules import Rules
 from .allow_list import runs_users_code, unserved_request
-from .cache import row_tensors, self_attention_cache
+from .cache import length_of, row_tensors, self_attention_cache
 from .host_loop import Generated, choose_on_host
 from .inputs import cache_name
 from .prefill import head_start, prefill
+from .recurrent import states_in
 from .request import Request
 from .settings import NeedsHost, read_rules
 from .shared import Shared
@@ -116,9 +117,10 @@ def _watch(cache: Any) -> Callable[[], bool]:
     """Tells later whether the cache is known to be as it is now. Tensors made in inference mode count no writes."""
 
     def state() -> tuple[list[Tensor], list[object]]:
-        tensors = row_tensors(self_attention_cache(cache).layers)
+        layers = self_attention_cache(cache).layers
+        tensors = [*row_tensors(layers), *(tensor for _, tensor in states_in(layers))]
         versions = [(id(rows), object() if rows.is_inference() else rows._version) for rows in tensors]
-        return tensors, [*versions, int(cache.get_seq_length())]
+        return tensors, [*versions, length_of(cache)]
 
     before = state()  # with the tensors, so that no others get their ids
     return lambda: state()[1] == before[1]

@@ -12,20 +12,24 @@ larger number. The model may be a decoder, an encoder-decoder, a multimodal mode
 import inspect
 from collections.abc import Mapping
 from dataclasses import dataclass
+from operator import is_
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 from transformers import Cache, EncoderDecoderCache
+from transformers.cache_utils import LinearAttentionLayer
 
 from ...ir.errors import CompileError
 from ..compiled import equate_shapes, mark_varying
 from ..pages import MAX_STEP_TOKENS, PAGE_TOKENS, PagedCache
+from ..states import VERSIONS
 from .allow_list import is_library_code
 from .cache import PagedLayer, beside_cross_attention, row_tensors, self_attention_cache, without_rows
 from .inputs import POSITIONS, cache_name, decoder_input
 from .masks import RowMasks
+from .recurrent import RingLayer, Rings
 from .traceable import traceable
 
 
@@ -38,7 +42,7 @@ class Rows:
     shifts: dict[str, Tensor]  # of each of the model's inputs of positions, from `lengths`
     padding: Tensor | None  # [row, page, token]: false for the padding of a prompt
     tables: list[Tensor]  # of each pool
-    layers: list[Any]  # the keys, the values and their pool's number; or a layer with a state for each row, or none
+    layers: list[Any]  # the keys, the values and their pool's number; or `Rings`; or a layer that stores nothing
     masks: RowMasks | None  # without them, all rows are at the first one's position
     cache_name: str
 
@@ -50,13 +54,18 @@ def forward(model: Any, inputs: dict[str, Any], rows: Rows) -> Tensor:
 
     at = lengths[:, None] + torch.arange(count, device=lengths.device)
     places = [(at, table.gather(1, at // PAGE_TOKENS), at % PAGE_TOKENS) for table in rows.tables]
-    length = lengths[0]
-    layers = [
-        PagedLayer(layer[0], layer[1], rows.tables[layer[2]], places[layer[2]], length)
-        if type(layer) is tuple
-        else layer
-        for layer in rows.layers
-    ]
+    length, numbers = lengths[0], torch.arange(lengths.shape[0], device=lengths.device)
+    old_version, new_version = lengths % VERSIONS, (lengths + count) % VERSIONS
+
+    def shown(layer: Any) -> Any:
+        if type(layer) is tuple:
+            return PagedLayer(layer[0], layer[1], rows.tables[layer[2]], places[layer[2]], length)
+        if type(layer) is Rings:
+            equate_shapes([lengths, *layer.tensors], axes=1)
+            return RingLayer(layer, numbers, old_version, length)
+        return layer
+
+    layers = [shown(layer) for layer in rows.layers]
 
     changing: dict[str, Any] = {name: (at if shift.dim() > 1 else at[0]) + shift for name, shift in rows.shifts.items()}
     changing[decoder_input(model, "input_ids")] = rows.tokens
@@ -67,6 +76,9 @@ def forward(model: Any, inputs: dict[str, Any], rows: Rows) -> Tensor:
         changing[decoder_input(model, "attention_mask")] = mask
 
     logits = model(**{**inputs, **changing}, return_dict=True).logits
+    for layer in layers:
+        if type(layer) is RingLayer:
+            layer.write(numbers, new_version)
     lengths.add_(count)
     # A view of the launch's output would be made by the host, which would double its work for each step.
     return (logits[:, -count:] if logits.shape[1] > count else logits).contiguous()
@@ -84,6 +96,8 @@ class Step:
         self.tokens = inputs[token_name]
         if self.tokens.shape[1] > MAX_STEP_TOKENS:
             raise CompileError(f"A step takes at most {MAX_STEP_TOKENS} tokens a row, not {self.tokens.shape[1]}.")
+        if self.tokens.shape[1] > 1 and pages.states.rings:
+            raise CompileError("A step over recurrent layers takes one token a row.")
         self.lengths = lengths.copy_(torch.tensor(pages.lengths, device="cpu"), non_blocking=True)
         self._model, self._pages, self._mask = traceable(model), pages, mask
 
@@ -116,7 +130,7 @@ class Step:
         sizes = [pool.pages for pool in pages.pools]
         pages.advance(count)
         tables = [pool.on_device() for pool in pages.pools]
-        if rows.tables and rows.tables[0] is tables[0] and sizes == [pool.pages for pool in pages.pools]:
+        if rows.layers and all(map(is_, rows.tables, tables)) and sizes == [pool.pages for pool in pages.pools]:
             return False
 
         paged = {
@@ -124,11 +138,8 @@ class Step:
             for number, pool in enumerate(pages.pools)
             for layer, (keys, values) in pool.layers.items()
         }
-        rows.tables, rows.layers = (
-            tables,
-            [paged.get(n) or without_rows(self._layers, n) for n in range(len(pages.formats))],
-        )
-        if self._is_masked:
+        rows.tables, rows.layers = tables, [paged.get(n) or self._without_pages(n) for n in range(len(pages.formats))]
+        if self._is_masked and tables:
             rows.padding = self.tokens.new_ones(*tables[0].shape, PAGE_TOKENS, dtype=torch.bool)
             if self._mask is not None:
                 rows.padding.flatten(1)[:, : self._mask.shape[1]] = self._mask
@@ -136,6 +147,10 @@ class Step:
             if tensor is not None:
                 mark_varying(tensor, 0, 1)
         return True
+
+    def _without_pages(self, number: int) -> Any:
+        layer = without_rows(self._layers, number)
+        return Rings.of(self._pages.states, layer, number) if type(layer) is LinearAttentionLayer else layer
 
     def _shift(self, positions: Tensor) -> Tensor:
         """`generate` makes one row of positions for a batch without a mask. Here each request has its own."""

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable
+from copy import deepcopy
 from functools import cached_property, partial
 
 from torch import Tensor
@@ -14,7 +15,15 @@ from ..replay import ReplayedCall
 from ..rules import Rules
 from ..sampler import Sampler, compile_choice
 from .allow_list import NotServed, unserved_inputs
-from .cache import Reader, ReadOnlyLayer, append_to, beside_cross_attention, self_attention_cache, without_rows
+from .cache import (
+    Reader,
+    ReadOnlyLayer,
+    append_to,
+    beside_cross_attention,
+    length_of,
+    self_attention_cache,
+    without_rows,
+)
 from .eager import EagerStep, agree
 from .inputs import decoder_input, next_inputs
 from .prefill import Prefill
@@ -35,7 +44,7 @@ class ModelStepper:
         self._replay = ReplayedCall()
         self._is_compiled = True
         self.steps = 0
-        self._handed_back = int(request.cache.get_seq_length())  # the tokens that `generate`'s cache holds
+        self._handed_back = length_of(request.cache)  # the tokens that `generate`'s cache holds
 
     @cached_property
     def eager(self) -> EagerStep:
@@ -145,7 +154,8 @@ class ModelStepper:
         pages, length, cache = self._prefill.pages(), self._prefill.length, self._request.cache
         read, theirs = Reader(pages, range(length)), self_attention_cache(cache).layers
         layers = [
-            ReadOnlyLayer(read, n, length) if form else without_rows(theirs, n) for n, form in enumerate(pages.formats)
+            ReadOnlyLayer(read, number, length) if form else deepcopy(without_rows(theirs, number))
+            for number, form in enumerate(pages.formats)
         ]
         return beside_cross_attention(Cache(layers=layers), cache)
 

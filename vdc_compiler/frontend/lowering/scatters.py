@@ -5,8 +5,8 @@ from math import prod
 
 import torch
 
-from ...ir.expr.index import Index, Var, axes, fixed
-from ...ir.expr.scalar import Number, Position, Scalar, apply, folded, neutral, within
+from ...ir.expr.index import Index, Var, axes, fixed, flatten
+from ...ir.expr.scalar import Number, Position, Scalar, apply, buffers, folded, neutral, within
 from ...ir.expr.tree import substitute
 from ...ir.expr.view import View
 from ...ir.graph import Scatter
@@ -38,6 +38,9 @@ def _scatter(
     coordinates = tuple(map(within, coordinates, base.shape))
     if reduce:
         return cx.as_result(_accumulated(cx, widened(base), selection, widened(values), reduce, include_self))
+    is_constant = not buffers(cx.definition(base).element)
+    if is_constant and values.size == base.size and flatten(coordinates, base.shape) is flatten(axes(shape), shape):
+        return cx.define(values).reshape(x.shape)  # as in `out = zeros(...)`, then `out[:, 0] = values`
     result = cx.add(base.shape, x.dtype, lambda to: Scatter(to, base, coordinates, values, cx.origin))
     return result.reshape(x.shape)
 

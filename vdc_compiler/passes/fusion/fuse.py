@@ -7,17 +7,20 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import chain
 
 from ...ir.expr.index import flatten
 from ...ir.expr.scalar import Buffer, Layout, buffers
+from ...ir.expr.tree import Expr
 from ...ir.expr.view import View
-from ...ir.graph import Attention, Graph, Map, Matmul, Node, Scatter, Tilewise, Update, Write
+from ...ir.graph import Attention, Graph, Map, Matmul, Node, Recurrence, Scatter, Tilewise, Update, Write
 from ...ir.loop import Loop
 from ...ir.stages import Branch, Fused, MapStage, MatmulStage, Stage
 from ...ir.target import Target
-from ...ir.transform import rename_buffers
+from ...ir.transform import rename_buffers, transform
 from ..graph.versions import input_of
 from ..tiling.matmul.select import Selection, select
+from ..tiling.recurrence import operands
 from .epilogues import Epilogue, find_epilogues
 from .inline import Inliner
 from .order import by_depth, ordered_writes, set_aside, with_writes
@@ -42,9 +45,12 @@ def fuse(graph: Graph, target: Target, enabled: bool) -> Fused:
     writes = [_write_stage(write, inliner) for write in graph.writes]
     stages = [list(_stages(node, matmuls, inliner)) for node in nodes]
     # Consumers go first, because expanding one may decide that its producer is stored.
+    read = {source for stage in chain(writes, *stages) for source in buffers(*stage.exprs)}
     for node, node_stages in zip(reversed(nodes), reversed(stages), strict=True):
-        if isinstance(node, Map) and node.result not in in_epilogues and node.result in inliner.stored:
-            node_stages.append(MapStage(Loop.storing(node.result, inliner.view(node.value)), node.origin))
+        is_stored = node.results[0] in inliner.stored or node.results[0] in read
+        if isinstance(node, Map) and node.result not in in_epilogues and is_stored:
+            node_stages.append(stage := MapStage(Loop.storing(node.result, inliner.view(node.value)), node.origin))
+            read.update(buffers(*stage.exprs))
     ordered = tuple(by_depth([stage for node_stages in stages for stage in node_stages], updates))
     if any(result.version for node in nodes for result in node.results):  # in this order, versions can share memory
         ordered, writes = rename_buffers(ordered, input_of), [rename_buffers(write, input_of) for write in writes]
@@ -121,6 +127,10 @@ def _stages(node: Node, matmuls: dict[Buffer, _MatmulGroup], inliner: Inliner) -
             for expr in node.exprs:
                 inliner.lighten(expr)
             yield replace(node, inputs=tuple(map(inliner.view, node.inputs)))
+        case Recurrence():
+            for operand in operands(node):
+                inliner.lighten(operand)
+            yield transform(node, lambda part: inliner.expand(part) if isinstance(part, Expr) else None)
         case Scatter():
             inliner.lighten(*node.exprs)
             offset = inliner.expand(flatten(node.coordinates, node.base.shape))

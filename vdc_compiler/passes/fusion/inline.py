@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
+from functools import partial
 
 from ...ir.builder import REDUCED
 from ...ir.expr.index import Checked, Division, Index, padded, unflatten, volume
@@ -27,24 +28,51 @@ class Inliner:
     def __init__(self, nodes: Sequence[Node], stored: Iterable[Buffer], in_epilogues: Collection[Buffer]) -> None:
         """Whether a map in an epilogue is stored has been decided already."""
         self.stored = set(stored)
+        self._kept: set[Buffer] = set()  # stored for later stages, and recomputed by those that would wait for that
         self._maps: dict[object, Map] = {node.result: node for node in nodes if isinstance(node, Map)}
-        self._expanded: dict[tuple[Expr, frozenset[Buffer]], Expr] = {}
+        self._expanded: dict[tuple[Expr, frozenset[Buffer], int], Expr] = {}
         self._costs: dict[object, tuple[int, frozenset[object]]] = {}
+        self._depths: dict[object, int] = {}  # the most stages that precede a value, not counting maps
         readers = self._readers = Counter(source for node in nodes for source in buffers(*node.exprs))
         for node in nodes:
+            self._depths |= dict.fromkeys(node.results, self._depth(*node.exprs) + (not isinstance(node, Map)))
             if isinstance(node, Map) and node.result not in in_epilogues:
                 if readers[node.result] > _MAX_READERS:
                     self.stored.add(node.result)
+                self._keep_earlier_values(node)
                 self._store_broadcast(node)
                 self._store_terms(node)
                 self._costs[node.result] = self.lighten(node.value.element)
+
+    def _depth(self, *exprs: Expr) -> int:
+        return max((self._depths.get(source, 0) for source in buffers(*exprs)), default=0)
+
+    def _keep_earlier_values(self, node: Map) -> None:
+        """Ends a chain such as a residual stream to which norms are added, at the links where that costs no hop."""
+        for source in buffers(node.value.element):
+            if self._depths.get(source, 0) < self._depths[node.result] and self._takes_a_reduction(source):
+                self._kept.add(source)
+
+    def _takes_a_reduction(self, source: Buffer) -> bool:
+        """Among the maps of its own depth."""
+        depth, left, seen = self._depths.get(source), [source], {source}
+        for value in left:
+            if value in self._costs and value not in self.stored and self._depths[value] == depth:
+                if isinstance(element := self._maps[value].value.element, Reduce):
+                    return True
+                left += (new := [inner for inner in buffers(element) if inner not in seen])
+                seen.update(new)
+        return False
+
+    def _is_read_from_memory(self, source: object, depth: int) -> bool:
+        return source in self.stored or (source in self._kept and self._depths[source] < depth)
 
     def _store_broadcast(self, node: Map) -> None:
         """Stores a few costly values that every SM of a large map would otherwise compute again."""
         for source in buffers(node.value.element):
             if (
                 typical(node.value.size) >= _BROADCAST * source.size
-                and self._cost(source)[0] > _MAX_BROADCAST_OPERATIONS
+                and self._cost(source, self._depths[node.result])[0] > _MAX_BROADCAST_OPERATIONS
             ):
                 self.stored.add(source)
 
@@ -59,34 +87,36 @@ class Inliner:
                 if isinstance(inner.value.element, Reduce) or (repeated and gathers):
                     self.stored.add(inner.result)
 
-    def _cost(self, source: object) -> tuple[int, frozenset[object]]:
+    def _cost(self, source: object, depth: int) -> tuple[int, frozenset[object]]:
         """The operations that a read of `source` turns into, and the buffers that they read."""
-        if source in self.stored or source not in self._costs:
+        if self._is_read_from_memory(source, depth) or source not in self._costs:
             return 0, frozenset([source])
         operations, sources = self._costs[source]
         return operations, sources or frozenset([source])
 
     def lighten(self, *exprs: Expr) -> tuple[int, frozenset[object]]:
         """Stores the heaviest values that these expressions read, until the rest is light enough to inline."""
-        direct = [read.source for read in reads(*exprs)]
+        direct, cost = [read.source for read in reads(*exprs)], partial(self._cost, depth=self._depth(*exprs))
         while True:
-            costs = [self._cost(source) for source in direct]
+            costs = list(map(cost, direct))
             operations = sum(map(_operations, walk(*exprs))) + sum(count for count, _ in costs)
             sources = frozenset().union(*(sources for _, sources in costs))
-            heaviest = max(direct, key=lambda source: self._cost(source)[0], default=None)
-            if (operations <= _MAX_OPERATIONS and len(sources) <= MAX_SOURCES) or not self._cost(heaviest)[0]:
+            heaviest = max(direct, key=lambda source: cost(source)[0], default=None)
+            if (operations <= _MAX_OPERATIONS and len(sources) <= MAX_SOURCES) or not cost(heaviest)[0]:
                 return operations, sources
             self.stored.add(self._maps[heaviest].result)
 
     def expand(self, expr: E, forced: frozenset[Buffer] = frozenset()) -> E:
         """Inlines every map that is not stored, and the `forced` ones even if they are."""
+        return self._expand(expr, forced, self._depth(expr))
 
+    def _expand(self, expr: E, forced: frozenset[Buffer], depth: int) -> E:
         def rule(read: Expr) -> Expr | None:
             if not (isinstance(read, Read) and isinstance(read.source, Buffer)):
                 return None
-            if (read, forced) not in self._expanded:
-                self._expanded[read, forced] = self._read(read.source, self.expand(read.offset, forced), forced)
-            return self._expanded[read, forced]
+            if (key := (read, forced, depth)) not in self._expanded:
+                self._expanded[key] = self._read(read.source, self._expand(read.offset, forced, depth), forced, depth)
+            return self._expanded[key]
 
         return rewrite(expr, rule)
 
@@ -116,13 +146,13 @@ class Inliner:
                 found.add(node.result)
         return frozenset(found)
 
-    def _read(self, source: Buffer, offset: Index, forced: frozenset[Buffer]) -> Scalar:
+    def _read(self, source: Buffer, offset: Index, forced: frozenset[Buffer], depth: int) -> Scalar:
         node = self._maps.get(source)
         if node and source not in forced and not _is_recomputable(node, offset):
             self.stored.add(source)
-        if node is None or (source in self.stored and source not in forced):
+        if node is None or (self._is_read_from_memory(source, depth) and source not in forced):
             return Read(source, offset)
-        return self.expand(node.value.at(*unflatten(offset, node.value.shape)), forced)
+        return self._expand(node.value.at(*unflatten(offset, node.value.shape)), forced, depth)
 
 
 def _operations(expr: Expr) -> int:

@@ -4,13 +4,14 @@ from collections.abc import Collection, Iterator, Sequence
 from itertools import count
 
 from ...ir.expr.scalar import Buffer, buffers
-from ...ir.graph import Attention, Tilewise
+from ...ir.graph import Attention, Recurrence, Tilewise
 from ...ir.schedule import MicroOp
 from ...ir.stages import Fused, MapStage, MatmulStage, Stage
 from ...ir.target import Target
 from .attention import tile_attention
 from .maps import fills_the_gpu, tile_map
 from .matmul.tasks import tile_matmul
+from .recurrence import tile_recurrence
 from .task import Task
 from .tilewise import tile_tilewise
 
@@ -44,6 +45,8 @@ def _phases(stage: Stage, awaited: Collection[Buffer], target: Target, peers: in
             return [[tile_attention(stage, awaited, target)]]
         case Tilewise():
             return [[tile_tilewise(stage, awaited, target)]]
+        case Recurrence():
+            return [[tile_recurrence(stage, awaited, target)]]
 
 
 def _peers(stages: Sequence[Stage], target: Target) -> list[int]:

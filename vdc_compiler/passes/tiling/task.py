@@ -97,14 +97,10 @@ class Task:
             else:
                 value = self._fetch_once(self._fetch_early(loop))
                 finals.append(self._without_reductions(replace(loop, value=value)))
-        depths: dict[object, int] = {}
-        for loop in self._pending:
-            depths[loop.target] = 1 + max((depths.get(read.source, 0) for read in reads(*loop.exprs)), default=0)
-        pending, self._pending = sorted(self._pending, key=lambda loop: depths[loop.target]), []
-        levels = [list(level) for _, level in groupby(pending, lambda loop: depths[loop.target])]
+        levels, self._pending = in_levels(self._pending), []
         return [routine for level in (*levels, finals) for routine in _side_by_side(level)]
 
-    def _hoist(self, value: Scalar, limits: Sequence[Guard], into: list[Loop], *inner: Var) -> Read:
+    def hoist(self, value: Scalar, limits: Sequence[Guard], into: list[Loop], *inner: Var) -> Read:
         """Computes a value into the arena, once for each point of the loop variables that it depends on."""
         points = (*_loop_vars(value.free - set(inner)), *inner)
         if isinstance(value, Read) and set(points) <= (strides := dict(value.offset.terms)).keys():  # in memory order
@@ -135,7 +131,7 @@ class Task:
                 return expr if isinstance(expr, Read) else None
             widens = isinstance(expr, Cast) and expr.dtype.itemsize > expr.value.dtype.itemsize
             if expr not in self._hoisted and not widens and self._is_early(expr) and self._reserve(expr):
-                self._hoisted[expr] = self._hoist(expr, loop.guards, self._early)
+                self._hoisted[expr] = self.hoist(expr, loop.guards, self._early)
             return self._hoisted.get(expr, expr if isinstance(expr, Read) else None)
 
         return rewrite(loop.value, rule)
@@ -153,7 +149,7 @@ class Task:
             else:
                 pays = _points(value) < _points(body) and bool(buffers(value)) and not _reduces(value)
             if value not in self._hoisted and pays and self._reserve(value):
-                self._hoisted[value] = self._hoist(value, limits, self._early if by_warps else self._pending)
+                self._hoisted[value] = self.hoist(value, limits, self._early if by_warps else self._pending)
             return self._hoisted.get(value, value).to(factor.dtype)
 
         return Reduce(reduce.op, reduce.var, fetched(body.args[0]) * fetched(body.args[1]))
@@ -166,7 +162,7 @@ class Task:
                 continue
             for start, size, offsets in _windows([read.offset for read in reads(value) if read.source == source]):
                 if self._reserve(element := Read(source, start + Var("element", size))):
-                    copy = self._hoist(element, guards((element.offset, source.size)), self._pending)
+                    copy = self.hoist(element, guards((element.offset, source.size)), self._pending)
                     copies |= {Read(source, offset): Read(copy.source, offset - start) for offset in offsets}
         return rewrite(value, copies.get)
 
@@ -198,7 +194,7 @@ class Task:
         fitting = (n for n in range(1, COMPUTE_WARPS // rows + 1) if varies(extent) or extent % (8 * n) == 0)
         warps = max((n for n in fitting if ample(extent) // n >= _WARP_TERMS), default=1)
         warp = Var("way", warps)
-        read = self._hoist(one_warps_terms(reduce, warp), limits, self._pending, warp)
+        read = self.hoist(one_warps_terms(reduce, warp), limits, self._pending, warp)
         return folded(reduce.op, [substitute(read, {warp: fixed(n)}) for n in range(warps)])
 
     def _banded(self, reduce: Reduce, limits: Sequence[Guard]) -> Reduce:
@@ -208,7 +204,7 @@ class Task:
         band, value = in_bands(reduce)
         if not self._reserve(value):
             return reduce
-        return Reduce(reduce.op, band, self._hoist(value, limits, self._pending))
+        return Reduce(reduce.op, band, self.hoist(value, limits, self._pending))
 
     def _reserve(self, value: Scalar) -> bool:
         """Takes room for an optional copy of a value, if there is enough left."""
@@ -216,6 +212,15 @@ class Task:
         fits = size_bytes <= self.spare_bytes
         self.spare_bytes -= fits * size_bytes
         return fits
+
+
+def in_levels(loops: Sequence[Loop]) -> list[list[Loop]]:
+    """The loops of a level read only what those of earlier levels write."""
+    depths: dict[object, int] = {}
+    for loop in loops:
+        depths[loop.target] = 1 + max((depths.get(read.source, 0) for read in reads(*loop.exprs)), default=0)
+    by_depth = sorted(loops, key=lambda loop: depths[loop.target])
+    return [list(level) for _, level in groupby(by_depth, lambda loop: depths[loop.target])]
 
 
 def _reductions(value: Scalar) -> list[Reduce]:
