@@ -87,6 +87,19 @@ SHARED_EXPERT = {
     "shared_expert_intermediate_size": 32,
 }
 MAMBA = {"mamba_n_heads": 4, "mamba_d_head": 32, "mamba_d_state": 16, "mamba_n_groups": 2, "mamba_chunk_size": 4}
+LATENT = SIZES | {
+    "num_hidden_layers": 2,
+    "num_key_value_heads": 4,
+    "intermediate_size": 32,
+    "kv_lora_rank": 32,
+    "q_lora_rank": 16,
+    "qk_rope_head_dim": 16,
+    "qk_nope_head_dim": 24,
+    "v_head_dim": 16,
+    "n_routed_experts": 4,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 32,
+}
 MODERN = {
     "qwen3.5": ("qwen3_5_text", DELTA_NET),
     "qwen3.5-moe": ("qwen3_5_moe_text", DELTA_NET | SHARED_EXPERT),
@@ -94,12 +107,30 @@ MODERN = {
     "lfm2": ("lfm2", TWO_LAYERS | {"layer_types": ["conv", "full_attention"], "block_auto_adjust_ff_dim": False}),
     "granite-4": (
         "granitemoehybrid",
-        TWO_LAYERS | MAMBA | {"layer_types": ["mamba", "attention"], "num_local_experts": 4, "shared_intermediate_size": 32},
+        TWO_LAYERS
+        | MAMBA
+        | {"layer_types": ["mamba", "attention"], "num_local_experts": 4, "shared_intermediate_size": 32},
     ),
     "nemotron-h": (
         "nemotron_h",
-        GROUPED | {"layers_block_type": ["mamba", "mlp", "attention"], "mamba_num_heads": 4, "mamba_head_dim": 32}
+        GROUPED
+        | {"layers_block_type": ["mamba", "mlp", "attention"], "mamba_num_heads": 4, "mamba_head_dim": 32}
         | {"ssm_state_size": 16, "n_groups": 2, "chunk_size": 4, "num_hidden_layers": 3},
     ),
     "mamba2": ("mamba2", SIZES | {"state_size": 16, "num_heads": 4, "head_dim": 32, "n_groups": 2, "chunk_size": 4}),
+    "gpt-oss": (
+        "gpt_oss",
+        TWO_LAYERS
+        | {"hidden_size": 128, "intermediate_size": 80, "sliding_window": 4}
+        | {"num_local_experts": 4, "num_experts_per_tok": 2},
+    ),
+    "glm-4.7": ("glm4_moe_lite", LATENT),
+    "deepseek-v3": ("deepseek_v3", LATENT | {"first_k_dense_replace": 1, "n_group": 2, "topk_group": 1}),
+    "gemma-4": (
+        "gemma4_text",
+        TWO_LAYERS
+        | {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 4, "global_head_dim": 32}
+        | {"vocab_size_per_layer_input": VOCABULARY, "hidden_size_per_layer_input": 16},
+    ),
+    "olmo2": ("olmo2", TWO_LAYERS),
 }

@@ -318,6 +318,7 @@ template <class Result, bool TRANSPOSED> Result load_matrices(u32 row) {
   return host::bits<Result>(halves);
 }
 ONCE uint4 load_matrices_4(u32 row) { return load_matrices<uint4, false>(row); }
+ONCE uint4 load_matrices_4_transposed(u32 row) { return load_matrices<uint4, true>(row); }
 ONCE uint2 load_matrices_2(u32 row) { return load_matrices<uint2, false>(row); }
 ONCE uint2 load_matrices_2_transposed(u32 row) { return load_matrices<uint2, true>(row); }
 

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support import assert_matches_eager, compiled, plan_of
+from support import assert_matches_eager, compiled, gpu_of, plan_of
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 
 from vdc_compiler import explain
@@ -171,3 +171,43 @@ def test_what_only_looks_like_attention():
     for kind in ("reversed", "by position", "down the queries", "other heads"):
         assert "Attend<" not in plan_of(written_out(kind), *operands).cuda
         assert_matches_eager(written_out(kind), *operands)
+
+
+def attention_stage(function, *operands):
+    plan = plan_of(function, *operands, target=gpu_of(7))
+    (stage,) = (stage for stage in plan.fused.stages if isinstance(stage, Attention))
+    assert not plan.slow_paths
+    return stage
+
+
+def test_keys_and_values_of_different_sizes(device):
+    query, key, _ = inputs(1, 6, 2, 1, 100, 48)
+    operands = query, key, torch.randn(1, 2, 100, 512).bfloat16()
+    assert_matches_eager(grouped, *operands, device=device)
+    assert attention_stage(grouped, *operands).result_size == 512
+
+
+def with_sinks(query, key, value, mask, sinks):
+    logits = torch.cat([query @ key.mT / 8 + mask, sinks.view(1, -1, 1, 1).expand(*query.shape[:3], 1)], -1)
+    return (logits - logits.amax(-1, keepdim=True)).softmax(-1)[..., :-1] @ value
+
+
+def test_sinks(device):
+    """One request has several splits, and the other no live key."""
+    live = torch.arange(900) < torch.tensor([850, 0]).view(2, 1, 1, 1)
+    operands = *inputs(2, 1, 1, 3, 900, 32), torch.where(live, 0, -torch.inf).bfloat16(), torch.tensor([7.0]).bfloat16()
+    assert_matches_eager(with_sinks, *operands, device=device)
+    assert attention_stage(with_sinks, *operands).sinks
+
+
+def latent(query, rows, shared, weight):
+    """Each head's keys and values are a linear map of the same rows."""
+    key, value = (rows @ weight.T).view(*rows.shape[:2], query.shape[1], -1).transpose(1, 2).split([128, 16], -1)
+    return sdpa(query, torch.cat([key, shared.expand(-1, query.shape[1], -1, -1)], -1), value)
+
+
+def test_latent_keys_are_not_widened(device):
+    shapes = (2, 5, 2, 128 + 64), (2, 120, 272), (2, 1, 120, 64), (5 * (128 + 16), 272)
+    query, rows, shared, weight = (torch.randn(shape).bfloat16() for shape in shapes)
+    assert_matches_eager(latent, *(operands := (query, rows, shared, weight / 8)), device=device)
+    assert attention_stage(latent, *operands).is_latent

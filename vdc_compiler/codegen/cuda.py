@@ -102,7 +102,9 @@ def _features(program: Program, traced: bool) -> dict[str, bool]:
         "LOADS": bool(program.ring.slots),
         "WGMMA_TILES": any(load.tile_columns > target.PIECES for load in weights),
         "ALIGNED_TILES": any(load.aligned for load in weights),
+        "STRIPS": any(load.opcode == Opcode.LOAD_STRIP for load in loads),
         "PAGES": any(load.page_keys for load in keys),
+        "UNEQUAL_ROWS": any(len(set(load.row_bytes)) > 1 for load in keys),
         "GATHERS": any(load.gathers for load in keys),
     }
 

@@ -96,9 +96,12 @@ class NewKvRows:
 
 @dataclass(frozen=True)
 class Pages:
-    """Keys and values that lie in pages. Attention's views show only the first page."""
+    """Keys and values that lie in pages. Attention's views show only the first page.
 
-    starts: View  # [request, page] of int32: each page's distance from the first, in units of 16 bytes
+    Distances count in units of 16 bytes or, where keys and values differ in size, in rows.
+    """
+
+    starts: View  # [request, page] of int32: each page's distance from the first
     keys: int  # in a page: a power of two
 
 
@@ -135,6 +138,8 @@ class Attention(_OneResult):
     mask: View | None  # [request, query head, token, key]: true where live, or added to the score
     softmax: Softmax
     origin: Origin
+    sinks: View | None = None  # [request, query head, token] of float32: the score of one more key, whose value is zero
+    is_latent: bool = False  # if so, the keys are `key` and `value` side by side, and the values are `key`
     # Set by `legalise`:
     new_rows: NewKvRows | None = None
     pages: Pages | None = None
@@ -145,10 +150,15 @@ class Attention(_OneResult):
         return self.key.shape[2] * (self.pages.starts.shape[1] if self.pages else 1)
 
     @property
+    def result_size(self) -> int:
+        return (self.key if self.is_latent else self.value).shape[3]
+
+    @property
     def exprs(self) -> tuple[Expr, ...]:
         new, shared = self.new_rows, self.new_rows and self.new_rows.shared
         staged = [new.positions, new.key, new.value] if new else []
         staged += [shared.needed, shared.offsets] if shared else []
+        staged += [self.sinks] if self.sinks else []
         return self.query.element, *self.streamed, *(view.element for view in staged)
 
     @property

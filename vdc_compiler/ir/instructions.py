@@ -29,7 +29,8 @@ class Opcode(IntEnum):
     WAIT = 1  # carries the waits that did not fit into the next instruction
     LOAD_WEIGHTS = 2
     LOAD_KEYS = 3
-    RUN = 4  # and up: runs bundle number `opcode - RUN`
+    LOAD_STRIP = 4
+    RUN = 5  # and up: runs bundle number `opcode - RUN`
 
 
 @dataclass(frozen=True)
@@ -85,11 +86,13 @@ _LOAD_DESCRIPTORS: dict[int, Fields] = {
         "columns", "item_columns", "depth_bytes", "piece_bytes", "tile_columns", "aligned",
         "start", "matrix_stride", "row_stride",
     ),
+    # The same, for a weight that lies as `[depth, columns]`.
+    Opcode.LOAD_STRIP: _words("columns", "item_columns", "depth", "tile_rows", "start", "matrix_stride", "row_stride"),
     # Operands: the keys, the values, the KV splits and, if `page_keys` is not zero, the page table.
     # Paged rows are gathered one by one, `key_stride` apart, unless each tile is one run in a page.
     Opcode.LOAD_KEYS: _words(
-        "heads", "row_blocks", "row_bytes", "piece_keys", "pages", "page_keys", "gathers", "key_stride",
-        starts=2, request_strides=2, head_strides=2,
+        "heads", "row_blocks", "piece_keys", "pages", "page_keys", "gathers", "key_stride",
+        row_bytes=2, starts=2, request_strides=2, head_strides=2,
     ),
 }  # fmt: skip
 

@@ -11,7 +11,7 @@ from .graph import Graph, Map, Node, Recurrence, Tilewise
 from .loop import Loop
 from .routines.loops import Loops
 from .schedule import Engine, MicroOp, Schedule, Wait
-from .stages import Fused, MapStage, MatmulStage
+from .stages import Fused, MapChain, MapStage, MatmulStage
 from .tiles import KvTiling
 
 Sources = Mapping[int, Wait | None]
@@ -79,7 +79,7 @@ def stages(fused: Fused, shown: Callable[[Origin], bool] = _all) -> str:
             lines.append(f"  {_loop(stage.loop)}")
         elif isinstance(stage, MatmulStage):
             lines += (f"  {line}" for line in _matmuls(stage))
-        elif isinstance(stage, Recurrence):
+        elif isinstance(stage, MapChain | Recurrence):
             lines += (f"  {_loop(loop)}" for loop in stage.loops)
         else:
             lines.append(f"  {_node(stage)}")

@@ -11,7 +11,7 @@ from .graph import Attention, Recurrence, Tilewise
 from .loop import Loop
 from .weight import Weight
 
-Instruction = Literal["mma", "gemv", "wgmma"]
+Instruction = Literal["mma", "gemv", "wgmma", "strip mma"]
 
 
 def _targets(*loops: Loop) -> tuple[Buffer, ...]:
@@ -30,6 +30,20 @@ class MapStage:
     @property
     def exprs(self) -> tuple[Expr, ...]:
         return self.loop.exprs
+
+
+@dataclass(frozen=True)
+class MapChain:
+    """Small maps that feed one another, such as a router's. One SM runs them all, with no hop between them."""
+
+    loops: tuple[Loop, ...]
+    local: tuple[Buffer, ...]  # the targets that stay in the arena for the later loops
+    results: tuple[Buffer, ...]  # the targets that other stages need
+    origin: Origin
+
+    @property
+    def exprs(self) -> tuple[Expr, ...]:
+        return tuple(expr for loop in self.loops for expr in (loop.value, loop.offset))
 
 
 @dataclass(frozen=True)
@@ -69,7 +83,7 @@ class MatmulStage:
         return self.x.element, *(expr for weight in self.weights for expr in weight.exprs), *stores
 
 
-Stage = MapStage | MatmulStage | Attention | Tilewise | Recurrence
+Stage = MapStage | MapChain | MatmulStage | Attention | Tilewise | Recurrence
 
 
 @dataclass(frozen=True)

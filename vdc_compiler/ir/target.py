@@ -34,7 +34,8 @@ SWIZZLE_BYTES = 1024  # the alignment of wgmma's operand in shared memory
 MAX_PIECE_KEYS = 16
 MAX_QUERY_ROWS = 16
 """The query rows that one pass over the keys serves."""
-MAX_HEAD_SIZE = 256
+MAX_HEAD_SIZE = 512
+"""Of keys and of values, since a piece must hold two rows. Latent keys have two parts, each up to this size."""
 
 MIN_ARCH = 80
 """For `cp.async`, barriers in shared memory, and bfloat16 on tensor cores."""

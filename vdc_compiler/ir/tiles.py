@@ -7,11 +7,26 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from .expr.index import ceil_div
-from .target import HELD_TILES, PIECES
+from .target import HELD_TILES, PIECES, SLOT_BYTES
 
 
 @dataclass(frozen=True)
-class WeightTiling:
+class _ByColumns:
+    """Work items count through the blocks of the input's rows, and within each through the result's columns."""
+
+    columns: int
+    item_columns: int
+
+    def columns_of(self, work_item: int) -> range:
+        first = work_item % ceil_div(self.columns, self.item_columns) * self.item_columns
+        return range(first, min(first + self.item_columns, self.columns))
+
+    def row_block_of(self, work_item: int) -> int:
+        return work_item // ceil_div(self.columns, self.item_columns)
+
+
+@dataclass(frozen=True)
+class WeightTiling(_ByColumns):
     """The tiles of a weight `[columns, depth]`. Each of the weight's rows gives one column of the matmul's result.
 
     A work item takes `item_columns` columns, and a tile holds `piece_bytes` of the depth for `tile_columns` of them.
@@ -20,8 +35,6 @@ class WeightTiling:
     split at the 128-byte lines of both its ends, and a link takes almost as long for part of a line as for all of it.
     """
 
-    columns: int
-    item_columns: int
     depth_bytes: int
     piece_bytes: int
     tile_columns: int = PIECES
@@ -34,13 +47,6 @@ class WeightTiling:
     @property
     def depth_pieces(self) -> int:
         return ceil_div(self.depth_bytes, self.piece_bytes)
-
-    def columns_of(self, work_item: int) -> range:
-        first = work_item % ceil_div(self.columns, self.item_columns) * self.item_columns
-        return range(first, min(first + self.item_columns, self.columns))
-
-    def row_block_of(self, work_item: int) -> int:
-        return work_item // ceil_div(self.columns, self.item_columns)
 
     def tile_groups(self, work_item: int) -> Iterator[list[tuple[slice, slice]]]:
         """A work item's tiles in the order of arrival, each as its columns within the item and its bytes of the depth.
@@ -59,6 +65,35 @@ class WeightTiling:
 
 
 @dataclass(frozen=True)
+class StripTiling(_ByColumns):
+    """The tiles of a half weight `[depth, columns]`. A work item takes a strip of columns, and a tile some of its rows.
+
+    In the slot, 16 bytes of padding follow each row, against bank conflicts.
+    """
+
+    depth: int  # a multiple of 16, as `item_columns` is
+
+    @property
+    def pitch_bytes(self) -> int:
+        return 2 * self.item_columns + 16
+
+    @property
+    def tile_rows(self) -> int:
+        return SLOT_BYTES // self.pitch_bytes // 16 * 16
+
+    @property
+    def tile_bytes(self) -> int:
+        return 2 * self.tile_rows * self.item_columns
+
+    def tiles(self) -> list[range]:
+        """The rows of each."""
+        return [range(self.depth)[first:][: self.tile_rows] for first in range(0, self.depth, self.tile_rows)]
+
+    def tile_count(self, work_item: int) -> int:
+        return len(self.tiles())
+
+
+@dataclass(frozen=True)
 class KvTiling:
     """The tiles of a KV cache. A block of keys is one tile, and its values the next.
 
@@ -67,7 +102,8 @@ class KvTiling:
 
     heads: int
     row_blocks: int
-    row_bytes: int
+    block_rows: int  # of the queries, at most
+    row_bytes: tuple[int, int]  # of a key and of a value
     piece_keys: int
     min_split_blocks: int  # a KV split is never shorter, since merging splits costs a hop
     in_one_page: bool  # whether each block is one run in a page, and so starts at a multiple of its length
@@ -82,7 +118,7 @@ class KvTiling:
 
     @property
     def tile_bytes(self) -> int:
-        return self.block_keys * self.row_bytes
+        return self.block_keys * max(self.row_bytes)
 
     @property
     def items_per_split(self) -> int:
@@ -103,4 +139,4 @@ class KvTiling:
         return 2 * ceil_div(len(self.keys_of(work_item, self.keys)), self.block_keys)
 
 
-Tiling = WeightTiling | KvTiling
+Tiling = WeightTiling | StripTiling | KvTiling

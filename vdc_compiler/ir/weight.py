@@ -29,7 +29,7 @@ class Scales:
 
 @dataclass(frozen=True)
 class Weight:
-    storage: Strided  # `[columns, stored elements]`, in rows that bulk copies can fetch
+    storage: Strided  # `[columns, stored elements]`, dense along one of the two, in runs that start on 16 bytes
     format: WeightFormat
     scales: Scales | None = None
     index: WeightIndex | None = None
@@ -37,6 +37,11 @@ class Weight:
     @property
     def columns(self) -> int:
         return self.storage.shape[0]
+
+    @property
+    def is_transposed(self) -> bool:
+        """Whether it lies as `[in, out]`."""
+        return self.storage.strides[1] != 1
 
     @property
     def streamed(self) -> tuple[Expr, ...]:
@@ -51,4 +56,4 @@ class Weight:
     @property
     def kind(self) -> Hashable:
         """Weights of one kind can be tiled alike."""
-        return self.format, self.index, self.scales and (len(self.scales.values), self.scales.group)
+        return self.format, self.is_transposed, self.index, self.scales and (len(self.scales.values), self.scales.group)

@@ -14,6 +14,7 @@ from ..ir.schedule import Schedule
 from ..ir.stages import Fused
 from ..ir.target import Target
 from ..ir.verify import verified
+from .fusion.chains import chain_maps
 from .fusion.compact import compact
 from .fusion.fuse import fuse
 from .graph.legalise import legalise
@@ -39,7 +40,8 @@ def plan(
     try:
         legal = legalise(graph, workers, enabled.balance)
         legal = after("legalise", find_recurrences(legal, workers) if enabled.fusion else legal)
-        fused = after("fuse", fuse(legal, workers, enabled.fusion))
+        fused = fuse(legal, workers, enabled.fusion)
+        fused = after("fuse", chain_maps(fused) if enabled.fusion else fused)
         fused = compact(fused) if graph.symbols else fused
     except Varies:
         message = "An index could overflow, with so many sizes that vary. Compile with `dynamic=False`."

@@ -9,7 +9,7 @@ import numpy as np
 from ..ir.graph import KvSplit
 from ..ir.instructions import Opcode
 from ..ir.target import PIECES
-from ..ir.tiles import WeightTiling
+from ..ir.tiles import StripTiling, WeightTiling
 from .engine import StreamEngine
 from .state import Slot, Steps
 
@@ -21,8 +21,12 @@ class LoadEngine(StreamEngine):
     name = "load"
 
     def execute(self, instruction: SimpleNamespace, work_item: int) -> Steps:
-        tiles = self._key_tiles if instruction.opcode == Opcode.LOAD_KEYS else self._weight_tiles
-        for tile in tiles(instruction, work_item):
+        tiles = {
+            Opcode.LOAD_WEIGHTS: self._weight_tiles,
+            Opcode.LOAD_STRIP: self._strip_tiles,
+            Opcode.LOAD_KEYS: self._key_tiles,
+        }
+        for tile in tiles[instruction.opcode](instruction, work_item):
             if (oldest := self.tiles - self.program.ring.in_flight) >= 0:
                 slot, lap = self.sm.tile(oldest)
                 yield slot.landed.passing(lap)
@@ -37,10 +41,21 @@ class LoadEngine(StreamEngine):
     def _integers(self, load: SimpleNamespace, which: int) -> np.ndarray:
         return self._operand(load, which).view(np.int32)
 
+    def _matrix(self, load: SimpleNamespace, row_block: int) -> np.ndarray:
+        matrix = self._integers(load, 1)[row_block].item() if load.matrix_stride else 0
+        return self._operand(load, 0, load.start + matrix * load.matrix_stride)
+
+    def _strip_tiles(self, load: SimpleNamespace, work_item: int) -> Iterator[Tile]:
+        """Here a piece is an eighth of the tile's rows, without their padding."""
+        tiling = StripTiling(load.columns, load.item_columns, load.depth)
+        weight, columns = self._matrix(load, tiling.row_block_of(work_item)), tiling.columns_of(work_item)
+        for rows in tiling.tiles():
+            runs = [_exactly(weight, 16 * row * load.row_stride + 2 * columns.start, 2 * len(columns)) for row in rows]
+            yield [runs[first:][: len(runs) // PIECES] for first in range(0, len(runs), len(runs) // PIECES)]
+
     def _weight_tiles(self, load: SimpleNamespace, work_item: int) -> Iterator[Tile]:
         tiling = WeightTiling(load.columns, load.item_columns, load.depth_bytes, load.piece_bytes, load.tile_columns)
-        matrix = self._integers(load, 1)[tiling.row_block_of(work_item)].item() if load.matrix_stride else 0
-        weight = self._operand(load, 0, load.start + matrix * load.matrix_stride)
+        weight = self._matrix(load, tiling.row_block_of(work_item))
         rows = [_exactly(weight, 16 * row * load.row_stride, load.depth_bytes) for row in tiling.columns_of(work_item)]
         for group in tiling.tile_groups(work_item):
             yield from ([[row[depth]] for row in rows[columns]] for columns, depth in group)
@@ -52,21 +67,21 @@ class LoadEngine(StreamEngine):
         places = zip(load.starts, map(resolved, load.request_strides), map(resolved, load.head_strides), strict=True)
         sources = [self._operand(load, n, start + request * a + head * b) for n, (start, a, b) in enumerate(places)]
 
-        def runs(keys: range) -> list[tuple[int, int]]:
+        def runs(keys: range, row_bytes: int) -> list[tuple[int, int]]:
             if not load.page_keys:
-                return [(keys.start * load.row_bytes, len(keys) * load.row_bytes)]
+                return [(keys.start * row_bytes, len(keys) * row_bytes)]
             pages = self._integers(load, 3)[request * self.memory.resolved(load.pages) :]
             if not load.gathers:  # as on the device, the tile's first key finds the page for all of them
                 tile = keys.start - (keys.start - first) % (PIECES * piece_keys)
-                row = tile % load.page_keys + keys.start - tile
-                return [(16 * int(pages[tile // load.page_keys]) + row * load.row_bytes, len(keys) * load.row_bytes)]
+                row, unit = tile % load.page_keys + keys.start - tile, row_bytes if len(set(load.row_bytes)) > 1 else 16
+                return [(unit * int(pages[tile // load.page_keys]) + row * row_bytes, len(keys) * row_bytes)]
             places = (int(pages[key // load.page_keys]) + key % load.page_keys * load.key_stride for key in keys)
-            return [(16 * place, load.row_bytes) for place in places]
+            return [(16 * place, row_bytes) for place in places]
 
-        pieces = [runs(range(at, min(at + piece_keys, end))) for at in range(first, end, piece_keys)]
+        pieces = [range(at, min(at + piece_keys, end)) for at in range(first, end, piece_keys)]
         for at in range(0, len(pieces), PIECES):
-            for source in sources:
-                yield [[_exactly(source, *run) for run in piece] for piece in pieces[at : at + PIECES]]
+            for source, row_bytes in zip(sources, load.row_bytes, strict=True):
+                yield [[_exactly(source, *run) for run in runs(keys, row_bytes)] for keys in pieces[at : at + PIECES]]
 
 
 def _exactly(source: np.ndarray, start: int, size_bytes: int) -> np.ndarray:

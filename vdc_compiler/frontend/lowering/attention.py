@@ -1,5 +1,6 @@
 """Attention: an `Attention` node where the tensor-core routine takes it, and else maps and reductions."""
 
+from functools import partial
 from math import inf, prod
 from typing import Any
 
@@ -12,7 +13,7 @@ from ...ir.expr.view import View
 from ...ir.graph import Attention, Softmax, is_live
 from ...ir.target import MAX_HEAD_SIZE, MAX_LAUNCH_ROWS, MAX_QUERY_ROWS
 from ..capture import ATTENTION
-from ..patterns.attention import Operands
+from ..patterns.attention import Operands, as_latent
 from .pointwise import lower_triangle
 from .scalar_matmul import pairs, scalar_matmul, summed
 from .table import SMALL_WORK, Context, check_rows, lowers, widened
@@ -38,7 +39,7 @@ def attention(
         mask = cx.map(_both, triangle, mask) if mask else triangle
     mask = mask and by_head(mask.broadcast([*batch, tokens, keys]))
     factor = size**-0.5 if scale is None else scale
-    operands = Operands(query, key, value, mask, Softmax(ARGUMENT * factor))
+    operands = as_latent(cx, Operands(query, key, value, mask, Softmax(ARGUMENT * factor)))
     obstacle, terms = obstacle_to_tensor_cores(operands), prod(query.shape[:3]) * keys * (size + value.shape[-1])
     if has_many_tokens(query) or (obstacle and planned(tokens) > MAX_QUERY_ROWS and typical(terms) > SMALL_WORK):
         cx.prefer_library(f"ATen's attention is faster at its {tokens} query tokens")
@@ -59,10 +60,9 @@ def obstacle_to_tensor_cores(operands: Operands) -> str | None:
     key, value = operands.key, operands.value
     if key.dtype not in HALF_TYPES or value.dtype != key.dtype:
         return f"attention on tensor cores takes bfloat16 or float16, and not {type_name(value.dtype)}"
-    if key.shape != value.shape:
-        return f"its keys have {key.shape[-1]} elements and its values {value.shape[-1]}"
-    if key.shape[-1] % 16 or not 0 < key.shape[-1] <= MAX_HEAD_SIZE:
-        return f"its head size of {key.shape[-1]} is not a multiple of 16 up to {MAX_HEAD_SIZE}"
+    for size in (key.shape[-1], value.shape[-1]):
+        if size % 16 or not 0 < size <= MAX_HEAD_SIZE:
+            return f"its head size of {size} is not a multiple of 16 up to {MAX_HEAD_SIZE}"
     return None if key.shape[-2] else "it has no keys"
 
 
@@ -70,12 +70,15 @@ def attention_node(cx: Context, operands: Operands) -> View:
     batch = operands.key.shape[:-2]
 
     def by_head(x: View) -> View:
-        return x if x.rank == 4 else x.reshape([prod(batch[:-1]), batch[-1], *x.shape[-2:]])
+        return x if len(batch) == 2 else x.reshape([prod(batch[:-1]), batch[-1], *x.shape[len(batch) :]])
 
-    (query, key, value), mask = map(by_head, operands[:3]), operands.mask and by_head(operands.mask)
-    return cx.add(
-        query.shape, query.dtype, lambda to: Attention(to, query, key, value, mask, operands.softmax, cx.origin)
-    )
+    query, key, value = map(by_head, operands[:3])
+    mask, sinks = (x and by_head(x) for x in (operands.mask, operands.sinks))
+    node = partial(
+        Attention, query=query, key=key, value=value, mask=mask, softmax=operands.softmax, origin=cx.origin,
+        sinks=sinks, is_latent=operands.is_latent,
+    )  # fmt: skip
+    return cx.add((*query.shape[:3], (key if operands.is_latent else value).shape[3]), query.dtype, node)
 
 
 def _both(live: Scalar, mask: Scalar) -> Scalar:

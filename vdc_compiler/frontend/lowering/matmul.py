@@ -7,19 +7,18 @@ from typing import Any
 import torch
 
 from ...ir.expr.index import Checked, Index
-from ...ir.expr.scalar import HALF_TYPES, Number, Position, Scalar, apply, type_name
+from ...ir.expr.scalar import HALF_TYPES, Number, Position, Scalar, apply, const, type_name
 from ...ir.expr.size import Varies, bounds, is_bounded, planned, typical, varies
 from ...ir.expr.view import View
 from ...ir.graph import Matmul
+from ...ir.target import MAX_MMA_ROWS
 from ...ir.weight import Weight
 from ..patterns.attention import written_attention
-from ..patterns.weights import find_weight, is_slender
+from ..patterns.weights import MAX_LOW_RANK, find_weight, is_slender
 from .attention import attention_node, has_many_tokens, obstacle_to_tensor_cores
 from .library import library_is_faster
 from .scalar_matmul import is_transposed, scalar_matmul
 from .table import SMALL_WORK, CannotLower, Context, aten, check_rows, lowers, widened
-
-_MAX_LOW_RANK = 64  # up to this depth, one thread sums an adapter's second matmul in the epilogue of the base's
 
 
 def _matmul(cx: Context, x: View, weight: View) -> View:
@@ -30,6 +29,12 @@ def _matmul(cx: Context, x: View, weight: View) -> View:
         return _on_scalar_loops(cx, x, weight, "its weight's size varies")
     if x.dtype not in (*HALF_TYPES, torch.float32):
         return _on_scalar_loops(cx, x, weight, f"no matmul routine takes {type_name(x.dtype)}")
+    if (
+        x.rank == 3 and varies(rows) and planned(rows) <= MAX_MMA_ROWS
+    ):  # a batch of matrices takes a fixed number of rows
+        padded = x.padded(1, 0, planned(rows), const(0, x.dtype))
+        if (found := find_weight(cx, padded, weight)) and found.index:
+            return _node(cx, padded, found).along(1, rows, lambda row: row)
     blocked_x, blocked_weight = (operand.broadcast([1, *operand.shape][-3:]) for operand in (x, weight))
     if (
         not varies(rows) and rows > columns and (found := find_weight(cx, blocked_weight, blocked_x)) and found.index
@@ -42,7 +47,9 @@ def _matmul(cx: Context, x: View, weight: View) -> View:
     if found:
         return _node(cx, blocked_x, found).reshape([*x.shape[:-1], columns])
     if depth > 1 and is_transposed(cx, weight):
-        return _on_scalar_loops(cx, x, weight, "its weight lies as [in, out]")
+        return _on_scalar_loops(
+            cx, x, weight, "its weight lies as [in, out], and is not a half type in whole squares of 16"
+        )
     small = "it is a batch of small matrices, or " * (x.rank > 2)
     return _on_scalar_loops(cx, x, weight, f"{small}its weight does not lie in [out, in] rows on 16-byte boundaries")
 
@@ -59,7 +66,7 @@ def _on_scalar_loops(cx: Context, x: View, weight: View, obstacle: str) -> View:
     terms = typical(x.shape[-2] * weight.size)
     if terms > SMALL_WORK and depth > 1:
         cx.prefer_library(f"{obstacle}, so cuBLAS is faster")
-    is_adapter = x.rank > 2 and terms <= SMALL_WORK and (is_slender(columns, depth) or depth <= _MAX_LOW_RANK)
+    is_adapter = x.rank > 2 and terms <= SMALL_WORK and (is_slender(columns, depth) or depth <= MAX_LOW_RANK)
     if depth > 1 and not is_adapter:  # for an outer product or an adapter, scalar loops are the quickest way
         cx.note_scalar_loops(result, obstacle, terms)
     return result

@@ -24,10 +24,16 @@ def _axes(x: View, dims: Dims) -> list[int]:
     return sorted(dim % x.rank for dim in given) if given and x.rank else list(range(x.rank))
 
 
+def _note_maxima(cx: Context, op: str, x: View, axes: Sequence[int], result: View) -> None:
+    if op == "maximum" and list(axes) == [x.rank - 1]:
+        cx.maxima[result.buffer] = x
+
+
 def _fold(op: str, *ops: Any) -> None:
     @lowers(*ops)
     def lower(cx: Context, x: View, dim: Dims = None, keepdim: bool = False, dtype: torch.dtype | None = None) -> View:
         result = cx.reduce(op, widened(x.to(cx.out.dtype)), _axes(x, dim))
+        _note_maxima(cx, op, x, _axes(x, dim), result)
         if op == "add" and is_written_matmul(cx, x, _axes(x, dim)):
             cx.note_scalar_loops(result, "it is a matmul that is written as a product and a sum", x.size)
         return cx.as_result(result)
@@ -87,12 +93,13 @@ def _extreme(cx: Context, op: str, x: View, dim: int | None) -> tuple[View, View
     kept = [axis for axis in range(x.rank) if axis not in axes]
     rows = x.permute([*kept, *axes]).reshape([*(x.shape[axis] for axis in kept), prod(x.shape[axis] for axis in axes)])
     if varies(rows.shape[-1]) or rows.shape[-1] <= LONG_ROW:
-        best = cx.reduce(op, x, axes)
+        _note_maxima(cx, op, x, axes, best := cx.reduce(op, x, axes))
         return cx.as_result(best), cx.as_result(_first_of(cx, x, best, axes), -1)
     # Only the first chunk that holds the extreme is searched. Padding comes last, so it is never the first position.
     chunks, last = chunked(rows, ROW_CHUNK, neutral(op, x.dtype)), [len(kept)]
     chunk_bests = cx.reduce(op, chunks, [rows.rank]).reshape(chunks.shape[:-1])
     best = cx.reduce(op, chunk_bests, last)
+    _note_maxima(cx, op, x, axes, best)
     chunk = _first_of(cx, chunk_bests, best, last)
     inside = View.of(
         (*rows.shape[:-1], ROW_CHUNK),

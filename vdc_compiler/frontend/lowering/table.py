@@ -57,6 +57,8 @@ class Context(Builder):
     scalar_fallbacks: list[ScalarFallback] = field(default_factory=list)
     # What patterns look back for:
     factors: dict[object, tuple[View, View]] = field(default_factory=dict)  # by a batched matmul's result
+    joined: dict[object, tuple[View, View]] = field(default_factory=dict)  # by the result of `cat` on the last axis
+    maxima: dict[object, View] = field(default_factory=dict)  # by the greatest values along the last axis
     logits: dict[object, View] = field(default_factory=dict)  # by the result of a softmax over the last axis
 
     @property

@@ -164,8 +164,12 @@ def cat(cx: Context, pieces: Sequence[View], dim: int = 0) -> View:
     if varies(left.shape[dim]):  # a cache grows: its old rows need not wait for the new ones
         i, base = axes(right.shape), left.shifted(dim, 0, extent)
         at = (*i[:dim], i[dim] + left.shape[dim], *i[dim + 1 :])
-        return cx.add(base.shape, base.dtype, lambda to: Scatter(to, base, at, right, cx.origin))
-    return cx.define(left.padded(dim, 0, extent, right.shifted(dim, left.shape[dim], extent).element))
+        result = cx.add(base.shape, base.dtype, lambda to: Scatter(to, base, at, right, cx.origin))
+    else:
+        result = cx.define(left.padded(dim, 0, extent, right.shifted(dim, left.shape[dim], extent).element))
+    if dim == left.rank - 1:
+        cx.joined[result.buffer] = left, right
+    return result
 
 
 @lowers(aten.stack.default)

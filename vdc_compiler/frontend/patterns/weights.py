@@ -3,6 +3,7 @@
 Such a weight is never gathered or widened in memory. The load engine fetches it from where it lies.
 """
 
+from functools import partial
 from math import gcd
 
 import torch
@@ -24,6 +25,9 @@ _MIN_ROW_BYTES = 64
 _MIN_ROW_BYTES_WITHOUT_GATHER = 512  # for a plain batch of matrices, where scalar loops need no gather either
 _MAX_BLOCKS = 1024
 _MAX_SLENDER_BYTES = 4 << 20
+
+MAX_LOW_RANK = 64
+"""Up to this depth, one thread sums an adapter's second matmul in the epilogue of the base's."""
 
 
 def is_slender(columns: int, depth: int) -> bool:
@@ -47,19 +51,24 @@ def find_weight(cx: Context, x: View, weight: View) -> Weight | None:
     for stored in readings:
         block = axes(weight.shape)[0]
         scales_differ = stored.scales and any(block in view.element.free for view in stored.scales.values)
-        if indexed := _indexed(cx, ungathered(cx, stored.values), rows=x.shape[1]):
+        may_transpose = stored.format.is_plain_half and not stored.scales
+        if indexed := _indexed(cx, ungathered(cx, stored.values), x.shape[1], may_transpose):
             return Weight(indexed[0], stored.format, stored.scales, indexed[1])
-        if block not in stored.values.element.free and not scales_differ and (storage := _first_matrix(stored.values)):
+        is_shared = block not in stored.values.element.free and not scales_differ
+        if is_shared and (storage := _first_matrix(stored.values, may_transpose)):
             return Weight(storage, stored.format, stored.scales)
     return None
 
 
-def _first_matrix(values: View) -> Strided | None:
-    storage = View.of(values.shape[1:], lambda column, k: values.at(fixed(0), column, k)).strided
-    return storage if storage and storage.streams else None
+def _first_matrix(values: View, may_transpose: bool) -> Strided | None:
+    matrix, (columns, depth) = View.of(values.shape[1:], partial(values.at, fixed(0))), values.shape[1:]
+    layouts = [matrix]
+    if may_transpose and depth % 16 == 0 and depth > MAX_LOW_RANK and not is_slender(columns, depth):
+        layouts.append(matrix.permute([1, 0]))
+    return matrix.strided if any(x.strided and x.strided.streams for x in layouts) else None
 
 
-def _indexed(cx: Context, values: View, rows: int) -> tuple[Strided, WeightIndex] | None:
+def _indexed(cx: Context, values: View, rows: int, may_transpose: bool) -> tuple[Strided, WeightIndex] | None:
     (blocks, columns, depth), itemsize, element = values.shape, values.dtype.itemsize, values.element
     if planned(blocks) > _MAX_BLOCKS or varies(rows) or not 0 < rows <= MAX_MMA_ROWS:
         return None
@@ -74,10 +83,11 @@ def _indexed(cx: Context, values: View, rows: int) -> tuple[Strided, WeightIndex
     if not moving or any(factor < 0 or not atom.free <= {block} for atom, factor in moving):
         return None
     stride, shift = gcd(*(factor for _, factor in moving)), affine(moving)
-    storage = _first_matrix(View(values.shape, Read(element.source, element.offset - shift)))
+    storage = _first_matrix(View(values.shape, Read(element.source, element.offset - shift)), may_transpose)
     if not storage or stride * itemsize % 16 or shift.bounds[1] // stride >= 1 << 31:
         return None
-    if depth * itemsize < (_MIN_ROW_BYTES if buffers(shift) else _MIN_ROW_BYTES_WITHOUT_GATHER):
+    row_bytes = (depth if storage.strides[1] == 1 else columns) * itemsize
+    if row_bytes < (_MIN_ROW_BYTES if buffers(shift) else _MIN_ROW_BYTES_WITHOUT_GATHER):
         return None
     matrices = cx.define(View((blocks,), Position(shift // stride).to(torch.int32))).buffer
     assert matrices

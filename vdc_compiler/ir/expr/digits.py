@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from itertools import pairwise
+from math import inf
 
 from .index import Index, Quotient, Remainder, Term, Var
 
@@ -18,12 +19,12 @@ def owning_terms(offsets: Sequence[Index], is_owning: Callable[[Index], bool]) -
         if offset.constant != offsets[0].constant or [term for term in offset.terms if is_owning(term[0])] != owning:
             return None
     strides = sorted({factor for offset in offsets for _, factor in offset.terms})
-    for stride, above in pairwise([*strides, None]):
+    for stride, above in pairwise([*strides, inf]):
         at_stride = [[atom for atom, factor in offset.terms if factor == stride] for offset in offsets]
         if any(len(atoms) > 1 for atoms in at_stride):
             return None
         greatest = max(atom.bounds[1] for atoms in at_stride for atom in atoms)
-        if above and (greatest + 1) * stride > above:
+        if (greatest + 1) * stride > above:
             return None
     return owning
 

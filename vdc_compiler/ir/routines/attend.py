@@ -2,7 +2,7 @@
 
 from collections.abc import Generator, Sequence
 from dataclasses import dataclass
-from math import inf
+from math import inf, nan
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,7 @@ from ..expr.scalar import Buffer, Local
 from ..expr.size import Extent, planned
 from ..expr.view import Strided
 from ..graph import Softmax
-from ..target import MAX_QUERY_ROWS, PIECES
+from ..target import PIECES
 from ..tiles import KvTiling
 from ..timing import DISPATCH_US
 from .base import (
@@ -70,6 +70,8 @@ class Attend(ComputeRoutine):
     work_item_count: int
     new_rows: NewRows | None
     shared_rows: SharedRows | None
+    sinks: Local | None  # [rows]
+    is_latent: bool
     work: Local
     result: Buffer
     partials: Buffer
@@ -80,16 +82,17 @@ class Attend(ComputeRoutine):
 
     @property
     def rows(self) -> int:
-        return min(self.group * planned(self.tokens), MAX_QUERY_ROWS)
+        return min(self.group * planned(self.tokens), self.tiling.block_rows)
 
     @property
     def head_size(self) -> int:
-        return self.tiling.row_bytes // self.query.dtype.itemsize
+        """Of the result."""
+        return self.tiling.row_bytes[not self.is_latent] // self.query.dtype.itemsize
 
     @staticmethod
     def work_bytes(rows: int, tiling: KvTiling) -> int:
         """The size of the template's `Work`, which checks it."""
-        return 6 * rows * (tiling.block_keys + 8) + 8 * tiling.block_keys + tiling.row_bytes + 208
+        return 6 * rows * (tiling.block_keys + 8) + 8 * tiling.block_keys + max(tiling.row_bytes) + 208
 
     @staticmethod
     def partial_size(rows: int, head_size: int) -> int:
@@ -100,6 +103,7 @@ class Attend(ComputeRoutine):
         accesses = [Access(self.result, writes=True, pollable=True, exclusive=True)]
         accesses += [Access(self.mask.buffer)] if self.mask else []
         sources = [self.query, self.split, *(vars(self.new_rows).values() if self.new_rows else ())]
+        sources += [self.sinks] if self.sinks else []
         if shared := self.shared_rows:
             accesses.append(Access(shared.page_starts))
             sources += [shared.needed, *vars(shared.rows).values()]
@@ -131,7 +135,11 @@ class Attend(ComputeRoutine):
             score=self.softmax.score,
             masked_score=self.softmax.masked_score,
             empty_row=self.softmax.empty_row,
-            **{name: getattr(self.tiling, name) for name in ("heads", "row_blocks", "row_bytes", "piece_keys")},
+            **{name: getattr(self.tiling, name) for name in ("heads", "row_blocks", "piece_keys")},
+            key_bytes=self.tiling.row_bytes[0],
+            value_bytes=self.tiling.row_bytes[1],
+            is_latent=self.is_latent,
+            has_sinks=self.sinks is not None,
             in_one_page=self.tiling.in_one_page,
             max_splits=self.max_splits,
             group=self.group,
@@ -161,6 +169,7 @@ class Attend(ComputeRoutine):
             f"*arena<Attend<{parameters}>::Work>({self.work.start_bytes})",
             *map(cuda.pointer, (self.result, self.partials, self.tickets)),
             masking,
+            cuda.pointer(self.sinks) if self.sinks else "nullptr",
             f"u32({cuda.size(self.tokens)})",
         ]
         cuda.line(f"Attend<{parameters}>{{engine, {', '.join(arguments)}}}.run();")
@@ -178,7 +187,9 @@ class Attend(ComputeRoutine):
             key, value = yield from self._pop_rows(sm, request, keys)
             dead = max(live - first, 0)
             keys, key, value = keys[dead:], key[dead:], value[dead:]
-            query = sm.elements(self.query).view(self.rows, -1)[: len(rows), :size]
+            if self.is_latent:
+                key, value = torch.cat([key, value], dim=1), key
+            query = sm.elements(self.query).view(self.rows, -1)[: len(rows), : key.shape[1]]
             scores = sm.apply(self.softmax.score, query.float() @ key.T)
             if not dense:
                 bias = self._bias(sm, request, head, rows, keys)
@@ -201,22 +212,30 @@ class Attend(ComputeRoutine):
                 return
         tops = partials[:, :, size, None]
         merged = (partials * _weights(tops, tops.amax(dim=0))).sum(dim=0)
+        if self.sinks:
+            top = tops.amax(dim=0).nan_to_num(nan=nan, posinf=inf, neginf=0)
+            merged[:, -1:] += _weights(sm.elements(self.sinks)[: len(rows), None], top)
         result = torch.where(merged[:, -1:] == 0, self.softmax.empty_row.value, merged[:, :size] / merged[:, -1:])
         by_head = sm.elements(self.result).view(-1, tiling.heads, self.group * tokens, size)
         by_head[request, head, rows] = sm.publishable(result.to(self.result.dtype))
 
     def _pop_rows(self, sm: SimulatedSm, request: int, keys: range) -> Generator[Any, None, tuple[Tensor, Tensor]]:
         """The split's keys and values, with this launch's new rows in place."""
-        tiling, size = self.tiling, self.head_size
-        popped = np.empty((len(keys[:: tiling.block_keys]), 2, PIECES, tiling.piece_keys * tiling.row_bytes), np.uint8)
-        for pair in popped:
-            yield from sm.pop(list(pair))
-        rows = torch.from_numpy(popped).view(self.query.dtype).transpose(0, 1).reshape(2, -1, size)[:, : len(keys)]
+        tiling, blocks = self.tiling, len(keys[:: self.tiling.block_keys])
+        popped = [np.empty((blocks, PIECES, tiling.piece_keys * size), np.uint8) for size in tiling.row_bytes]
+        for pair in zip(*popped, strict=True):
+            yield from sm.pop(pair)
+        rows = [
+            torch.from_numpy(tiles).view(self.query.dtype).view(blocks * tiling.block_keys, -1)[: len(keys)]
+            for tiles in popped
+        ]
 
         def replace_rows(new: NewRows, positions: Tensor) -> None:
-            pairs = torch.stack([sm.elements(new.keys), sm.elements(new.values)]).view(2, -1, 1, size)
-            for number, position in enumerate(sm.elements(new.positions)):
-                rows[:, positions == position] = pairs[:, number]
+            for old, staged in zip(rows, (new.keys, new.values), strict=True):
+                for position, row in zip(
+                    sm.elements(new.positions), sm.elements(staged).split(old.shape[1]), strict=True
+                ):
+                    old[positions == position] = row
 
         numbers = torch.tensor(keys)
         if (shared := self.shared_rows) and sm.elements(shared.needed)[0]:

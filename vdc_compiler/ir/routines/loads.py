@@ -11,8 +11,8 @@ from ..expr.view import Strided
 from ..graph import Pages
 from ..instructions import Opcode
 from ..target import PIECES, Pool
-from ..tiles import KvTiling, WeightTiling
-from ..timing import WGMMA_MEMORY_SHARE
+from ..tiles import KvTiling, StripTiling, WeightTiling
+from ..timing import SHORT_COPY_SHARE
 from ..weight import WeightIndex
 from .base import Access, Effects, Estimate, LoadRoutine
 
@@ -23,9 +23,9 @@ def _units(elements: Extent, source: Strided) -> Extent:
 
 
 @dataclass(frozen=True)
-class LoadWeights(LoadRoutine):
-    tiling: WeightTiling
-    weight: Strided  # [columns, stored elements]
+class WeightLoad(LoadRoutine, abstract=True):
+    tiling: WeightTiling | StripTiling
+    weight: Strided  # a matrix, whose rows are dense
     index: WeightIndex | None = None  # the address is then known only at run time
     pool: Pool | None = None  # where the weight lies, if not in the GPU's memory
 
@@ -36,29 +36,71 @@ class LoadWeights(LoadRoutine):
         span = Layout(weight.shape, weight.strides, weight.buffer.dtype).span
         return Effects((Access(weight.buffer, Var("element", span) + weight.offset),), tiling=self.tiling)
 
+    def _columns(self, work_items: range) -> int:
+        return sum(len(self.tiling.columns_of(item)) for item in work_items)
+
+    def _duration_us(self, estimate: Estimate, memory_share: float) -> float:
+        item_bytes = self.loaded_bytes(estimate.work_items) / len(estimate.work_items)
+        return item_bytes / (estimate.target.sm_bytes_per_us * memory_share)
+
+    def _source(self) -> str:
+        text = f", from the matrix that {self.index.matrices} selects" if self.index else ""
+        return text + (f", from the {self.pool.name} pool" if self.pool else "")
+
+    def _place(self, word: Callable[[Extent], int]) -> dict[str, int]:
+        weight = self.weight
+        return {
+            "start": word(_units(weight.offset, weight)),
+            "matrix_stride": word(_units(self.index.stride if self.index else 0, weight)),
+            "row_stride": word(_units(weight.strides[0], weight)),
+        }
+
+
+@dataclass(frozen=True)
+class LoadWeights(WeightLoad):
+    """Of a weight `[columns, stored elements]`."""
+
+    tiling: WeightTiling
+
     def loaded_bytes(self, work_items: range, full: bool = True) -> int:
-        return sum(len(self.tiling.columns_of(item)) for item in work_items) * self.tiling.depth_bytes
+        return self._columns(work_items) * self.tiling.depth_bytes
 
     def needs_two_loaders(self, rings_bytes: int) -> bool:
         return self.tiling.tile_columns > PIECES
 
     def duration_us(self, estimate: Estimate) -> float:
-        speed = estimate.target.sm_bytes_per_us * (WGMMA_MEMORY_SHARE if self.tiling.tile_columns > PIECES else 1)
-        return self.loaded_bytes(estimate.work_items) / len(estimate.work_items) / speed
+        return self._duration_us(estimate, SHORT_COPY_SHARE if self.tiling.tile_columns > PIECES else 1)
 
     def describe(self) -> str:
-        text = f"{self.tiling.item_columns} rows of {self.weight.buffer}, {self.tiling.depth_bytes} bytes each"
-        text += f", from the matrix that {self.index.matrices} selects" if self.index else ""
-        return text + (f", from the {self.pool.name} pool" if self.pool else "")
+        tiling = self.tiling
+        return f"{tiling.item_columns} rows of {self.weight.buffer}, {tiling.depth_bytes} bytes each{self._source()}"
 
     def descriptor(self, word: Callable[[Extent], int]) -> Mapping[str, Any]:
-        weight = self.weight
-        return asdict(self.tiling) | {
-            "opcode": Opcode.LOAD_WEIGHTS,
-            "start": word(_units(weight.offset, weight)),
-            "matrix_stride": word(_units(self.index.stride if self.index else 0, weight)),
-            "row_stride": word(_units(weight.strides[0], weight)),
-        }
+        return {"opcode": Opcode.LOAD_WEIGHTS, **asdict(self.tiling), **self._place(word)}
+
+
+@dataclass(frozen=True)
+class LoadStrip(WeightLoad):
+    """Of a weight `[depth, columns]`. A strip's rows are too short for bulk copies, so whole warps copy them."""
+
+    tiling: StripTiling
+
+    def loaded_bytes(self, work_items: range, full: bool = True) -> int:
+        return 2 * self._columns(work_items) * self.tiling.depth
+
+    def needs_two_loaders(self, rings_bytes: int) -> bool:
+        return True
+
+    def duration_us(self, estimate: Estimate) -> float:
+        return self._duration_us(estimate, SHORT_COPY_SHARE)
+
+    def describe(self) -> str:
+        tiling = self.tiling
+        return f"{tiling.item_columns} columns of {self.weight.buffer}, in {tiling.depth} rows{self._source()}"
+
+    def descriptor(self, word: Callable[[Extent], int]) -> Mapping[str, Any]:
+        tiling = self.tiling
+        return {"opcode": Opcode.LOAD_STRIP, **asdict(tiling), "tile_rows": tiling.tile_rows, **self._place(word)}
 
 
 @dataclass(frozen=True)
@@ -82,12 +124,12 @@ class LoadKeys(LoadRoutine):
 
     def loaded_bytes(self, work_items: range, full: bool = True) -> int:
         live = self.tiling.live_keys(full)
-        return sum(len(self.tiling.keys_of(item, live)) for item in work_items) * 2 * self.tiling.row_bytes
+        return sum(len(self.tiling.keys_of(item, live)) for item in work_items) * sum(self.tiling.row_bytes)
 
     def needs_two_loaders(self, rings_bytes: int) -> bool:
         """Gathering rows one by one is quick enough while the rings can hold them all in advance."""
         tiling = self.tiling
-        cache_bytes = 2 * tiling.requests * tiling.items_per_split * tiling.keys * tiling.row_bytes
+        cache_bytes = tiling.requests * tiling.items_per_split * tiling.keys * sum(tiling.row_bytes)
         return self._gathers and cache_bytes > rings_bytes
 
     def duration_us(self, estimate: Estimate) -> float:

@@ -150,7 +150,7 @@ def _attention_stage(node: Attention, inliner: Inliner) -> Attention:
         if shared := new.shared:
             shared = replace(shared, needed=inliner.view(shared.needed), offsets=inliner.view(shared.offsets))
         new = replace(new, positions=positions, key=key, value=value, shared=shared)
-    return replace(node, query=inliner.view(node.query), new_rows=new)
+    return replace(node, query=inliner.view(node.query), sinks=node.sinks and inliner.view(node.sinks), new_rows=new)
 
 
 def _write_stage(write: Write, inliner: Inliner) -> MapStage:

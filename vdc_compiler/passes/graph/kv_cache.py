@@ -74,7 +74,7 @@ class CacheFinder:
             key, value = (x if _is_contiguous(x) else self._builder.define(x) for x in (key, value))
             return KvCache(key, value, new_rows)
         keys, values = pagings
-        start = keys.start * key.dtype.itemsize // 16
+        start = keys.start * key.dtype.itemsize // 16 if key.shape == value.shape else keys.start // key.shape[3]
         if keys.first.buffer.layout:  # only a launch knows whether the pool is small enough
             start = Checked(Position(start), _MAX_PAGED_BYTES // 16)
         starts = View(keys.starts.shape, Position(start).to(torch.int32))

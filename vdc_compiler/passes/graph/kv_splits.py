@@ -20,24 +20,27 @@ from ...ir.tiles import KvTiling
 
 _MIN_SPLIT_BLOCKS = 3  # Merging splits costs a hop, which takes about as long as this many blocks of keys.
 _MIN_BLOCKS_TO_BALANCE = 8  # Below this many blocks for each split, a balanced table costs more than it saves.
+_MAX_SIZE_OF_FULL_BLOCKS = 256  # The sums of wider heads would not fit into registers for sixteen query rows.
 _LENGTH_CHOICES = 16  # Balancing tries this many lengths for a split.
 _SLACK = 5, 4  # A split may exceed an SM's fair share by this ratio, which spares equally long requests a merge.
 
 
 def kv_tiling(node: Attention, target: Target) -> KvTiling:
-    (_, heads, _, size), keys = node.key.shape, node.keys
+    heads, keys = node.key.shape[1], node.keys
     requests, query_heads, tokens = map(planned, node.query.shape[:3])
-    row_blocks = ceil_div(query_heads // heads * tokens, MAX_QUERY_ROWS)
-    row_bytes = size * node.query.dtype.itemsize
-    piece_keys = min(PIECE_BYTES // row_bytes // 2 * 2, MAX_PIECE_KEYS)
+    block_rows = MAX_QUERY_ROWS // 2 if node.result_size > _MAX_SIZE_OF_FULL_BLOCKS else MAX_QUERY_ROWS
+    row_blocks = ceil_div(query_heads // heads * tokens, block_rows)
+    row_bytes = node.key.shape[3] * node.key.dtype.itemsize, node.value.shape[3] * node.value.dtype.itemsize
+    piece_keys = min(PIECE_BYTES // max(row_bytes) // 2 * 2, MAX_PIECE_KEYS)
     even_keys = 1 << piece_keys.bit_length() - 1  # so that a block divides a page
     in_one_page = bool(node.pages and node.pages.keys >= PIECES * even_keys and _has_adjacent_rows(node.key))
     piece_keys = even_keys if in_one_page else piece_keys
     worthwhile = ceil_div(capacity(keys), _MIN_SPLIT_BLOCKS * PIECES * piece_keys)
     splits = max(min(target.sms // (requests * heads * row_blocks), worthwhile), 1)
     return KvTiling(
-        heads, row_blocks, row_bytes, piece_keys, _MIN_SPLIT_BLOCKS, in_one_page, requests, splits, typical(keys)
-    )
+        heads, row_blocks, block_rows, row_bytes, piece_keys, _MIN_SPLIT_BLOCKS, in_one_page, requests, splits,
+        typical(keys),
+    )  # fmt: skip
 
 
 def _has_adjacent_rows(x: View) -> bool:

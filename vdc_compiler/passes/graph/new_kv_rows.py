@@ -37,11 +37,11 @@ def rows_at_positions(key: CacheUpdate, value: CacheUpdate) -> NewKvRows | None:
     shape, cache = key.source.shape, key.before.shape
     if len(shape) != 4 or varies(shape[2]) or shape[2] > MAX_QUERY_ROWS or (*shape[:2], cache[2], shape[3]) != cache:
         return None
-    if (key.base, value.base, value.source.shape) != (key.before, value.before, shape):
+    if (key.base, value.base, value.source.shape) != (key.before, value.before, (*shape[:3], value.before.shape[3])):
         return None
-    request, head, token, column = axes(shape)
-    position = key.coordinates[2]
+    (request, head, token, _), position = axes(shape), key.coordinates[2]
     for update in (key, value):
+        column = axes(update.source.shape)[3]
         if [index + 0 for index in update.coordinates] != [request + 0, head + 0, position + 0, column + 0]:
             return None
     if not position.free <= {request, token}:

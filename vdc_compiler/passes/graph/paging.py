@@ -9,6 +9,7 @@ from ...ir.expr.scalar import Buffer, Position, Read
 from ...ir.expr.size import Extent, varies
 from ...ir.expr.tree import substitute
 from ...ir.expr.view import Strided, View
+from ...ir.target import MAX_PIECE_KEYS, PIECES
 
 _PAGE_KEYS = [1 << power for power in reversed(range(13))]
 
@@ -30,8 +31,18 @@ class Paging:
     def starts(self) -> View:
         return View((self.first.shape[0], self.pages), Position(self.start))
 
+    @property
+    def start_in_rows(self) -> Index | None:
+        """If a page holds whole tiles of adjacent rows."""
+        (*_, keys, size), stride = self.first.shape, self.first.strides[2]
+        has_tiles = stride == size and keys >= PIECES * MAX_PIECE_KEYS and self.start % size is fixed(0)
+        return self.start // size if has_tiles else None
+
     def is_like(self, other: Paging) -> bool:
-        """Whether they differ only in where the first page lies."""
+        """Whether one table serves both: they differ only in where the first page lies, and in the size of a row."""
+        if self.first.shape[3] != other.first.shape[3]:
+            rows = [(x.first.shape[:3], x.pages, x.start_in_rows) for x in (self, other)]
+            return self.start_in_rows is not None and rows[0] == rows[1]
         return self == replace(other, first=replace(other.first, buffer=self.first.buffer, offset=self.first.offset))
 
 

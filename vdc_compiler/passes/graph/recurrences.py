@@ -4,7 +4,7 @@ Taken op by op, each sum over the state is a hop, and the new state is stored an
 here: any pointwise functions and any sums will do, if all sums run along one axis.
 """
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
@@ -17,6 +17,7 @@ from ...ir.graph import Graph, Map, Node, Recurrence, Write, live_nodes
 from ...ir.loop import Loop
 from ...ir.target import Target
 from ..tiling.recurrence import can_tile
+from .versions import input_of
 
 Readers = Mapping[Buffer, Sequence[Node | Write]]
 
@@ -26,26 +27,36 @@ def find_recurrences(graph: Graph, target: Target) -> Graph:
     for reader in (*graph.nodes, *graph.writes):
         for source in buffers(*reader.exprs):
             readers[source].append(reader)
-    position = {result: number for number, node in enumerate(graph.nodes) for result in node.results}
-    targets = [write.target.buffer for write in graph.writes] + [
-        replace(result, version=0) for result in position if result.version
-    ]
+    targets = Counter(write.target.buffer for write in graph.writes)
+    targets.update(input_of(result) for node in graph.nodes for result in node.results if result.version)
 
-    nodes: list[Node | None] = list(graph.nodes)
-    writes = []
+    nodes, writes = graph.nodes, []
     for write in graph.writes:
-        is_alone = targets.count(write.target.buffer) == 1
+        is_alone = targets[write.target.buffer] == 1
         found = _State(write, readers, graph.outputs).recurrence(target) if is_alone else None
-        places = sorted(position[result] for result in found.results[:-1]) if found else []
-        if found and all(position.get(source, -1) < places[0] for source in buffers(*found.exprs)):
-            for place in places:
-                nodes[place] = found if place == places[0] else None
+        if found and (replaced := _in_place_of_readouts(nodes, found)):
+            nodes = replaced
         else:
             writes.append(write)
-    if len(writes) == len(graph.writes):
+    if nodes is graph.nodes:
         return graph
-    graph = replace(graph, nodes=tuple(filter(None, nodes)), writes=tuple(writes))
-    return replace(graph, nodes=tuple(live_nodes(graph.nodes, graph.needed)))
+    graph = replace(graph, writes=tuple(writes))
+    return replace(graph, nodes=tuple(live_nodes(nodes, graph.needed)))
+
+
+def _in_place_of_readouts(nodes: Sequence[Node], found: Recurrence) -> tuple[Node, ...] | None:
+    """Maps that only the update needed may come later, and move up. Anything else might need a readout."""
+    first = next(place for place, node in enumerate(nodes) if node.results[0] in found.results)
+    later, needed, moved = list[Node](), set(buffers(*found.exprs)), list[Node]()
+    for node in reversed(nodes[first:]):
+        if not needed.isdisjoint(node.results):
+            if not isinstance(node, Map):
+                return None
+            needed.update(buffers(*node.exprs))
+            moved.append(node)
+        elif node.results[0] not in found.results:
+            later.append(node)
+    return *nodes[:first], *reversed(moved), found, *reversed(later)
 
 
 class _State:

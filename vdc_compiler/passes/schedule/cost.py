@@ -9,7 +9,7 @@ import numpy as np
 from ...ir.dependencies import consumers, hand_overs
 from ...ir.routines.attend import Attend
 from ...ir.routines.base import ComputeRoutine, LoadRoutine
-from ...ir.routines.loads import LoadWeights
+from ...ir.routines.loads import WeightLoad
 from ...ir.schedule import ENGINES, MicroOp, Schedule, Wait
 from ...ir.target import PIECE_BYTES, PIECES, Pool, Target
 from ...ir.timing import HOP_US, LAUNCH_US, POLL_US, QUEUE_US
@@ -23,7 +23,7 @@ def loaded_bytes(op: MicroOp, full: bool = True) -> int:
 
 
 def pool_of(op: MicroOp) -> Pool | None:
-    return op.routine.pool if isinstance(op.routine, LoadWeights) else None
+    return op.routine.pool if isinstance(op.routine, WeightLoad) else None
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,7 @@ from ...ir.expr.index import ceil_div, round_up
 from ...ir.expr.scalar import Buffer
 from ...ir.expr.view import Strided
 from ...ir.graph import Graph, Matmul
-from ...ir.routines.loads import LoadWeights
+from ...ir.routines.loads import LoadWeights, WeightLoad
 from ...ir.routines.stage_weights import StageWeights
 from ...ir.schedule import MicroOp
 from ...ir.target import HELD_TILES, PIECE_BYTES, PIECES, Pool, Target, staging_bytes
@@ -78,7 +78,8 @@ def _aligned_from_pools(ops: Sequence[MicroOp]) -> tuple[MicroOp, ...]:
     result = list(ops)
     for index in chain.from_iterable(pair for pair in consumers(ops).items() if pool_of(ops[pair[0]])):
         routine: Any = ops[index].routine
-        result[index] = replace(ops[index], routine=replace(routine, tiling=replace(routine.tiling, aligned=True)))
+        if isinstance(tiling := routine.tiling, WeightTiling):
+            result[index] = replace(ops[index], routine=replace(routine, tiling=replace(tiling, aligned=True)))
     return tuple(result)
 
 
@@ -86,7 +87,7 @@ def _staged(stage: Sequence[MicroOp], staging: Staging) -> list[Buffer]:
     """The pooled weights that the stage reads whole, as far as they fit into the buffer together."""
     read, chosen, room = Counter[Buffer](), [], staging.buffer.size if staging.sms else 0
     for op in stage:
-        if isinstance(load := op.routine, LoadWeights) and not load.index and load.weight.buffer in staging.pools:
+        if isinstance(load := op.routine, WeightLoad) and not load.index and load.weight.buffer in staging.pools:
             read[load.weight.buffer] += loaded_bytes(op)
     for weight, read_bytes in read.items():
         if _is_whole_pieces(weight) and weight.size_bytes <= min(read_bytes, room):
@@ -106,11 +107,11 @@ def _copy(weight: Buffer, start: int, staging: Staging, like: MicroOp) -> Iterat
 
 def _redirected(op: MicroOp, starts: Mapping[Buffer, int], staging: Staging) -> MicroOp:
     """A load of a pooled weight reads the staging buffer if the weight was staged, and else the pool."""
-    if not isinstance(load := op.routine, LoadWeights) or (weight := load.weight).buffer not in staging.pools:
+    if not isinstance(load := op.routine, WeightLoad) or (weight := load.weight).buffer not in staging.pools:
         return op
     if weight.buffer not in starts or load.index:
         return replace(op, routine=replace(load, pool=staging.pools[weight.buffer]))
-    (columns, depth), size = weight.shape, weight.buffer.dtype.itemsize
+    (rows, length), size = weight.shape, weight.buffer.dtype.itemsize
     start = starts[weight.buffer] + weight.offset * size
-    copy = Strided(staging.buffer, (columns, depth * size), (weight.strides[0] * size, 1), start)
+    copy = Strided(staging.buffer, (rows, length * size), (weight.strides[0] * size, 1), start)
     return replace(op, routine=replace(load, weight=copy))

@@ -14,15 +14,15 @@ from ...ir.graph import Attention, KvSplit, NewKvRows, SharedKvRows
 from ...ir.loop import WORK_ITEM, Guard, Loop, guards
 from ...ir.routines.attend import Attend, NewRows, SharedRows
 from ...ir.routines.loads import LoadKeys
-from ...ir.target import MAX_QUERY_ROWS, Target
+from ...ir.target import Target
 from ..graph.kv_splits import kv_tiling
 from .task import Task
 
 
 def tile_attention(stage: Attention, awaited: Collection[Buffer], target: Target) -> Task:
-    tiling, splits, size = kv_tiling(stage, target), stage.splits, stage.key.shape[3]
+    tiling, splits, size = kv_tiling(stage, target), stage.splits, stage.query.shape[3]
     group, tokens = stage.query.shape[1] // tiling.heads, stage.query.shape[2]
-    rows = min(group * planned(tokens), MAX_QUERY_ROWS)
+    rows = min(group * planned(tokens), tiling.block_rows)
     assert splits and splits.table.buffer
 
     grid = (splits.table.shape[0], tiling.heads, tiling.row_blocks)
@@ -39,11 +39,15 @@ def tile_attention(stage: Attention, awaited: Collection[Buffer], target: Target
         loops.append(loop)
         return local
 
-    row = row_block * rows + axes((rows, size))[0]
-    query_rows = View.of(
-        (rows, size), lambda _, column: stage.query.at(request, head * group + row // tokens, row % tokens, column)
-    )
-    query = staged(query_rows, size + 8, guards((row, group * tokens)))  # padded against bank conflicts
+    def by_row(x: View, pitch: int = 0) -> Local:
+        """The work item's rows of `x[request, query head, token, ...]`."""
+        row, *rest = axes(shape := (rows, *x.shape[3:]))
+        at = row_block * rows + row
+        value = x.at(request, head * group + at // tokens, at % tokens, *(axis + 0 for axis in rest))
+        return staged(View(shape, value), pitch, guards((at, group * tokens)))
+
+    query = by_row(stage.query, size + 8)  # padded against bank conflicts
+    sinks = stage.sinks and by_row(stage.sinks)
     split_row = staged(View.of([len(KvSplit)], partial(splits.table.at, split)))
     new, new_rows, shared_rows = stage.new_rows, None, None
     if new:
@@ -56,14 +60,15 @@ def tile_attention(stage: Attention, awaited: Collection[Buffer], target: Target
         shared_rows = _stage_all_new_rows(task, needed, new, new.shared, head)
 
     merged = task.work_items if splits.max_splits > 1 else 1
+    partial_size = Attend.partial_size(rows, stage.result_size)
     task.run(LoadKeys(tiling, _strided(stage.key), _strided(stage.value), splits.table.buffer, stage.pages))
     task.run(
         Attend(
             tiling, group, tokens, stage.softmax, query, split_row, splits.max_splits, task.work_items,
-            new_rows, shared_rows,
+            new_rows, shared_rows, sinks, stage.is_latent,
             work=task.local(torch.uint8, Attend.work_bytes(rows, tiling)),
             result=stage.result,
-            partials=Buffer(f"{stage.result}_partials", torch.float32, merged * Attend.partial_size(rows, size)),
+            partials=Buffer(f"{stage.result}_partials", torch.float32, merged * partial_size),
             tickets=Buffer(f"{stage.result}_tickets", torch.int32, merged),
             mask=_strided(stage.mask) if stage.mask else None,
         )

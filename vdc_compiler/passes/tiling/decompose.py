@@ -6,10 +6,10 @@ from itertools import count
 from ...ir.expr.scalar import Buffer, buffers
 from ...ir.graph import Attention, Recurrence, Tilewise
 from ...ir.schedule import MicroOp
-from ...ir.stages import Fused, MapStage, MatmulStage, Stage
+from ...ir.stages import Fused, MapChain, MapStage, MatmulStage, Stage
 from ...ir.target import Target
 from .attention import tile_attention
-from .maps import fills_the_gpu, tile_map
+from .maps import fills_the_gpu, tile_chain, tile_map
 from .matmul.tasks import tile_matmul
 from .recurrence import tile_recurrence
 from .task import Task
@@ -39,6 +39,8 @@ def _phases(stage: Stage, awaited: Collection[Buffer], target: Target, peers: in
     match stage:
         case MapStage():
             return [[tile_map(stage.loop, awaited, target, peers=peers)]]
+        case MapChain():
+            return [[tile_chain(stage, target)]]
         case MatmulStage():
             return list(tile_matmul(stage, awaited, target))
         case Attention():

@@ -1,14 +1,17 @@
-"""Divides a map among SMs."""
+"""Divides a map among SMs, or gives a chain of small ones to one."""
 
 from collections.abc import Collection
+from dataclasses import replace
 from math import prod
 
-from ...ir.expr.index import Var, ceil_div, round_up, unflatten
-from ...ir.expr.scalar import Buffer, Reduce
-from ...ir.expr.size import ample, typical, varies
+from ...ir.expr.index import Var, axes, ceil_div, round_up, unflatten
+from ...ir.expr.scalar import DTYPES, Buffer, Local, Read, Reduce, buffers
+from ...ir.expr.size import Extent, ample, capacity, is_bounded, typical, varies
 from ...ir.expr.tree import walk
 from ...ir.loop import WORK_ITEM, Loop
+from ...ir.stages import MapChain
 from ...ir.target import COMPUTE_THREADS, COMPUTE_WARPS, Target
+from ...ir.transform import rewrite_reads
 from .reductions import FEW_READS, is_short
 from .task import SPARE_SMEM, Task
 
@@ -49,6 +52,29 @@ def tile_map(
     task = Task.within(target, prod(grid), awaited, spare)
     task.run_loops([loop.at(point, (inner, *loop.axes[tiled + 1 :]), (point[loop.axes[tiled]], extent))])
     return task
+
+
+def tile_chain(stage: MapChain, target: Target) -> Task:
+    """Its small inputs are fetched together, and its results stored together. In between it works in the arena."""
+    task = Task.within(target, 1, awaited=())
+    targets = [loop.target for loop in stage.loops]
+    fetched = [source for source in buffers(*stage.exprs) if source not in targets and _fits_a_chain(source)]
+    local: dict[object, Local] = {x: task.local(x.dtype, capacity(x.size)) for x in (*fetched, *stage.local)}
+
+    def copy(source: Buffer | Local, to: Buffer | Local, size: Extent) -> Loop:
+        (element,) = axes([size])
+        return Loop(to, (element,), element + 0, Read(source, element + 0)).with_constant_axes()
+
+    task.run_loops([copy(source, local[source], source.size) for source in fetched])
+    for loop in stage.loops:
+        loop = rewrite_reads(loop, lambda read: Read(local.get(read.source, read.source), read.offset))
+        task.run_loops([replace(loop, target=local.get(loop.target, loop.target)).with_constant_axes()])
+    task.run_loops([copy(local[result], result, result.size) for result in stage.results if result in local])
+    return task
+
+
+def _fits_a_chain(source: Buffer) -> bool:
+    return is_bounded(source.size) and 0 < capacity(source.size) <= COMPUTE_THREADS and source.dtype in DTYPES
 
 
 def _rows_for_warps(reduce: Reduce, loop: Loop) -> int:

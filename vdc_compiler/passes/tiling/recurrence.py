@@ -6,7 +6,7 @@ from math import prod
 
 from ...ir.expr.index import Index, Var, unflatten
 from ...ir.expr.scalar import Buffer, Read, Reduce, Scalar, buffers
-from ...ir.expr.size import planned, varies
+from ...ir.expr.size import Size, planned, varies
 from ...ir.expr.tree import Expr, rewrite
 from ...ir.graph import Recurrence
 from ...ir.loop import WORK_ITEM, Loop
@@ -46,7 +46,7 @@ def tile_recurrence(stage: Recurrence, awaited: Collection[Buffer], target: Targ
     points = stage.update.axes
     (grid, columns), tiled = _grid(points, stage.axis, target), _tiled_axis(points, stage.axis)
     task = Task.within(target, prod(grid.values()), awaited)
-    if varies(rows := points[0].extent):
+    if isinstance(rows := points[0].extent, Size):
         task.live_items = rows * (task.work_items // planned(rows))
     point = dict(zip(grid, unflatten(Var(WORK_ITEM, task.work_items) + 0, list(grid.values())), strict=True))
     point[tiled] = point[tiled] * columns.extent + columns

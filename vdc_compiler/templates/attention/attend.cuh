@@ -5,16 +5,22 @@
 // three ways: the eight keys of an mma come from eight pieces, free of bank conflicts; a new KV row is read from the
 // arena in place of the stale one; and a dead key's value is read from a row of zeros, so that a NaN in it goes
 // nowhere.
+//
+// Latent keys are a row of the first tile and one of the second, side by side. The first is then also the value.
 #pragma once
 #include "engine/compute.cuh"
 
 template <class A> struct Attend {
   using T = typename A::Type;
-  static constexpr int SIZE = A::ROW_BYTES / sizeof(T), BLOCK_KEYS = PIECES * A::PIECE_KEYS;
+  static constexpr int KEY_SIZE = A::KEY_BYTES / sizeof(T), VALUE_SIZE = A::VALUE_BYTES / sizeof(T);
+  static constexpr int QUERY_SIZE = KEY_SIZE + A::IS_LATENT * VALUE_SIZE, SIZE = A::IS_LATENT ? KEY_SIZE : VALUE_SIZE;
+  static constexpr int BLOCK_KEYS = PIECES * A::PIECE_KEYS;
+  static constexpr bool KEEPS_QUERIES = QUERY_SIZE <= 256;         // in registers
   static constexpr int HALVES = ceil_div(A::ROWS, 8);              // of an mma's 16 rows
   static constexpr int BANDS = ceil_div(SIZE, 8 * COMPUTE_WARPS);  // of eight columns, for each warp
   static constexpr int PARTIAL_PITCH = SIZE + 4;                   // a row's sums, its greatest score, its total weight
-  static_assert(A::ROWS <= 16 && SIZE % 16 == 0 && A::PIECE_KEYS % 2 == 0 && COMPUTE_WARPS == 8);
+  static_assert(A::ROWS <= 16 && KEY_SIZE % 16 == 0 && VALUE_SIZE % 16 == 0 && A::PIECE_KEYS % 2 == 0 &&
+                COMPUTE_WARPS == 8);
 
   // Column 8 * n + piece of a block is key n of that piece.
   struct Work {
@@ -55,6 +61,7 @@ template <class A> struct Attend {
   float* partials;
   int* tickets;
   Mask mask;
+  const float* sinks;
   const u32 tokens;  // a constant, or else a block of rows may have none
 
   const u32 work_item = engine.instruction->work_item(), head = work_item / A::ROW_BLOCKS % A::HEADS;
@@ -82,13 +89,23 @@ template <class A> struct Attend {
     return {low.x, 0, low.y, 0};
   }
 
+  struct Queries {
+    u32 address;
+    uint4 kept[KEEPS_QUERIES ? QUERY_SIZE / 16 : 1];
+
+    DEVICE Queries(const T* row) : address(ptx::shared_address(row)) {
+#pragma unroll
+      for (int i = 0; i < KEEPS_QUERIES * QUERY_SIZE / 16; i++) kept[i] = load_rows(address + 32 * i);
+    }
+    DEVICE uint4 operator[](int i) const { return KEEPS_QUERIES ? kept[i] : load_rows(address + 32 * i); }
+  };
+
   DEVICE void run() {
     if (split.index >= split.count) return;
-    uint4 queries[SIZE / 16];
-    const T* row = query + min(operand_row(), A::ROWS - 1) * A::QUERY_PITCH + operand_column();
+    const Queries queries(query + min(operand_row(), A::ROWS - 1) * A::QUERY_PITCH + operand_column());
 #pragma unroll
-    for (int i = 0; i < SIZE / 16; i++) queries[i] = load_rows(ptx::shared_address(row + 16 * i));
-    if (threadIdx.x < SIZE) work.zeros[threadIdx.x] = {};
+    for (int first = 0; first < SIZE; first += COMPUTE_THREADS)
+      if (first + threadIdx.x < SIZE) work.zeros[first + threadIdx.x] = {};
 #pragma unroll
     for (int half = 0; half < HALVES; half++) tops[half] = lowest(), totals[half] = 0;
 
@@ -116,7 +133,8 @@ template <class A> struct Attend {
     u32 key, value;  // addresses in shared memory
 
     template <class Position> DEVICE static Row among(const NewRows<Position>& rows, int number) {
-      return {ptx::shared_address(rows.keys + number * SIZE), ptx::shared_address(rows.values + number * SIZE)};
+      return {ptx::shared_address(rows.keys + number * KEY_SIZE),
+              ptx::shared_address(rows.values + number * VALUE_SIZE)};
     }
   };
 
@@ -151,18 +169,20 @@ template <class A> struct Attend {
     return (piece % 2 ? odd : even) & 0x11111111u << piece / 2;
   }
 
-  DEVICE void score(const uint4 (&queries)[SIZE / 16], int first, u32 key_rows, u32 value_rows, u32* wanted_values) {
+  DEVICE void score(const Queries& queries, int first, u32 key_rows, u32 value_rows, u32* wanted_values) {
     const int piece = lane() % PIECES;
 #pragma unroll
     for (int round = 0; round < ceil_div(A::PIECE_KEYS, COMPUTE_WARPS); round++) {
       const int n = round * COMPUTE_WARPS + warp();
       if (A::PIECE_KEYS % COMPUTE_WARPS && n >= A::PIECE_KEYS) break;
-      const int key = first + piece * A::PIECE_KEYS + n, place = piece * PITCH_BYTES + n * A::ROW_BYTES;
-      const Row source = row_of(key, {key_rows + place, value_rows + place});
-      const u32 row = source.key + lane() / 8 % 2 * 16;
+      const int key = first + piece * A::PIECE_KEYS + n, place = piece * PITCH_BYTES, side = lane() / 8 % 2 * 16;
+      const Row source = row_of(key, {key_rows + place + n * A::KEY_BYTES, value_rows + place + n * A::VALUE_BYTES});
       float dots[2][4] = {};
 #pragma unroll
-      for (int i = 0; i < SIZE / 16; i++) ptx::mma<T>(dots[i % 2], queries[i], ptx::load_matrices_2(row + 32 * i));
+      for (int i = 0; i < QUERY_SIZE / 16; i++) {
+        const u32 part = 16 * i < KEY_SIZE ? source.key + 32 * i : source.value + 32 * i - A::KEY_BYTES;
+        ptx::mma<T>(dots[i % 2], queries[i], ptx::load_matrices_2(part + side));
+      }
 
       const auto lane_key = [&](int i) { return first + (lane() % 4 * 2 + i) * A::PIECE_KEYS + n; };
       Pack<float, 2> scores[HALVES];
@@ -185,7 +205,8 @@ template <class A> struct Attend {
 #pragma unroll
       for (int half = 0; half < HALVES; half++)
         if (lane_row(half) < A::ROWS) write(&work.scores[lane_row(half)][8 * n + lane() % 4 * 2], scores[half]);
-      if (lane() < PIECES) wanted_values[8 * n + piece] = is_used ? source.value : ptx::shared_address(work.zeros);
+      const u32 value = A::IS_LATENT ? source.key : source.value;
+      if (lane() < PIECES) wanted_values[8 * n + piece] = is_used ? value : ptx::shared_address(work.zeros);
     }
   }
 
@@ -258,16 +279,20 @@ template <class A> struct Attend {
   }
 
   // A row with no live key has sums of zero, and gives `empty_row`: zero or NaN.
-  DEVICE void store(int row, int column, Pack<float, 2> sum, float total) const {
+  template <int N> DEVICE void store(int row, int column, Pack<float, N> sum, float top, float total) const {
+    if (A::HAS_SINKS) total += weight(sinks[row], top);
     const float scale = total == 0 ? A::empty_row() : __fdividef(1.f, total);
+    Pack<T, N> mean;
+#pragma unroll
+    for (int i = 0; i < N; i++) mean.at[i] = cast<T>(sum.at[i] * scale);
     T* to = result + ((i64(split.request) * A::HEADS + head) * A::GROUP * tokens + first_row + row) * SIZE + column;
-    write(Polled<T>{to},
-          Pack<T, 2>{cast<T>(sum.at[0] * scale),
-                     cast<T>(sum.at[1] * scale)});  // a polled store suits readers that wait for a signal too
+    write(Polled<T>{to}, mean);  // a polled store suits readers that wait for a signal too
   }
 
   DEVICE void finish() const {
-    for_lane_sums([&](int row, int column, Pack<float, 2> sum) { store(row, column, sum, work.totals[row].at[1]); });
+    for_lane_sums([&](int row, int column, Pack<float, 2> sum) {
+      store(row, column, sum, work.totals[row].at[0], work.totals[row].at[1]);
+    });
   }
 
   DEVICE u32 work_item_of(int index) const { return work_item + (index - split.index) * A::HEADS * A::ROW_BLOCKS; }
@@ -289,36 +314,42 @@ template <class A> struct Attend {
     return work.ticket == split.count - 1;
   }
 
+  // Each round takes a trip to L2, so a thread takes more columns where that saves one.
   DEVICE void merge() const {
+    constexpr int WIDTH = A::ROWS * SIZE > 2 * COMPUTE_THREADS ? 4 : 2;
     constexpr int AT_ONCE = A::MAX_SPLITS < 8 ? A::MAX_SPLITS : 8;  // reads in flight together
     const int splits = split.count;
 #pragma unroll 1
-    for (int at = 2 * threadIdx.x; at < rows * SIZE; at += 2 * COMPUTE_THREADS) {
+    for (int at = WIDTH * threadIdx.x; at < rows * SIZE; at += WIDTH * COMPUTE_THREADS) {
       const int row = at / SIZE, column = at % SIZE;
       float top = lowest(), total = 0;
-      Pack<float, 2> sum{};
+      Pack<float, WIDTH> sum{};
 #pragma unroll 1
       for (int first = 0; first < splits; first += AT_ONCE) {
-        Pack<float, 2> sums[AT_ONCE] = {}, totals[AT_ONCE];
+        Pack<float, WIDTH> sums[AT_ONCE] = {};
+        Pack<float, 2> totals[AT_ONCE];
         float higher = top;
 #pragma unroll
         for (int i = 0; i < AT_ONCE; i++) {
           totals[i] = {lowest(), 0};
           if (const float* from = partial(first + i, row); first + i < splits)
-            sums[i] = read<2>(from + column), totals[i] = read<2>(from + SIZE);
+            sums[i] = read<WIDTH>(from + column), totals[i] = read<2>(from + SIZE);
         }
 #pragma unroll
         for (const auto& other : totals) higher = fmaxf(higher, other.at[0]);
         const float fade = weight(top, higher);
-        top = higher, total *= fade, sum = {sum.at[0] * fade, sum.at[1] * fade};
+        top = higher, total *= fade;
+#pragma unroll
+        for (float& each : sum.at) each *= fade;
 #pragma unroll
         for (int i = 0; i < AT_ONCE; i++) {
           const float factor = weight(totals[i].at[0], top);
           total = fmaf(totals[i].at[1], factor, total);
-          sum = {fmaf(sums[i].at[0], factor, sum.at[0]), fmaf(sums[i].at[1], factor, sum.at[1])};
+#pragma unroll
+          for (int j = 0; j < WIDTH; j++) sum.at[j] = fmaf(sums[i].at[j], factor, sum.at[j]);
         }
       }
-      store(row, column, sum, total);
+      store(row, column, sum, top, total);
     }
   }
 };

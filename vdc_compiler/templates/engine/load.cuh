@@ -4,12 +4,12 @@
 // to arrive. One thread cannot issue wgmma's short pieces that quickly. So where there are some, the prefetch engine's
 // warp is a second load engine, and the two alternate: each has every other tile, and every other slot.
 //
-// Rows in short pages are too few for bulk copies, and GPUs before sm_90 have none. The load engine then runs on its
-// whole warp, whose lanes copy 16 bytes each.
+// The rows of a strip, or in short pages, are too short for bulk copies, and GPUs before sm_90 have none. The load
+// engine then runs on its whole warp, whose lanes copy 16 bytes each.
 #pragma once
 #include "engine/machine.cuh"
 
-constexpr bool WARP_LOADS = GATHERS || !HAS_BULK_COPIES;
+constexpr bool WARP_LOADS = GATHERS || STRIPS || !HAS_BULK_COPIES;
 
 // An engine of one thread, or of a warp whose lanes keep in step.
 template <bool WHOLE_WARP> struct Mover : Engine {
@@ -67,6 +67,19 @@ DEVICE void copy_pieces(const Tile& tile, u32 slot, ptx::Barrier& landed, u64 po
   ptx::arrive_once_copied(landed);
 }
 
+// Each lane keeps to one 16-byte column of the strip, and the warp takes as many rows at once as it has lanes for.
+DEVICE void copy_strip(const Tile& tile, u32 slot, ptx::Barrier& landed, u64 policy) {
+  const u32 lanes = tile.row_bytes / 16, at_once = 32 / lanes, first = lane() / lanes, at = lane() % lanes * 16;
+  const u8* from = tile.start + first * tile.stride_bytes + at;
+  u32 to = slot + first * tile.pitch_bytes + at;
+#pragma unroll 4
+  for (u32 row = first < at_once ? first : tile.rows; row < tile.rows; row += at_once) {
+    ptx::copy(to, from, policy);
+    from += at_once * tile.stride_bytes, to += at_once * tile.pitch_bytes;
+  }
+  ptx::arrive_once_copied(landed);
+}
+
 // Gathers paged rows. A team of eight lanes copies 128 bytes of one row in every piece, and each member looks up the
 // address for one of the pieces. Past any end a lane repeats the last copy, which is quicker than testing each.
 DEVICE void gather(const Tile& tile, u32 slot, ptx::Barrier& landed, u64 policy) {
@@ -119,11 +132,13 @@ DEVICE void run_load_engine(const Launch& launch, u32 loader) {
     if (issued++ % LOADERS != loader) return true;
     if (!engine.passes(control().freed[next.slot], next.parity ^ 1, SLOT_TIMEOUT)) return false;
     const bool gathers = GATHERS && tile.pages;
-    if (!gathers) ptx::fence_shared_for_bulk();  // the compute engine's reads of the slot, before its refill
+    // Orders the compute engine's reads of the slot before its refill.
+    if (!gathers && !tile.is_strip()) ptx::fence_shared_for_bulk();
     if (in_flight == cap && !await_oldest()) return false;
     ptx::Barrier& landed = control().landed[next.slot];
     const u32 slot = engine.slot(next.slot);
     if (gathers) gather(tile, slot, landed, policy);
+    else if (tile.is_strip()) copy_strip(tile, slot, landed, policy);
     else if constexpr (!HAS_BULK_COPIES) copy_pieces(tile, slot, landed, policy);
     else if (engine.leads()) {
       landed.arrive_expecting(tile.bytes);

@@ -27,12 +27,19 @@ struct alignas(16) Tile {
   int piece_bytes, bytes;  // a last tile may have fewer pieces, and a shorter last one
   u32 op;
   // The next six describe paged keys, whose rows are gathered one by one. `stride_bytes` is then the stride of a row.
-  u32 first_key;
+  union {
+    u32 first_key, pitch_bytes;
+  };
   const u32* pages;
   u16 rows, piece_rows, row_bytes;
   u8 page_shift;
   bool aligned;  // for weights from a pool
+
+  // A strip has no pieces, but `rows` of `row_bytes`. They lie `pitch_bytes` apart in the slot.
+  DEVICE bool is_strip() const { return STRIPS && !piece_bytes; }
 };
+
+DEVICE constexpr int strip_pitch_bytes(int columns) { return 2 * columns + 16; }
 
 // Where a tile's piece lies in its slot.
 DEVICE constexpr int pitch_bytes(bool aligned) { return ALIGNED_TILES && aligned ? PIECE_BYTES : PITCH_BYTES; }

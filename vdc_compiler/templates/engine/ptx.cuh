@@ -290,6 +290,14 @@ DEVICE uint4 load_matrices_4(u32 row) {
                : "memory");
   return m;
 }
+DEVICE uint4 load_matrices_4_transposed(u32 row) {
+  uint4 m;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0,%1,%2,%3}, [%4];"
+               : "=r"(m.x), "=r"(m.y), "=r"(m.z), "=r"(m.w)
+               : "r"(row)
+               : "memory");
+  return m;
+}
 DEVICE uint2 load_matrices_2(u32 row) {
   uint2 m;
   asm volatile("ldmatrix.sync.aligned.m8n8.x2.shared.b16 {%0,%1}, [%2];" : "=r"(m.x), "=r"(m.y) : "r"(row) : "memory");

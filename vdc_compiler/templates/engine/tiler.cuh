@@ -27,17 +27,34 @@ DEVICE void for_weight_tiles(const Launch& launch, const Decoded<LoadInstruction
       }
 }
 
+template <class Visit> DEVICE void for_strip_tiles(const Decoded<LoadInstruction>& load, Visit visit) {
+  const LoadStrip& strip = load.strip;
+  const u32 column_blocks = ceil_div(strip.columns, strip.item_columns);
+  const u32 first = load.work_item() % column_blocks * strip.item_columns;
+  const u64 matrix = strip.matrix_stride ? load.operand<int>(1)[load.work_item() / column_blocks] : 0;
+  Tile tile{load.operand<u8>(0) + (strip.start + matrix * strip.matrix_stride) * 16 + 2 * first};
+  tile.stride_bytes = u64(strip.row_stride) * 16, tile.pitch_bytes = strip_pitch_bytes(strip.item_columns);
+  tile.row_bytes = 2 * min(strip.item_columns, strip.columns - first);
+#pragma unroll 1
+  for (int left = strip.depth; left > 0; left -= tile.rows, tile.start += tile.rows * tile.stride_bytes) {
+    tile.rows = min(int(strip.tile_rows), left), tile.bytes = tile.rows * tile.row_bytes;
+    if (!visit(tile)) return;
+  }
+}
+
 template <class Visit>
 DEVICE void for_key_tiles(const Launch& launch, const Decoded<LoadInstruction>& load, Visit visit) {
   const LoadKeys& keys = load.keys;
   const u32 unit = load.work_item() / keys.row_blocks, head = unit % keys.heads;
   const KvSplit split = load.operand<KvSplit>(2)[unit / keys.heads];
-  const int row_bytes = keys.row_bytes, piece_keys = keys.piece_keys, piece_bytes = piece_keys * row_bytes;
+  const int piece_keys = keys.piece_keys;
+  const bool pages_count_rows = UNEQUAL_ROWS && keys.row_bytes[0] != keys.row_bytes[1];
   const u32* pages = load.operand<u32>(3) + split.request * resolved(launch, keys.pages);
   const int page_shift = __ffs(keys.page_keys) - 1;
   for (int key = split.first; key < split.end; key += PIECES * piece_keys)
 #pragma unroll 1
     for (int source = 0; source < 2; source++) {
+      const int row_bytes = keys.row_bytes[UNEQUAL_ROWS ? source : 0], piece_bytes = piece_keys * row_bytes;
       const u64 place = keys.starts[source] + split.request * resolved(launch, keys.request_strides[source]) +
                         head * resolved(launch, keys.head_strides[source]);
       const int rows = min(PIECES * piece_keys, split.end - key);
@@ -47,7 +64,8 @@ DEVICE void for_key_tiles(const Launch& launch, const Decoded<LoadInstruction>& 
         tile.pages = pages, tile.first_key = key, tile.page_shift = page_shift;
         tile.rows = rows, tile.piece_rows = piece_keys, tile.row_bytes = row_bytes;
       } else if (PAGES && keys.page_keys)
-        tile.start += u64(pages[key >> page_shift]) * 16 + u64(key & keys.page_keys - 1) * row_bytes;
+        tile.start += u64(pages[key >> page_shift]) * (pages_count_rows ? row_bytes : 16) +
+                      u64(key & keys.page_keys - 1) * row_bytes;
       else tile.start += u64(key) * row_bytes;
       if (!visit(tile)) return;
     }
@@ -92,6 +110,7 @@ DEVICE void run_tiler(const Launch& launch) {
       if (!RUN_AHEAD && load.opcode != WAIT)
         engine.await([&] { return __nanosleep(20), control().computing > load.op; }, QUEUE_TIMEOUT);
       if (load.opcode == LOAD_WEIGHTS) for_weight_tiles(launch, load, list);
+      if (STRIPS && load.opcode == LOAD_STRIP) for_strip_tiles(load, list);
       if (load.opcode == LOAD_KEYS) for_key_tiles(launch, load, list);
     }
     if (!engine.warp_is_sound()) return;

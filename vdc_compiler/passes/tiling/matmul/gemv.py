@@ -68,5 +68,5 @@ class GemvTiling(MmaTiling):
             task.run(Gemv(tiling, staged, its_sums, self.span_bytes))
         return sums, columns
 
-    def total(self, sums: Local, at: Index) -> Scalar:
+    def total(self, sums: Local, at: Index, columns: int) -> Scalar:
         return folded("add", [Read(sums, at * self.row_spans + span) for span in range(self.row_spans)])

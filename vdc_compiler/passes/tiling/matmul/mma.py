@@ -1,6 +1,6 @@
 """The tiling for `mma.sync`. The input is computed into the arena: whole if it fits, or else a chunk at a time."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from math import gcd
 
@@ -88,35 +88,41 @@ class MmaTiling(MatmulTiling):
         return fetch_us + pairs * (TILE_PAIR_US + _ROW_US * (self.rows - 1))
 
     def multiply(self, task: Task, branch: Branch, columns: int, split: int) -> tuple[Sequence[Local], int]:
-        x, rows, (chunk, piece) = self.stage.x, self.rows, self.chunk_and_piece
-        pitch = (round_up(chunk * x.dtype.itemsize, 128) + 16) // x.dtype.itemsize  # padded against bank conflicts
-        staged = task.local(x.dtype, rows * pitch)
+        rows, (chunk, piece), group = self.rows, self.chunk_and_piece, self.scale_groups[1]
+        staged, fill = self.staged_input(task, branch, columns)
         sums = [task.local(torch.float32, rows * columns) for _ in branch.weights]
         batched = round_up(min(columns, _WARP_COLUMNS, _WARP_SUMS // rows), _PAIR)
-        partials = task.local(torch.float32, COMPUTE_WARPS * rows * batched)
-
-        (m, k), (k_split, k_chunk) = axes((rows, chunk)), self.step
-        row, position = self.block(branch, columns)[0] * rows + m, k_chunk * chunk + k
-        value = x.at(row, k_split * self.depth + position)
-        fills = [Loop(staged, (m, k), m * pitch + k, value, guards((row, x.shape[0]), (position, self.depth)))]
+        partials, fills = task.local(torch.float32, COMPUTE_WARPS * rows * batched), [fill]
         scales = [self._stage_scales(task, branch, number, columns, fills) for number in range(len(branch.weights))]
-        prologue = task.prepare(fills)
-        # The prologue's reductions, such as a norm's, are computed once unless they depend on the chunk.
-        reductions = (expr for expr in walk(*(fill.value for fill in fills)) if isinstance(expr, Reduce))
-        per_chunk = any(var.name == STEP for reduction in reductions for var in reduction.free)
-
-        group = self.scale_groups[1]
-        for number in range(self.chunks):
-            step, depth = split * self.chunks + number, min(chunk, self.depth - number * chunk)
+        for number, depth, step in self.filled_chunks(task, fills, split):
             tiling = WeightTiling(branch.columns, columns, self.format.bytes_of(depth), self.format.bytes_of(piece))
-            for routine in prologue if number == 0 or per_chunk else prologue[-1:]:
-                task.run(routine, step)
             for weight, its_sums, its_scales in zip(branch.weights, sums, scales, strict=True):
                 stored = self.stored(weight, split * self.depth + number * chunk, depth)
                 task.run(LoadWeights(tiling, stored, self.index))
                 mma = Mma(tiling, rows, staged, its_sums, partials, number > 0, self.format, its_scales, group)
                 task.run(mma, step)
         return sums, columns
+
+    def staged_input(self, task: Task, branch: Branch, columns: int) -> tuple[Local, Loop]:
+        """Room for a chunk of the input, and the loop that fills it."""
+        x, rows, chunk = self.stage.x, self.rows, self.chunk_and_piece[0]
+        pitch = (round_up(chunk * x.dtype.itemsize, 128) + 16) // x.dtype.itemsize  # padded against bank conflicts
+        staged = task.local(x.dtype, rows * pitch)
+        (m, k), (k_split, k_chunk) = axes((rows, chunk)), self.step
+        row, position = self.block(branch, columns)[0] * rows + m, k_chunk * chunk + k
+        value = x.at(row, k_split * self.depth + position)
+        return staged, Loop(staged, (m, k), m * pitch + k, value, guards((row, x.shape[0]), (position, self.depth)))
+
+    def filled_chunks(self, task: Task, fills: Sequence[Loop], split: int) -> Iterator[tuple[int, int, int]]:
+        """Each chunk's number, depth and step, once the task has the routines that fill the arena for it."""
+        prologue, chunk = task.prepare(fills), self.chunk_and_piece[0]
+        # The prologue's reductions, such as a norm's, are computed once unless they depend on the chunk.
+        reductions = (expr for expr in walk(*(fill.value for fill in fills)) if isinstance(expr, Reduce))
+        per_chunk = any(var.name == STEP for reduction in reductions for var in reduction.free)
+        for number in range(self.chunks):
+            for routine in prologue if number == 0 or per_chunk else prologue[-1:]:
+                task.run(routine, split * self.chunks + number)
+            yield number, min(chunk, self.depth - number * chunk), split * self.chunks + number
 
     def _stage_scales(
         self, task: Task, branch: Branch, number: int, columns: int, fills: list[Loop]

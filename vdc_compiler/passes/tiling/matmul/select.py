@@ -8,10 +8,16 @@ from ....ir.target import Target
 from ....ir.timing import ELEMENTS_PER_US, HOP_US, L2_BYTES_PER_CYCLE, L2_READ_US, QUEUE_US
 from .gemv import GemvTiling
 from .mma import MmaTiling
+from .strip_mma import StripMmaTiling
 from .tiling import MatmulTiling
 from .wgmma import WgmmaTiling
 
-TILINGS: dict[Instruction, type[MatmulTiling]] = {"mma": MmaTiling, "gemv": GemvTiling, "wgmma": WgmmaTiling}
+TILINGS: dict[Instruction, type[MatmulTiling]] = {
+    "mma": MmaTiling,
+    "gemv": GemvTiling,
+    "wgmma": WgmmaTiling,
+    "strip mma": StripMmaTiling,
+}
 """Of equal estimates, the first wins."""
 
 _K_SPLITS = (1, 2, 4, 8)
@@ -32,6 +38,7 @@ def select(stage: MatmulStage, target: Target) -> Selection:
     candidates = (
         tiling(replace(stage, instruction=instruction, k_splits=splits), target)
         for instruction, tiling in TILINGS.items()
+        if tiling.takes_transposed == stage.weights[0].is_transposed
         for splits in _K_SPLITS
     )
     best = min((tiling for tiling in candidates if tiling.is_possible()), key=estimate_us)

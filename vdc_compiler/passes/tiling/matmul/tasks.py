@@ -86,7 +86,7 @@ def _task(tiling: MatmulTiling, branch: Branch, columns: int, split: int, awaite
     def in_work_item(store: Loop) -> Loop:
         point = dict(zip(store.axes, (row, column), strict=True))
         value = _with_sums(
-            substitute(store.value, point), branch, lambda name, _: tiling.total(sums[name], m * pitch + n)
+            substitute(store.value, point), branch, lambda name, _: tiling.total(sums[name], m * pitch + n, columns)
         )
         limits = guards((row, tiling.stage.x.shape[0]), (column, branch.columns))
         return Loop(store.target, (m, n), substitute(store.offset, point), value, limits)

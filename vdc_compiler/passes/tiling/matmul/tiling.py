@@ -29,6 +29,9 @@ class MatmulTiling(ABC):
     streams_input: ClassVar[bool] = False
     """Whether the routine reads the input from memory. If not, the task computes it into the arena."""
 
+    takes_transposed: ClassVar[bool] = False
+    """Whether it is for weights that lie as `[in, out]`, or for the others."""
+
     @abstractmethod
     def is_possible(self) -> bool:
         """Whether the instruction and the target can do this stage, with its number of splits."""
@@ -64,7 +67,7 @@ class MatmulTiling(ABC):
     def multiply(self, task: Task, branch: Branch, columns: int, split: int) -> tuple[Sequence[Local], int]:
         """Adds the loads and the routines to a task. Gives each weight's sums, and the pitch of their rows."""
 
-    def total(self, sums: Local, at: Index) -> Scalar:
+    def total(self, sums: Local, at: Index, columns: int) -> Scalar:
         """One element of the result, from what `multiply` has left."""
         return Read(sums, at)
 

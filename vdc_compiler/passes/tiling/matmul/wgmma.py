@@ -11,7 +11,7 @@ from ....ir.routines.wgmma import Wgmma
 from ....ir.stages import Branch
 from ....ir.target import COMPUTE_WARPS, MAX_WGMMA_ROWS, PIECE_BYTES, PIECES, SWIZZLE_BYTES, WGMMA_PIECE_BYTES
 from ....ir.tiles import WeightTiling
-from ....ir.timing import L2_BYTES_PER_CYCLE, WGMMA_MEMORY_SHARE
+from ....ir.timing import L2_BYTES_PER_CYCLE, SHORT_COPY_SHARE
 from ..task import Task
 from .tiling import MatmulTiling
 
@@ -49,7 +49,7 @@ class WgmmaTiling(MatmulTiling):
 
     @property
     def memory_share(self) -> float:
-        return WGMMA_MEMORY_SHARE
+        return SHORT_COPY_SHARE
 
     def input_bytes(self, branch: Branch) -> int:
         padded_rows = next(rows for rows in _INSTRUCTION_ROWS if rows >= self.rows)

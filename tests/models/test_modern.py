@@ -1,0 +1,75 @@
+"""Recurrent layers, sinks, latent attention, shared experts and norms after a block, in the models that have them."""
+
+import pytest
+import torch
+from families import MODERN, causal_model
+from generation import assert_generates_alike, cache_of, ours, prompts, theirs, warnings_in, with_cache, with_options
+
+from vdc_compiler import explain
+from vdc_compiler.cli.models import SHAPES, build
+from vdc_compiler.cli.static_step import forward
+from vdc_compiler.cli.workloads import meta_step
+from vdc_compiler.decoding.hf.recurrent import states_in
+
+STRICT = with_options(fallback="error") | {"return_dict_in_generate": True}
+
+
+def assert_same_states(cache, expected):
+    torch.testing.assert_close(dict(states_in(cache.layers)), dict(states_in(expected.layers)), rtol=1e-3, atol=1e-4)
+
+
+@pytest.mark.parametrize("name", MODERN)
+def test_two_turns_give_generates_tokens(device, caplog, name):
+    model = causal_model(*MODERN[name]).to(device, torch.float32)
+    first, expected = assert_generates_alike(model, **prompts(model, 7, 3), max_new_tokens=3, **STRICT)
+    assert_same_states(cache_of(first), cache_of(expected))
+    ids = torch.cat([first.sequences, first.sequences[:, -2:]], dim=1)
+    turn = {"input_ids": ids, "attention_mask": (ids.cumsum(1) > 0).long(), "max_new_tokens": 3} | STRICT
+    second, expected = (
+        generate(model, **turn, pad_token_id=0, **with_cache(model, cache_of(before)))
+        for generate, before in ((ours, first), (theirs, expected))
+    )
+    assert torch.equal(second.sequences, expected.sequences) and not warnings_in(caplog)
+    assert_same_states(cache_of(second), cache_of(expected))
+
+
+def test_steps_that_ran_ahead_leave_no_trace_in_a_state(device, monkeypatch):
+    class Impatient:
+        heard = 0
+
+        def put(self, _):
+            self.heard += 1
+            if self.heard == 5:
+                raise KeyboardInterrupt
+
+    monkeypatch.setattr("vdc_compiler.decoding.hf.stepper.ModelStepper.can_run_ahead", True)
+    monkeypatch.setattr("vdc_compiler.decoding.hf.serve._has_users_streamer", lambda _: False)
+    model = causal_model(*MODERN["mamba2"]).to(device, torch.float32)
+    inputs = prompts(model, 5) | {"max_new_tokens": 9, "eos_token_id": None} | STRICT
+    end = int(theirs(model, **inputs).sequences[0, 5 + 3])
+    result, expected = assert_generates_alike(model, **inputs | {"eos_token_id": end})
+    assert_same_states(cache_of(result), cache_of(expected))
+    for generate, output in ((ours, result), (theirs, expected)):
+        cache_of(output).reset()
+        with pytest.raises(KeyboardInterrupt):
+            generate(model, **inputs, **with_cache(model, cache_of(output)), streamer=Impatient())
+    assert_same_states(cache_of(result), cache_of(expected))
+
+
+ATTENTION_LAST = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
+FEW_LAYERS = {
+    "qwen3.5-35b-a3b": ATTENTION_LAST,
+    "gpt-oss-20b": {"num_hidden_layers": 1},
+    "glm-4.7-flash": {"num_hidden_layers": 1, "mlp_layer_types": ["sparse"]},
+    "gemma-4": {"num_hidden_layers": 1},
+    "gemma-2-2b": {"num_hidden_layers": 1},
+    "gpt2-large": {"n_layer": 1},
+}
+
+
+@pytest.mark.parametrize("name", FEW_LAYERS)
+def test_real_widths_are_one_launch_with_no_slow_path(name):
+    """Tiny shapes are quick on any path, so they hide a fallback."""
+    model = build(SHAPES[name].config(**FEW_LAYERS[name]), torch.bfloat16, "meta")
+    facts = explain(forward, *meta_step(model, 1, 4096).arguments).to_dict()
+    assert (facts["launches"], facts["fallbacks"], facts["slow_paths"]) == (1, [], [])

@@ -1,0 +1,92 @@
+"""States that are updated and read out in one stage."""
+
+import pytest
+import torch
+from support import assert_matches_eager, gpu_of, plan_of
+
+from vdc_compiler.ir.expr.digits import owning_terms, spell_out
+from vdc_compiler.ir.expr.index import Var, unflatten
+from vdc_compiler.ir.graph import Recurrence
+
+
+def delta_rule(state, query, key, value, decay):
+    """The sums run down the state's columns, and the update needs one of them."""
+    key = key * key.square().sum(-1, keepdim=True).rsqrt()
+    new = state * decay.sigmoid()[..., None]
+    new = new + key[..., None] * (value - (new * key[..., None]).sum(-2))[..., None, :]
+    state.copy_(new)
+    return (new * query[..., None]).sum(-2)
+
+
+def state_space(state, query, key, value, decay):
+    """Here they run along its rows, as a batched matmul."""
+    state.copy_(new := state * decay.sigmoid()[..., None] + key[..., None] * value[..., None, :])
+    return (new @ value[..., None])[..., 0]
+
+
+def in_a_ring(ring, query, key, value, decay, length):
+    rows = torch.arange(len(ring), device=ring.device)
+    result = delta_rule(state := ring[rows, length % 3], query, key, value, decay)
+    ring[rows, (length + 1) % 3] = state
+    return result
+
+
+def mixes_columns(state, query, key, value, decay):
+    state.copy_(new := state.roll(1, -1) + key[..., None])
+    return (new * query[..., None]).sum(-2)
+
+
+def shows_the_old_state(state, *vectors):
+    return state.amax(-1), delta_rule(state, *vectors)
+
+
+def in_any_slot(pool, query, key, value, decay, slot):
+    """One row may read what another writes."""
+    result = delta_rule(state := pool[slot], query, key, value, decay)
+    pool[slot.flip(0)] = state
+    return result
+
+
+def operands(*state):
+    return [torch.randn(*state, 48, 32), *(torch.randn(2, 3, size) for size in (48, 48, 32, 48))]
+
+
+def recurrences(function, inputs, **options):
+    return sum(isinstance(stage, Recurrence) for stage in plan_of(function, *inputs, **options).fused.stages)
+
+
+@pytest.mark.emulated
+def test_a_ring_of_versions(device):
+    """With five SMs, the work items take two waves, and those two more on a budget."""
+    inputs, options = [*operands(2, 3, 3), torch.tensor([5, 9])], {"target": gpu_of(5), "sms": 3}
+    assert_matches_eager(in_a_ring, *inputs, device=device, **options)
+    assert recurrences(in_a_ring, inputs, **options) == 1
+
+
+@pytest.mark.parametrize("step", [delta_rule, state_space])
+def test_no_hop_comes_before_the_readout(device, step):
+    assert_matches_eager(step, *operands(2, 3), device=device, target=gpu_of(12))
+    plan = plan_of(step, *operands(2, 3))
+    assert isinstance(plan.fused.stages[0], Recurrence) and not plan.slow_paths
+
+
+@pytest.mark.parametrize("step", [mixes_columns, shows_the_old_state, in_any_slot])
+def test_what_is_no_recurrence_is_still_right(device, step):
+    inputs = [*operands(2, 3), *[torch.tensor([0, 1])] * (step is in_any_slot)]
+    assert_matches_eager(step, *inputs, device=device)
+    assert not recurrences(step, inputs)
+
+
+def test_work_items_own_an_element_only_if_its_offset_tells_them_apart():
+    item, row, column = Var("work_item", 24), Var("row", 8), Var("column", 4)
+
+    def is_owned(*offsets):
+        terms = owning_terms(offsets, lambda atom: atom.free == {item})
+        return terms is not None and spell_out([atom for atom, _ in terms], item)
+
+    head, block = unflatten(item + 0, (6, 4))
+    apart = head * 128 + row * 16 + block * 4 + column
+    assert is_owned(apart, apart - column)
+    assert not is_owned(head * 128 + row * 16 + block * 3 + column)
+    assert not is_owned(head * 128 + row * 16 + column)
+    assert not is_owned(apart, apart + 4) and not is_owned(apart, apart + column)

@@ -1,0 +1,170 @@
+"""Moves the linear map that makes attention's keys and values from a latent cache to the query and the result.
+
+    softmax(q @ cat(c @ K, r).T) @ (c @ V)   becomes   softmax(cat(q1 @ K.T, q2) @ cat(c, r).T) @ c @ V
+
+As written, a step would widen the whole cache to every head. Afterwards it reads each latent row once, for all heads.
+This rewrites the ATen graph, because the widening matmul has too many rows to be lowered at all.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import fx
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from ..ir.target import MAX_QUERY_ROWS
+from .capture import ATTENTION, AtenGraph
+from .translate import is_view
+
+aten = torch.ops.aten
+
+_RESHAPES = aten.view.default, aten._unsafe_view.default, aten.reshape.default
+
+
+class _Columns(NamedTuple):
+    """`[request, head, key, :]` as columns of a matmul `[request * key, head * pitch]`."""
+
+    matmul: fx.Node
+    first: int  # within a head's pitch
+    size: int
+
+
+def absorb_latent_maps(module: AtenGraph) -> None:
+    found = [node for node in module.graph.find_nodes(op="call_function", target=ATTENTION) if _absorbed(node)]
+    if found:
+        module.recompile()
+
+
+def _absorbed(node: fx.Node) -> bool:
+    query, key, value = node.all_input_nodes[:3] if len(set(node.args[:3])) == 3 else (None,) * 3
+    if not (query and key and value and _value(query).dim() == 4 and len(parts := _parts(key)) == 2):
+        return False
+    (_, heads, tokens, _), keys, values, shared = _value(query).shape, _columns(parts[0]), _columns(value), parts[1]
+    if not (keys and values and keys.matmul is values.matmul and isinstance(tokens, int) and tokens <= MAX_QUERY_ROWS):
+        return False
+    rows, weight = keys.matmul.args
+    assert isinstance(rows, fx.Node)
+    latent = rows.all_input_nodes[0] if rows.target in _RESHAPES else rows
+    requests, key_heads, length, _ = _value(key).shape
+    shape = requests, 1, length, _value(rows).shape[1]
+    is_by_key = _equal(_value(latent).shape, shape) or _equal(_value(latent).shape, shape[:1] + shape[2:])
+    is_shared = _equal(_value(shared).stride()[1:2], [0]) and _equal([key_heads, _value(value).shape[1]], [heads] * 2)
+    # With fewer keys than this, widening them is less work than widening the queries.
+    if not (is_by_key and is_shared and isinstance(heads, int)) or statically_known_true(length <= tokens):
+        return False
+
+    call, pitch = _Caller(node), _value(weight).shape[1] // heads
+    latent = latent if _value(latent).dim() == 4 else call(aten.unsqueeze.default, latent, 1)
+    by_head = call(aten.permute.default, call(aten.view.default, weight, [shape[3], heads, pitch]), [1, 2, 0])
+
+    def of_heads(columns: _Columns) -> fx.Node:
+        return call(aten.slice.Tensor, by_head, 1, columns.first, columns.first + columns.size)
+
+    def times(x: fx.Node, matrices: fx.Node) -> fx.Node:
+        """`[request, head, token, :]` times a matrix for each head."""
+        x = call(aten.clone.default, call(aten.transpose.int, x, 0, 1), memory_format=torch.contiguous_format)
+        product = call(aten.bmm.default, call(aten.view.default, x, [heads, -1, _value(x).shape[3]]), matrices)
+        by_token = call(aten.view.default, product, [heads, -1, tokens, _value(matrices).shape[2]])
+        return call(aten.transpose.int, by_token, 0, 1)
+
+    def for_each_head(x: fx.Node) -> fx.Node:
+        return call(aten.expand.default, x, [-1, heads, -1, -1])
+
+    halves = _parts(query)  # If it was put together, the first half need not wait for the second's rotation.
+    if len(halves) != 2 or _value(halves[0]).shape[3] != keys.size:
+        halves = [call(aten.slice.Tensor, query, 3, *ends) for ends in ((0, keys.size), (keys.size, None))]
+    mapped, rest = halves
+    new_query = call(aten.cat.default, [times(mapped, of_heads(keys)), rest], 3)
+    new_key = call(aten.cat.default, [latent, call(aten.slice.Tensor, shared, 1, 0, 1)], 3)
+    mask, is_causal, scale, *others = node.args[3:]
+    settings = mask, is_causal, _value(query).shape[3] ** -0.5 if scale is None else scale, *others
+    attended = call(ATTENTION, new_query, for_each_head(new_key), for_each_head(latent), *settings)
+    result = times(attended, call(aten.transpose.int, of_heads(values), 1, 2))
+    node.replace_all_uses_with(call.laid_out_as(result, node))
+    _erase_unused(node)
+    return True
+
+
+def _value(node: Any) -> Any:
+    return node.meta["val"]
+
+
+def _equal(a: Sequence[Any], b: Sequence[Any]) -> bool:
+    return len(a) == len(b) and all(statically_known_true(x == y) for x, y in zip(a, b, strict=True))
+
+
+def _parts(node: fx.Node) -> list[fx.Node]:
+    """What lies side by side in its last axis: by `cat`, or by copies into the two ends of a new tensor."""
+    last = (-1, _value(node).dim() - 1)
+    if node.target is aten.cat.default and len(node.args) > 1 and node.args[1] in last:
+        parts: Any = list(node.args[0])  # type: ignore[arg-type]
+    else:
+        parts, end, scatter = [], _value(node).shape[-1], node
+        while end:
+            if (
+                scatter.target is not aten.slice_scatter.default
+                or len(scatter.args) != 5
+                or scatter.args[2] not in last
+            ):
+                return []
+            base, source, _, start, _ = scatter.args
+            if not (isinstance(start, int) and _equal([start + _value(source).shape[-1]], [end])):
+                return []
+            assert isinstance(base, fx.Node) and isinstance(source, fx.Node)
+            parts.insert(0, source.args[1] if source.target is aten.copy.default else source)
+            end, scatter = start, base
+    like = _value(node)
+    return (
+        parts
+        if all(_value(x).dtype == like.dtype and _equal(_value(x).shape[:-1], like.shape[:-1]) for x in parts)
+        else []
+    )
+
+
+def _columns(node: fx.Node) -> _Columns | None:
+    base, view = node, _value(node)
+    while is_view(base):
+        base = base.all_input_nodes[0]
+    if base.target is not aten.mm.default or view.dim() != 4 or not _value(base).is_contiguous():
+        return None
+    (requests, heads, keys, size), (rows, columns), first = view.shape, _value(base).shape, view.storage_offset()
+    if not all(isinstance(number, int) for number in (heads, size, columns, first)) or columns % heads:
+        return None
+    strides = zip(view.shape, view.stride(), (keys * columns, columns // heads, columns, 1), strict=True)
+    lies_so = all(_equal([extent], [1]) or _equal([stride], [wanted]) for extent, stride, wanted in strides)
+    fits = _equal([requests * keys], [rows]) and first + size <= columns // heads
+    return _Columns(base, first, size) if lies_so and fits else None
+
+
+class _Caller:
+    """Adds ops before a node, with its place in the user's code."""
+
+    def __init__(self, before: fx.Node) -> None:
+        self._before = before
+
+    def __call__(self, op: Any, *args: Any, **kwargs: Any) -> fx.Node:
+        graph = self._before.graph
+        with graph.inserting_before(self._before):
+            node = graph.call_function(op, args, kwargs)
+        with _value(self._before).fake_mode:
+            value = op(*fx.node.map_arg(args, _value), **kwargs)  # type: ignore[misc]
+        node.meta = {**self._before.meta, "val": value}
+        return node
+
+    def laid_out_as(self, node: fx.Node, like: fx.Node) -> fx.Node:
+        """Later views rely on the strides."""
+        order = list(_value(like).dim_order())
+        dense = self(aten.clone.default, self(aten.permute.default, node, order), memory_format=torch.contiguous_format)
+        return self(aten.permute.default, dense, list(map(order.index, range(len(order)))))
+
+
+def _erase_unused(node: fx.Node) -> None:
+    """And whatever only it has used."""
+    if node.op == "call_function" and not (node.users or node._erased or node.is_impure()):
+        sources = node.all_input_nodes
+        node.graph.erase_node(node)
+        for source in sources:
+            _erase_unused(source)
