@@ -40,7 +40,7 @@ def next_turn(first, new_tokens):
     return {"input_ids": ids, "attention_mask": (ids.cumsum(1) > 0).long(), "pad_token_id": 0, "max_new_tokens": 2}
 
 
-@pytest.mark.parametrize("name", ["qwen2", "gemma3", "mixtral"])
+@pytest.mark.parametrize("name", ["qwen2", "gemma3"])
 def test_chunks_of_any_requests_after_any_past(device, name, caplog, monkeypatch):
     model = causal_model(*FAMILIES[name]).to(device, torch.float32)
     assert_generates_alike(
@@ -100,7 +100,8 @@ def test_what_is_not_known_to_be_packed_rightly_is_named_and_runs_in_eager_mode(
     mlp = mixing.model.layers[0].mlp
     mlp.forward = lambda x, forward=mlp.forward: forward(x) + x.mean(1, keepdim=True)  # only the proof can tell
     assert_generates_alike(mixing, **inputs)
-    causes = "not on the left", "`inputs_embeds`", "not `scaled_dot_product_attention`", "logits differ"
+    assert_generates_alike(causal_model(*FAMILIES["mixtral"]).float(), **inputs)
+    causes = "not on the left", "`inputs_embeds`", "not `scaled_dot_product_attention`", "logits differ", "of experts"
     assert all(cause in message for cause, message in zip(causes, eager_prompts(caplog), strict=True))
 
 

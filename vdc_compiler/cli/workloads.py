@@ -14,6 +14,7 @@ from ..ir.program import check_arguments
 from .errors import UsageError, failing_as
 from .gate import GATE_STEPS, Verdict, judge, precise_type, widen
 from .models import vocabulary_size
+from .routing import Routing, log_choices
 from .static_step import Step
 from .static_step import forward as decode_step
 
@@ -24,6 +25,11 @@ class Workload(ABC):
     forward: Forward
     """The function to compile. `run` takes it, or a compiled form of it."""
 
+    @property
+    @abstractmethod
+    def rows(self) -> slice:
+        """Of all that pass through a layer in a run, those that `forward` takes."""
+
     @abstractmethod
     def run(self, model: Any, forward: Forward) -> dict[str, Tensor]:
         """The results to judge, by name. Every run has the same inputs."""
@@ -31,9 +37,15 @@ class Workload(ABC):
     @torch.no_grad()
     def judge(self, model: Any, compiled: Forward) -> dict[str, Verdict]:
         """Leaves the model in the reference's type."""
-        ours, eager = self.run(model, compiled), self.run(model, self.forward)
-        reference = self.run(widen(model, precise_type(model)), self.forward)
-        return {name: judge(ours[name], eager[name], reference[name]) for name in ours}
+        log_choices(model, self.rows.stop)
+        with (routing := Routing(model)).ours():
+            ours = self.run(model, compiled)
+        with routing.following():
+            eager = self.run(model, self.forward)
+        with routing.following():
+            reference = self.run(widen(model, precise_type(model)), self.forward)
+        verdicts = {name: judge(ours[name], eager[name], reference[name]) for name in ours}
+        return verdicts | routing.verdicts(self.rows)
 
 
 @dataclass(frozen=True)
@@ -47,6 +59,10 @@ class ForcedDecode(Workload):
     padding: int = 0
 
     forward = staticmethod(decode_step)
+
+    @property
+    def rows(self) -> slice:
+        return slice(self.batch * self.prompt, self.batch * (self.prompt + self.steps))
 
     def run(self, model: Any, forward: Forward) -> dict[str, Tensor]:
         ids = _random_ids(model, self.batch, self.prompt + self.steps)
@@ -72,6 +88,10 @@ class OnePass(Workload):
     tokens: int
 
     forward = staticmethod(_one_pass)
+
+    @property
+    def rows(self) -> slice:
+        return slice(self.batch * self.tokens)
 
     def arguments(self, model: Any) -> tuple[Any, Tensor]:
         if model.main_input_name != "input_ids":

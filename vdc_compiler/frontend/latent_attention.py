@@ -150,7 +150,7 @@ class _Caller:
         with graph.inserting_before(self._before):
             node = graph.call_function(op, args, kwargs)
         with _value(self._before).fake_mode:
-            value = op(*fx.node.map_arg(args, _value), **kwargs)  # type: ignore[misc]
+            value = op(*fx.node.map_arg(args, _value), **kwargs)
         node.meta = {**self._before.meta, "val": value}
         return node
 

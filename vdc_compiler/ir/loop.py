@@ -60,7 +60,7 @@ class Loop:
 
     @property
     def exprs(self) -> tuple[Expr, ...]:
-        return self.offset, self.value
+        return self.offset, self.value, *(guard.index for guard in self.guards)
 
     @property
     def points(self) -> Any:

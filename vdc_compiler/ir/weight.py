@@ -12,11 +12,15 @@ from .formats import WeightFormat
 
 @dataclass(frozen=True)
 class WeightIndex:
-    """The input's rows fall into equal blocks, and block `b` uses the matrix `matrices[b] * stride` elements on."""
+    """The input's rows fall into equal blocks, and block `b` uses the matrix `matrices[b] * stride` elements on.
+
+    With `members`, a block is the rows that it lists. A block without any has the matrix -1, and is skipped.
+    """
 
     matrices: Buffer  # of int32, known to be in range
     stride: int
     blocks: Extent
+    members: View | None = None  # [block, row] of int32; a place that is left over names the input's end
 
 
 @dataclass(frozen=True)
@@ -45,9 +49,10 @@ class Weight:
 
     @property
     def streamed(self) -> tuple[Expr, ...]:
-        """What the load engine reads."""
+        """What must lie in memory, because the load engine reads it or a task's addresses come from it."""
         matrices = [View.whole(self.index.matrices, [self.index.blocks])] if self.index else []
-        return tuple(view.element for view in (self.storage.view, *matrices))
+        members = [self.index.members] if self.index and self.index.members else []
+        return tuple(view.element for view in (self.storage.view, *matrices, *members))
 
     @property
     def exprs(self) -> tuple[Expr, ...]:

@@ -41,21 +41,24 @@ class LoadEngine(StreamEngine):
     def _integers(self, load: SimpleNamespace, which: int) -> np.ndarray:
         return self._operand(load, which).view(np.int32)
 
-    def _matrix(self, load: SimpleNamespace, row_block: int) -> np.ndarray:
+    def _matrix(self, load: SimpleNamespace, row_block: int) -> np.ndarray | None:
         matrix = self._integers(load, 1)[row_block].item() if load.matrix_stride else 0
-        return self._operand(load, 0, load.start + matrix * load.matrix_stride)
+        return None if matrix < 0 else self._operand(load, 0, load.start + matrix * load.matrix_stride)
 
     def _strip_tiles(self, load: SimpleNamespace, work_item: int) -> Iterator[Tile]:
         """Here a piece is an eighth of the tile's rows, without their padding."""
         tiling = StripTiling(load.columns, load.item_columns, load.depth)
         weight, columns = self._matrix(load, tiling.row_block_of(work_item)), tiling.columns_of(work_item)
+        if weight is None:
+            return
         for rows in tiling.tiles():
             runs = [_exactly(weight, 16 * row * load.row_stride + 2 * columns.start, 2 * len(columns)) for row in rows]
             yield [runs[first:][: len(runs) // PIECES] for first in range(0, len(runs), len(runs) // PIECES)]
 
     def _weight_tiles(self, load: SimpleNamespace, work_item: int) -> Iterator[Tile]:
         tiling = WeightTiling(load.columns, load.item_columns, load.depth_bytes, load.piece_bytes, load.tile_columns)
-        weight = self._matrix(load, tiling.row_block_of(work_item))
+        if (weight := self._matrix(load, tiling.row_block_of(work_item))) is None:
+            return
         rows = [_exactly(weight, 16 * row * load.row_stride, load.depth_bytes) for row in tiling.columns_of(work_item)]
         for group in tiling.tile_groups(work_item):
             yield from ([[row[depth]] for row in rows[columns]] for columns, depth in group)

@@ -11,6 +11,7 @@ from ...decoding import decode
 from ..gate import judge, precise_type, widen
 from ..models import vocabulary_size
 from ..progress import TokenClock
+from ..routing import Routing, picks_of
 from .case import Case
 from .decoder import Decoder, in_one_launch, random_model
 from .prompts import Prompts
@@ -44,6 +45,12 @@ def _first_ms(model: Any, prompt: Tensor) -> float:
 
 def _prefill_ms(model: Any, prompt: Tensor) -> float:
     return timed_ms(partial(model, prompt, logits_to_keep=1))[1]
+
+
+def _by_request(batch: int, prompt: int) -> Tensor:
+    """`generate` takes all the prompts' tokens, and then one of each request at a time."""
+    prompts, steps = torch.arange(batch * (prompt + _TOKENS - 1)).tensor_split([batch * prompt])
+    return torch.cat([prompts.view(batch, -1), steps.view(-1, batch).T], dim=1).flatten()
 
 
 @torch.no_grad()
@@ -82,11 +89,16 @@ def measure_tokens(case: Case, all_compiled: Any, gpu_lock: Any, inductor: bool)
         extra_mb, our_firsts, eager_firsts = singles.extra_mb(), singles.logits(ours=True), singles.logits(ours=False)
 
         tokens = _generate(model, prompt, custom_generate=decode)
-        seen = _generate(model, prompt, custom_generate=decode, output_logits=True, return_dict_in_generate=True)
-        eager = model(tokens[:, :-1], logits_to_keep=_TOKENS).logits
-        reference = widen(model, precise_type(model))(tokens[:, :-1], logits_to_keep=_TOKENS).logits
+        with (routing := Routing(model)).ours(order := _by_request(*prompt.shape)):
+            seen = _generate(model, prompt, custom_generate=decode, output_logits=True, return_dict_in_generate=True)
+        with routing.following():
+            eager = model(tokens[:, :-1], logits_to_keep=_TOKENS).logits
+        with routing.following():
+            reference = widen(model, precise_type(model))(tokens[:, :-1], logits_to_keep=_TOKENS).logits
         verdict = judge(torch.stack(seen.logits, dim=1), eager, reference)
-        first_verdict = judge(our_firsts, eager_firsts, singles.logits(ours=False))
-        accurate = verdict.passed and first_verdict.passed and torch.equal(tokens, seen.sequences)
+        verdicts = [verdict, *routing.verdicts(order >= prompt.numel()).values()]
+        if not picks_of(model):  # with experts the prompts run in eager mode, and route as they like
+            verdicts.append(judge(our_firsts, eager_firsts, singles.logits(ours=False)))
+        accurate = all(each.passed for each in verdicts) and torch.equal(tokens, seen.sequences)
         decoder.release()
     return Comparison(case, ms, verdict.rmse / verdict.eager_rmse, accurate, starts, extra_mb)

@@ -10,8 +10,9 @@ from torch import Tensor
 
 from ...decoding.hf.cache import has_rows
 from ..checkpoint import find_checkpoint
-from ..gate import widen
+from ..gate import stored, widen
 from ..models import in_int8, randomised, vocabulary_size
+from ..routing import log_choices
 from ..static_step import Step, forward
 from ..workloads import Forward
 from . import timing
@@ -21,6 +22,7 @@ from .case import Case
 def random_model(case: Case, device: str | None = None) -> Any:
     model = find_checkpoint(case.model, quiet=True).build(torch.bfloat16, device or case.device)
     model = model if device == "meta" else randomised(model)
+    log_choices(model, case.batch * case.capacity)  # from the start, so that the gate judges the build that is timed
     return in_int8(model) if case.weights == "int8" else model
 
 
@@ -107,7 +109,7 @@ class Decoder:
 
     def release(self) -> None:
         """Frees the weights and the cache for the next case, whatever still refers to them."""
-        for tensor in (*self.model.parameters(), *self.step.rows):
+        for tensor in (*map(stored, self.model.parameters()), *self.step.rows):
             tensor.untyped_storage().resize_(0)
         torch.cuda.empty_cache()
 

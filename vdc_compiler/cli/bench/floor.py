@@ -1,12 +1,14 @@
 """The floor: the time that a plain kernel takes to read a step's bytes once."""
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_pre_hook
 
 from ...decoding.hf.cache import row_tensors
 from ...decoding.hf.inputs import cache_name
+from ...decoding.hf.traceable import is_experts
 from ...runtime.floor import read_once
+from ..routing import picks_of
 from ..static_step import forward
 from ..workloads import MetaValuesAreZero, meta_step
 from .case import Case
@@ -18,20 +20,21 @@ from .timing import STEPS, device_ms
 def step_bytes(case: Case) -> int:
     """The weights and the cache that an average timed step reads.
 
-    Weights count if the step calls their module, so an encoder's do not. Nor do idle experts, or a table that is only
-    looked up.
+    Weights count if the step calls their module, so an encoder's do not. Nor does a table that is only looked up. Of
+    experts, the distinct ones count that rows are expected to choose if they do so independently.
     """
     step, called = meta_step(random_model(case, "meta"), case.batch, case.capacity), set[nn.Module]()
     with MetaValuesAreZero(), register_module_forward_pre_hook(lambda module, _: called.add(module)):
         forward(*step.arguments)
     read_whole = (module for module in called if not isinstance(module, nn.Embedding))
     weights = {weight for module in read_whole for weight in module.parameters(recurse=False)}
-    experts = case.batch * (getattr(step.model.config.get_text_config(decoder=True), "num_experts_per_tok", 0) or 0)
-    read = [weight[:experts] if experts and weight.dim() == 3 else weight for weight in weights]
+    of_experts = {weight for module in filter(is_experts, called) for weight in module.parameters(recurse=False)}
+    picks, read = picks_of(step.model), list[Tensor](weights - of_experts)
     read += [rows[:, :, : case.prompt + 1 + STEPS // 2] for rows in step.rows] + step.states
     if step.model.config.is_encoder_decoder:
         read += row_tensors(step.inputs[cache_name(step.inputs) or ""].cross_attention_cache.layers)
-    return sum(tensor.nbytes for tensor in read)
+    chosen = sum(weight.nbytes * (1 - (1 - picks / len(weight)) ** case.batch if picks else 1) for weight in of_experts)
+    return sum(tensor.nbytes for tensor in read) + round(chosen)
 
 
 def floor_ms(size_bytes: int) -> float:

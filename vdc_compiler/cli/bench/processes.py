@@ -52,6 +52,7 @@ def _bytes_needed(case: Case) -> tuple[int, int]:
     model = find_checkpoint(case.model, quiet=True).build(torch.bfloat16, "meta")
     step = meta_step(model, case.batch, case.capacity)
     weights = sum(weight.nbytes for weight in model.parameters())
+    widest = max(weight.nbytes for weight in model.parameters() if weight.dim() == 2)
     cache = sum(tensor.nbytes for tensor in (*step.rows, *step.states))
     widening = precise_type(model).itemsize // 2
-    return weights + cache + _PROCESS_BYTES, weights * (widening - 1) + cache * widening + 2 * _PROCESS_BYTES
+    return weights + cache + _PROCESS_BYTES, widest * widening + cache * widening + 2 * _PROCESS_BYTES

@@ -25,6 +25,7 @@ from .masks import RowMasks
 from .packed_prompt import NewPages, PackedPrompt, PromptCode
 from .request import Request
 from .slow_paths import warn
+from .traceable import is_experts
 
 PACKING_DEVICES = ("cuda",)
 """On the CPU, eager mode is far quicker than the simulator."""
@@ -140,6 +141,8 @@ def _windows(request: Request) -> list[int | None]:
         raise NotServed("a forward that is not known to take packed prompts")
     if any(isinstance(layer, LinearAttentionLayer) for layer in request.cache.layers):
         raise NotServed("recurrent layers")
+    if any(map(is_experts, request.modules)):  # the step's form of them would copy a matrix for each token's pick
+        raise NotServed("experts")
     is_causal = getattr(config, "is_causal", True) and not getattr(config, "attention_chunk_size", None)
     if config.sub_configs or not (is_causal and set(getattr(config, "layer_types", None) or ()) <= _CAUSAL_LAYERS):
         raise NotServed("attention that may be other than causal, with or without a sliding window")

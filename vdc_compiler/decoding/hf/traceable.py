@@ -49,6 +49,11 @@ def traceable(model: Any) -> Any:
     return copied(model, False)
 
 
+def is_experts(module: Module) -> bool:
+    """Such a module takes rows, the experts that each has chosen, and their weights."""
+    return "num_experts" in vars(module) and any(x is not None and x.dim() == 3 for x in module._parameters.values())
+
+
 def configs_of(config: Any) -> Iterator[Any]:
     yield config
     for part in _parts(config).values():

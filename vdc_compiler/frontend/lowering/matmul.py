@@ -64,7 +64,8 @@ def _node(cx: Context, x: View, weight: Weight) -> View:
 def _on_scalar_loops(cx: Context, x: View, weight: View, obstacle: str) -> View:
     result, (columns, depth) = scalar_matmul(cx, x, weight), map(typical, weight.shape[-2:])
     terms = typical(x.shape[-2] * weight.size)
-    if terms > SMALL_WORK and depth > 1:
+    is_computed_matvec = x.rank > 2 and columns == 1 and cx.definition(x) != x  # a library would need it stored
+    if terms > SMALL_WORK and depth > 1 and not is_computed_matvec:
         cx.prefer_library(f"{obstacle}, so cuBLAS is faster")
     is_adapter = x.rank > 2 and terms <= SMALL_WORK and (is_slender(columns, depth) or depth <= MAX_LOW_RANK)
     if depth > 1 and not is_adapter:  # for an outer product or an adapter, scalar loops are the quickest way

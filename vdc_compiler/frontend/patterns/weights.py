@@ -16,6 +16,7 @@ from ...ir.formats import Float32, Half
 from ...ir.target import MAX_MMA_ROWS
 from ...ir.weight import Weight, WeightIndex
 from ..lowering.table import Context
+from .experts import grouped, is_worth_grouping
 from .quantized import Stored, quantized_readings
 
 # An indexed matmul gives each block of rows to other SMs. Past these limits an SM would get too little work at a time,
@@ -52,7 +53,7 @@ def find_weight(cx: Context, x: View, weight: View) -> Weight | None:
         block = axes(weight.shape)[0]
         scales_differ = stored.scales and any(block in view.element.free for view in stored.scales.values)
         may_transpose = stored.format.is_plain_half and not stored.scales
-        if indexed := _indexed(cx, ungathered(cx, stored.values), x.shape[1], may_transpose):
+        if indexed := _indexed(cx, ungathered(cx, stored.values), x.shape[1], may_transpose, not stored.scales):
             return Weight(indexed[0], stored.format, stored.scales, indexed[1])
         is_shared = block not in stored.values.element.free and not scales_differ
         if is_shared and (storage := _first_matrix(stored.values, may_transpose)):
@@ -68,7 +69,9 @@ def _first_matrix(values: View, may_transpose: bool) -> Strided | None:
     return matrix.strided if any(x.strided and x.strided.streams for x in layouts) else None
 
 
-def _indexed(cx: Context, values: View, rows: int, may_transpose: bool) -> tuple[Strided, WeightIndex] | None:
+def _indexed(
+    cx: Context, values: View, rows: int, may_transpose: bool, may_group: bool
+) -> tuple[Strided, WeightIndex] | None:
     (blocks, columns, depth), itemsize, element = values.shape, values.dtype.itemsize, values.element
     if planned(blocks) > _MAX_BLOCKS or varies(rows) or not 0 < rows <= MAX_MMA_ROWS:
         return None
@@ -89,6 +92,16 @@ def _indexed(cx: Context, values: View, rows: int, may_transpose: bool) -> tuple
     row_bytes = (depth if storage.strides[1] == 1 else columns) * itemsize
     if row_bytes < (_MIN_ROW_BYTES if buffers(shift) else _MIN_ROW_BYTES_WITHOUT_GATHER):
         return None
-    matrices = cx.define(View((blocks,), Position(shift // stride).to(torch.int32))).buffer
-    assert matrices
-    return storage, WeightIndex(matrices, stride, blocks)
+    chosen, matrices = (
+        cx.define(View((blocks,), Position(shift // stride).to(torch.int32))),
+        shift.bounds[1] // stride + 1,
+    )
+    if (
+        may_group
+        and rows == 1
+        and buffers(shift)
+        and is_worth_grouping(planned(blocks), matrices, columns * depth * itemsize)
+    ):
+        return storage, grouped(cx, chosen, matrices, stride)
+    assert chosen.buffer
+    return storage, WeightIndex(chosen.buffer, stride, blocks)

@@ -37,11 +37,12 @@ class Mma(ComputeRoutine):
     format: WeightFormat
     scales: tuple[Local, ...]  # the factors and perhaps the zeros, each [item_columns, pitch]
     group: int  # values along the depth that share a scale
+    has_rows: Local | None = None  # an int32: where it is zero, no tiles come
 
     header = "matmul/mma.cuh"
 
     def declare_effects(self) -> Effects:
-        sources = self.x, *self.scales, *[self.sums] * self.accumulate
+        sources = self.x, *self.scales, *[self.sums] * self.accumulate, *filter(None, [self.has_rows])
         return Effects(arena_reads=sources, arena_writes=(self.sums, self.partials), tiling=self.tiling)
 
     def duration_us(self, estimate: Estimate) -> float:
@@ -52,6 +53,8 @@ class Mma(ComputeRoutine):
         return f"mma {self.sums}[{self.rows}, {self.tiling.item_columns}] {assigns} {self.x} @ tiles"
 
     def emit_cuda(self, cuda: CudaWriter) -> None:
+        if self.has_rows:
+            cuda.line(f"if (!*{cuda.pointer(self.has_rows)}) return;")
         cuda.include(self.format.header)
         parameters = cuda.parameters(
             type=self.x.dtype,
@@ -70,6 +73,8 @@ class Mma(ComputeRoutine):
         cuda.line(f"Mma<{parameters}>{{engine, {arguments}}}.run();")
 
     def simulate(self, sm: SimulatedSm) -> Steps:
+        if self.has_rows and not sm.elements(self.has_rows)[0]:
+            return
         stored = empty_weight(self.tiling, sm.work_item)
         for pair in self.tiling.tile_groups(sm.work_item):
             yield from sm.pop([stored[tile] for tile in pair])

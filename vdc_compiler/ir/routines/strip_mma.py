@@ -27,11 +27,12 @@ class StripMma(ComputeRoutine):
     x: Local  # [rows, pitch]
     sums: Local  # [depth_warps, rows, item_columns]
     accumulate: bool
+    has_rows: Local | None = None  # an int32: where it is zero, no tiles come
 
     header = "matmul/strip_mma.cuh"
 
     def declare_effects(self) -> Effects:
-        sources = self.x, *[self.sums] * self.accumulate
+        sources = self.x, *[self.sums] * self.accumulate, *filter(None, [self.has_rows])
         return Effects(arena_reads=sources, arena_writes=(self.sums,), tiling=self.tiling)
 
     def duration_us(self, estimate: Estimate) -> float:
@@ -42,6 +43,8 @@ class StripMma(ComputeRoutine):
         return f"strip mma {self.sums}[{self.rows}, {self.tiling.item_columns}] {assigns} {self.x} @ tiles"
 
     def emit_cuda(self, cuda: CudaWriter) -> None:
+        if self.has_rows:
+            cuda.line(f"if (!*{cuda.pointer(self.has_rows)}) return;")
         parameters = cuda.parameters(
             type=self.x.dtype,
             **asdict(self.tiling),
@@ -55,6 +58,8 @@ class StripMma(ComputeRoutine):
         cuda.line(f"multiply_strip<{parameters}>(engine, ptx::shared_address({x}), {sums});")
 
     def simulate(self, sm: SimulatedSm) -> Steps:
+        if self.has_rows and not sm.elements(self.has_rows)[0]:
+            return
         tiling, columns = self.tiling, len(self.tiling.columns_of(sm.work_item))
         stored = np.empty((tiling.depth, 2 * columns), np.uint8)
         for rows in tiling.tiles():

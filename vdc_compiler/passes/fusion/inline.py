@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
-from functools import partial
+from functools import cache
 
 from ...ir.builder import REDUCED
 from ...ir.expr.index import Checked, Division, Index, padded, unflatten, volume
@@ -96,15 +96,29 @@ class Inliner:
 
     def lighten(self, *exprs: Expr) -> tuple[int, frozenset[object]]:
         """Stores the heaviest values that these expressions read, until the rest is light enough to inline."""
-        direct, cost = [read.source for read in reads(*exprs)], partial(self._cost, depth=self._depth(*exprs))
+        direct, depth = [read.source for read in reads(*exprs)], self._depth(*exprs)
         while True:
-            costs = list(map(cost, direct))
-            operations = sum(map(_operations, walk(*exprs))) + sum(count for count, _ in costs)
-            sources = frozenset().union(*(sources for _, sources in costs))
-            heaviest = max(direct, key=lambda source: cost(source)[0], default=None)
-            if (operations <= _MAX_OPERATIONS and len(sources) <= MAX_SOURCES) or not cost(heaviest)[0]:
+            costs = {source: self._cost(source, depth) for source in direct}
+            operations = sum(map(_operations, walk(*exprs))) + sum(costs[source][0] for source in direct)
+            sources = frozenset().union(*(sources for _, sources in costs.values()))
+            if operations > _MAX_OPERATIONS and depth:  # after a matmul, a hop is worth a closer look
+                operations = sum(map(_operations, walk(*(self._inlined(expr, depth) for expr in exprs))))
+            heaviest = max(direct, key=lambda source: costs[source][0], default=None)
+            if (operations <= _MAX_OPERATIONS and len(sources) <= MAX_SOURCES) or not (heaviest and costs[heaviest][0]):
                 return operations, sources
             self.stored.add(self._maps[heaviest].result)
+
+    def _inlined(self, expr: Expr, depth: int) -> Expr:
+        """As `expand` would give it, but deciding nothing. Equal parts are then one, and indices have cancelled."""
+
+        @cache
+        def rule(read: Expr) -> Expr | None:
+            if not (isinstance(read, Read) and self._cost(read.source, depth)[0]):
+                return None
+            value = self._maps[read.source].value
+            return rewrite(value.at(*unflatten(read.offset, value.shape)), rule)
+
+        return rewrite(expr, rule)
 
     def expand(self, expr: E, forced: frozenset[Buffer] = frozenset()) -> E:
         """Inlines every map that is not stored, and the `forced` ones even if they are."""

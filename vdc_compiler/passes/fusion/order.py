@@ -7,9 +7,9 @@ from itertools import pairwise
 
 import networkx as nx
 
-from ...ir.expr.index import Checked, flatten
-from ...ir.expr.scalar import Buffer, Layout, Position, Read, Reduce, Scalar, buffers, reads
-from ...ir.expr.tree import walk
+from ...ir.expr.index import Checked, fixed, flatten
+from ...ir.expr.scalar import Buffer, Layout, Read, Reduce, Scalar, buffers, reads
+from ...ir.expr.tree import Expr, rewrite, walk
 from ...ir.expr.view import View
 from ...ir.loop import Loop
 from ...ir.stages import MapStage, MatmulStage, Stage
@@ -85,15 +85,18 @@ def _is_safe(read: Read, loop: Loop) -> bool:
 
 
 def set_aside(write: MapStage, number: int) -> list[MapStage]:
-    """Stages that compute a write's values and addresses into scratch memory, and then the write from there."""
+    """Stages that compute a write's values and indices into scratch memory, and then the write from there."""
     loop, stages = write.loop, []
-    shape = tuple(axis.extent for axis in loop.axes)
 
     def kept(suffix: str, value: Scalar) -> Scalar:
+        points = [axis + 0 if axis in value.free else fixed(0) for axis in loop.axes]
+        shape = tuple(axis.extent if axis in value.free else 1 for axis in loop.axes)
         buffer = Buffer.of(f"{loop.target}_{suffix}{number}", Layout.dense(shape, value.dtype))
         stages.append(MapStage(Loop.storing(buffer, View(shape, value)), write.origin))
-        return Read(buffer, flatten(loop.axes, shape))
+        return Read(buffer, flatten(points, shape))
 
-    offset = Checked(kept("at", Position(loop.offset)), loop.target.size) if buffers(loop.offset) else loop.offset
-    loop = replace(loop, offset=offset, value=kept("new", loop.value))
+    def with_kept_data(index: Expr) -> Expr | None:
+        return Checked(kept(f"at{len(stages)}_", index.value), index.extent) if isinstance(index, Checked) else None
+
+    loop = replace(loop, offset=rewrite(loop.offset, with_kept_data), value=kept("new", loop.value))
     return [*stages, MapStage(loop, write.origin)]

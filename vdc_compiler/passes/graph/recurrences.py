@@ -27,13 +27,14 @@ def find_recurrences(graph: Graph, target: Target) -> Graph:
     for reader in (*graph.nodes, *graph.writes):
         for source in buffers(*reader.exprs):
             readers[source].append(reader)
+    maps = {node.result: node for node in graph.nodes if isinstance(node, Map)}
     targets = Counter(write.target.buffer for write in graph.writes)
     targets.update(input_of(result) for node in graph.nodes for result in node.results if result.version)
 
     nodes, writes = graph.nodes, []
     for write in graph.writes:
         is_alone = targets[write.target.buffer] == 1
-        found = _State(write, readers, graph.outputs).recurrence(target) if is_alone else None
+        found = _State(write, readers, maps, graph.outputs).recurrence(target) if is_alone else None
         if found and (replaced := _in_place_of_readouts(nodes, found)):
             nodes = replaced
         else:
@@ -62,8 +63,8 @@ def _in_place_of_readouts(nodes: Sequence[Node], found: Recurrence) -> tuple[Nod
 class _State:
     """An input that a write replaces, and the maps that depend on it."""
 
-    def __init__(self, write: Write, readers: Readers, outputs: Sequence[Buffer]) -> None:
-        self._write, self._readers, self._outputs = write, readers, outputs
+    def __init__(self, write: Write, readers: Readers, maps: Mapping[Buffer, Map], outputs: Sequence[Buffer]) -> None:
+        self._write, self._readers, self._maps, self._outputs = write, readers, maps, outputs
         self._state, self._points = write.target.buffer, axes(write.source.shape)
         self._dependent = {node.result: node for node in self._reached(through_sums=True)}
 
@@ -94,11 +95,14 @@ class _State:
                 return None
 
         def inlined(read: Expr) -> Scalar | None:
-            if not (isinstance(read, Read) and isinstance(read.source, Buffer)):
-                return None
-            if not (node := self._dependent.get(read.source)):
+            if not (
+                isinstance(read, Read) and isinstance(read.source, Buffer) and (node := self._maps.get(read.source))
+            ):
                 return None
             value = node.value.at(*unflatten(read.offset, node.value.shape))
+            if node.result not in self._dependent:  # if it is as large as the state, it must not be stored
+                is_large = node.value.size == self._write.source.size and not isinstance(value, Reduce)
+                return rewrite(value, inlined) if is_large else None
             if isinstance(value, Reduce):
                 if node not in sums or read.offset is not column:
                     return None

@@ -47,7 +47,7 @@ def tile_attention(stage: Attention, awaited: Collection[Buffer], target: Target
         return staged(View(shape, value), pitch, guards((at, group * tokens)))
 
     query = by_row(stage.query, size + 8)  # padded against bank conflicts
-    sinks = stage.sinks and by_row(stage.sinks)
+    sinks = by_row(stage.sinks) if stage.sinks else None
     split_row = staged(View.of([len(KvSplit)], partial(splits.table.at, split)))
     new, new_rows, shared_rows = stage.new_rows, None, None
     if new:

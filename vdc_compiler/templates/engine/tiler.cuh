@@ -3,6 +3,11 @@
 #pragma once
 #include "engine/machine.cuh"
 
+// The matrix of a work item's block of rows. It is negative if the block has no rows, and then there are no tiles.
+DEVICE i64 matrix_of(const Decoded<LoadInstruction>& load, u32 matrix_stride, u32 column_blocks) {
+  return matrix_stride ? load.operand<int>(1)[load.work_item() / column_blocks] : 0;
+}
+
 // The order is that of `WeightTiling.tile_groups`.
 template <class Visit>
 DEVICE void for_weight_tiles(const Launch& launch, const Decoded<LoadInstruction>& load, Visit visit) {
@@ -11,7 +16,8 @@ DEVICE void for_weight_tiles(const Launch& launch, const Decoded<LoadInstruction
   const u32 column_blocks = ceil_div(weights.columns, item_columns);
   const int first = load.work_item() % column_blocks * item_columns;
   const int end = min(first + item_columns, int(weights.columns));
-  const u64 matrix = weights.matrix_stride ? load.operand<int>(1)[load.work_item() / column_blocks] : 0;
+  const i64 matrix = matrix_of(load, weights.matrix_stride, column_blocks);
+  if (matrix < 0) return;
   const u64 stride_bytes = u64(weights.row_stride) * 16;
   const u8* start = load.operand<u8>(0) + (weights.start + matrix * weights.matrix_stride) * 16;
   const int tile_columns = WGMMA_TILES ? weights.tile_columns : PIECES;
@@ -31,7 +37,8 @@ template <class Visit> DEVICE void for_strip_tiles(const Decoded<LoadInstruction
   const LoadStrip& strip = load.strip;
   const u32 column_blocks = ceil_div(strip.columns, strip.item_columns);
   const u32 first = load.work_item() % column_blocks * strip.item_columns;
-  const u64 matrix = strip.matrix_stride ? load.operand<int>(1)[load.work_item() / column_blocks] : 0;
+  const i64 matrix = matrix_of(load, strip.matrix_stride, column_blocks);
+  if (matrix < 0) return;
   Tile tile{load.operand<u8>(0) + (strip.start + matrix * strip.matrix_stride) * 16 + 2 * first};
   tile.stride_bytes = u64(strip.row_stride) * 16, tile.pitch_bytes = strip_pitch_bytes(strip.item_columns);
   tile.row_bytes = 2 * min(strip.item_columns, strip.columns - first);

@@ -1,15 +1,17 @@
 """The tiling for `mma.sync`. The input is computed into the arena: whole if it fits, or else a chunk at a time."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import cached_property
 from math import gcd
 
 import torch
 
 from ....ir.expr.index import axes, ceil_div, round_up
-from ....ir.expr.scalar import Local, Reduce
+from ....ir.expr.scalar import Local, Read, Reduce, apply
 from ....ir.expr.size import planned
 from ....ir.expr.tree import walk
+from ....ir.expr.view import View
 from ....ir.loop import STEP, Loop, guards
 from ....ir.routines.loads import LoadWeights
 from ....ir.routines.mma import Mma
@@ -89,29 +91,34 @@ class MmaTiling(MatmulTiling):
 
     def multiply(self, task: Task, branch: Branch, columns: int, split: int) -> tuple[Sequence[Local], int]:
         rows, (chunk, piece), group = self.rows, self.chunk_and_piece, self.scale_groups[1]
-        staged, fill = self.staged_input(task, branch, columns)
+        staged, has_rows, fills = self.staged_input(task, branch, columns)
         sums = [task.local(torch.float32, rows * columns) for _ in branch.weights]
         batched = round_up(min(columns, _WARP_COLUMNS, _WARP_SUMS // rows), _PAIR)
-        partials, fills = task.local(torch.float32, COMPUTE_WARPS * rows * batched), [fill]
+        partials = task.local(torch.float32, COMPUTE_WARPS * rows * batched)
         scales = [self._stage_scales(task, branch, number, columns, fills) for number in range(len(branch.weights))]
         for number, depth, step in self.filled_chunks(task, fills, split):
             tiling = WeightTiling(branch.columns, columns, self.format.bytes_of(depth), self.format.bytes_of(piece))
             for weight, its_sums, its_scales in zip(branch.weights, sums, scales, strict=True):
                 stored = self.stored(weight, split * self.depth + number * chunk, depth)
-                task.run(LoadWeights(tiling, stored, self.index))
+                task.run(LoadWeights(tiling, stored, self.load_index))
                 mma = Mma(tiling, rows, staged, its_sums, partials, number > 0, self.format, its_scales, group)
-                task.run(mma, step)
+                task.run(replace(mma, has_rows=has_rows), step)
         return sums, columns
 
-    def staged_input(self, task: Task, branch: Branch, columns: int) -> tuple[Local, Loop]:
-        """Room for a chunk of the input, and the loop that fills it."""
+    def staged_input(self, task: Task, branch: Branch, columns: int) -> tuple[Local, Local | None, list[Loop]]:
+        """Room for a chunk of the input and, if rows are grouped, for whether there are any; and loops to fill them."""
         x, rows, chunk = self.stage.x, self.rows, self.chunk_and_piece[0]
         pitch = (round_up(chunk * x.dtype.itemsize, 128) + 16) // x.dtype.itemsize  # padded against bank conflicts
         staged = task.local(x.dtype, rows * pitch)
         (m, k), (k_split, k_chunk) = axes((rows, chunk)), self.step
-        row, position = self.block(branch, columns)[0] * rows + m, k_chunk * chunk + k
+        row, position = self.row(self.block(branch, columns)[0], m), k_chunk * chunk + k
         value = x.at(row, k_split * self.depth + position)
-        return staged, Loop(staged, (m, k), m * pitch + k, value, guards((row, x.shape[0]), (position, self.depth)))
+        fill = Loop(staged, (m, k), m * pitch + k, value, guards((row, x.shape[0]), (position, self.depth)))
+        if not (self.index and self.members):
+            return staged, None, [fill]
+        matrix = Read(self.index.matrices, self.block(branch, columns)[0])
+        has_rows, test = task.staged(View((1,), apply("le", 0, matrix).to(torch.int32)))
+        return staged, has_rows, [fill, test]
 
     def filled_chunks(self, task: Task, fills: Sequence[Loop], split: int) -> Iterator[tuple[int, int, int]]:
         """Each chunk's number, depth and step, once the task has the routines that fill the arena for it."""

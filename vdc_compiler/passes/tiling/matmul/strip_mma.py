@@ -33,9 +33,9 @@ class StripMmaTiling(MmaTiling):
         return SHORT_COPY_SHARE
 
     def multiply(self, task: Task, branch: Branch, columns: int, split: int) -> tuple[Sequence[Local], int]:
-        staged, fill = self.staged_input(task, branch, columns)
+        staged, has_rows, fills = self.staged_input(task, branch, columns)
         sums = [task.local(torch.float32, depth_warps(columns) * self.rows * columns) for _ in branch.weights]
-        for number, depth, step in self.filled_chunks(task, [fill], split):
+        for number, depth, step in self.filled_chunks(task, fills, split):
             tiling, first = (
                 StripTiling(branch.columns, columns, depth),
                 split * self.depth + number * self.chunk_and_piece[0],
@@ -43,8 +43,8 @@ class StripMmaTiling(MmaTiling):
             for weight, its_sums in zip(branch.weights, sums, strict=True):
                 whole, stride = weight.storage, weight.storage.strides[1]
                 rows = Strided(whole.buffer, (depth, branch.columns), (stride, 1), whole.offset + first * stride)
-                task.run(LoadStrip(tiling, rows, self.index))
-                task.run(StripMma(tiling, self.rows, staged, its_sums, number > 0), step)
+                task.run(LoadStrip(tiling, rows, self.load_index))
+                task.run(StripMma(tiling, self.rows, staged, its_sums, number > 0, has_rows), step)
         return sums, columns
 
     def total(self, sums: Local, at: Index, columns: int) -> Scalar:

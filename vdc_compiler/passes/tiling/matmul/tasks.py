@@ -81,7 +81,7 @@ def _task(tiling: MatmulTiling, branch: Branch, columns: int, split: int, awaite
     locals_, pitch = tiling.multiply(task, branch, columns, split)
     sums = dict(zip(branch.sums, locals_, strict=True))
     (m, n), (row_block, column_block) = axes((tiling.rows, columns)), tiling.block(branch, columns)
-    row, column = row_block * tiling.rows + m, column_block * columns + n
+    row, column = tiling.row(row_block, m), column_block * columns + n
 
     def in_work_item(store: Loop) -> Loop:
         point = dict(zip(store.axes, (row, column), strict=True))

@@ -3,14 +3,16 @@
 from abc import ABC, abstractmethod
 from bisect import bisect_left
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import ClassVar
 
-from ....ir.expr.index import Index, Var, ceil_div, round_up, unflatten
+import torch
+
+from ....ir.expr.index import Checked, Index, Var, ceil_div, round_up, unflatten
 from ....ir.expr.scalar import Local, Read, Scalar
 from ....ir.expr.size import Size, bounds, planned
-from ....ir.expr.view import Strided
+from ....ir.expr.view import Strided, View
 from ....ir.formats import WeightFormat
 from ....ir.loop import STEP, WORK_ITEM
 from ....ir.stages import Branch, MatmulStage
@@ -85,8 +87,23 @@ class MatmulTiling(ABC):
 
     @property
     def all_rows(self) -> int:
-        """At most."""
-        return planned(self.stage.x.shape[0])
+        """At most. Grouped rows count with the places that are left over."""
+        return self.members.size if self.members else planned(self.stage.x.shape[0])
+
+    @property
+    def members(self) -> View | None:
+        return self.index.members if self.index else None
+
+    @property
+    def load_index(self) -> WeightIndex | None:
+        """The load engine needs no rows."""
+        return self.index and replace(self.index, members=None)
+
+    def row(self, block: Index, in_block: Var) -> Index:
+        """A row of the input and the result. It may be past their end."""
+        if not self.members:
+            return block * self.rows + in_block
+        return Checked(self.members.at(block, in_block + 0).to(torch.int64), planned(self.stage.x.shape[0]) + 1)
 
     @property
     def depth(self) -> int:
@@ -111,7 +128,8 @@ class MatmulTiling(ABC):
     def live_items(self, branch: Branch, columns: int) -> Size | None:
         """How many work items have rows in a launch, if that varies."""
         row_blocks = ceil_div(self.stage.x.shape[0], self.rows)
-        return row_blocks * ceil_div(branch.columns, columns) if len(set(bounds(row_blocks))) > 1 else None
+        varying = len(set(bounds(row_blocks))) > 1 and not self.members
+        return row_blocks * ceil_div(branch.columns, columns) if varying else None
 
     def block(self, branch: Branch, columns: int) -> tuple[Index, ...]:
         """A work item's place in the grid."""
