@@ -15,7 +15,7 @@ from vdc_compiler.decoding.hf import packed_prompt, prefill, stepper
 from vdc_compiler.decoding.hf.allow_list import NotServed
 from vdc_compiler.decoding.packing import Chunk, Prompts, chunks
 from vdc_compiler.decoding.pages import Span
-from vdc_compiler.runtime import stream_capture
+from vdc_compiler.runtime import stream_capture, tape
 
 SHOWN = {"return_dict_in_generate": True, "output_logits": True}
 
@@ -89,6 +89,22 @@ def test_a_length_that_comes_again_runs_from_a_tape_and_sees_new_weights(device,
             assert bool(launches) != is_taped
         model.lm_head.weight = torch.nn.Parameter(-model.lm_head.weight, requires_grad=False)
         assert_generates_alike(model, **prompts(model, 20), **settings)
+
+
+def test_matmuls_that_a_graph_would_run_side_by_side_may_run_in_any_order(monkeypatch):
+    groups, starts = [], tape._Tape._starts
+
+    def backwards(self, stream):
+        reset, *steps = starts(self, stream)
+        groups[:] = [steps[group] for group in self._independent_steps()]
+        return [reset, *(start for group in groups for start in reversed(group))]
+
+    monkeypatch.setattr(tape._Tape, "_starts", backwards)
+    model = decoder(TINY, "cpu", torch.float32)
+    for _ in range(3):
+        result, expected = assert_generates_alike(model, **prompts(model, 9), max_new_tokens=1, **SHOWN)
+    torch.testing.assert_close(result.logits, expected.logits, rtol=1e-4, atol=1e-4)
+    assert [len(group) for group in groups if len(group) > 1] == [3, 2]  # query, key and value; gate and up
 
 
 def test_what_is_not_known_to_be_packed_rightly_is_named_and_runs_in_eager_mode(caplog):

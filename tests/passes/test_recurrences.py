@@ -40,6 +40,13 @@ def shows_the_old_state(state, *vectors):
     return state.amax(-1), delta_rule(state, *vectors)
 
 
+def overwrites_an_operand(state, query, key, value, decay):
+    state.copy_(new := torch.addcmul(key[..., None] * state, state, decay[..., None]))
+    result = (new * query[..., None]).sum(-2)
+    key[:, 1] = 5
+    return result, key * 2
+
+
 def in_any_slot(pool, query, key, value, decay, slot):
     """One row may read what another writes."""
     result = delta_rule(state := pool[slot], query, key, value, decay)
@@ -70,11 +77,19 @@ def test_no_hop_comes_before_the_readout(device, step):
     assert isinstance(plan.fused.stages[0], Recurrence) and not plan.slow_paths
 
 
-@pytest.mark.parametrize("step", [mixes_columns, shows_the_old_state, in_any_slot])
+@pytest.mark.parametrize("step", [mixes_columns, shows_the_old_state, overwrites_an_operand, in_any_slot])
 def test_what_is_no_recurrence_is_still_right(device, step):
     inputs = [*operands(2, 3), *[torch.tensor([0, 1])] * (step is in_any_slot)]
     assert_matches_eager(step, *inputs, device=device)
     assert not recurrences(step, inputs)
+
+
+def test_two_states_with_one_readout(device):
+    def step(first, second, *vectors):
+        first.mul_(0.5), second.add_(vectors[0][..., None])
+        return (first * second).sum(-2)
+
+    assert_matches_eager(step, torch.randn(2, 3, 48, 32), *operands(2, 3), device=device)
 
 
 def test_work_items_own_an_element_only_if_its_offset_tells_them_apart():

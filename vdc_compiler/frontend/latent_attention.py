@@ -9,7 +9,7 @@ This rewrites the ATen graph, because the widening matmul has too many rows to b
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import fx
@@ -39,8 +39,8 @@ def absorb_latent_maps(module: AtenGraph) -> None:
 
 
 def _absorbed(node: fx.Node) -> bool:
-    query, key, value = node.all_input_nodes[:3] if len(set(node.args[:3])) == 3 else (None,) * 3
-    if not (query and key and value and _value(query).dim() == 4 and len(parts := _parts(key)) == 2):
+    query, key, value = cast(Sequence[fx.Node], node.args[:3])
+    if _value(query).dim() != 4 or len(parts := _parts(key)) != 2:
         return False
     (_, heads, tokens, _), keys, values, shared = _value(query).shape, _columns(parts[0]), _columns(value), parts[1]
     if not (keys and values and keys.matmul is values.matmul and isinstance(tokens, int) and tokens <= MAX_QUERY_ROWS):
@@ -52,7 +52,7 @@ def _absorbed(node: fx.Node) -> bool:
     shape = requests, 1, length, _value(rows).shape[1]
     is_by_key = _equal(_value(latent).shape, shape) or _equal(_value(latent).shape, shape[:1] + shape[2:])
     is_shared = _equal(_value(shared).stride()[1:2], [0]) and _equal([key_heads, _value(value).shape[1]], [heads] * 2)
-    # With fewer keys than this, widening them is less work than widening the queries.
+    # Where there is no past, mapping the queries would save nothing.
     if not (is_by_key and is_shared and isinstance(heads, int)) or statically_known_true(length <= tokens):
         return False
 
@@ -97,31 +97,26 @@ def _equal(a: Sequence[Any], b: Sequence[Any]) -> bool:
 
 
 def _parts(node: fx.Node) -> list[fx.Node]:
-    """What lies side by side in its last axis: by `cat`, or by copies into the two ends of a new tensor."""
-    last = (-1, _value(node).dim() - 1)
-    if node.target is aten.cat.default and len(node.args) > 1 and node.args[1] in last:
-        parts: Any = list(node.args[0])  # type: ignore[arg-type]
-    else:
-        parts, end, scatter = [], _value(node).shape[-1], node
-        while end:
-            if (
-                scatter.target is not aten.slice_scatter.default
-                or len(scatter.args) != 5
-                or scatter.args[2] not in last
-            ):
-                return []
-            base, source, _, start, _ = scatter.args
-            if not (isinstance(start, int) and _equal([start + _value(source).shape[-1]], [end])):
-                return []
-            assert isinstance(base, fx.Node) and isinstance(source, fx.Node)
-            parts.insert(0, source.args[1] if source.target is aten.copy.default else source)
-            end, scatter = start, base
-    like = _value(node)
-    return (
-        parts
-        if all(_value(x).dtype == like.dtype and _equal(_value(x).shape[:-1], like.shape[:-1]) for x in parts)
-        else []
-    )
+    """What lies side by side in its last axis: by `cat`, or by copies into the slices of a new tensor."""
+    whole = _value(node)
+    match node.target, node.args:
+        case aten.cat.default, (list(pieces), axis) if axis in (-1, whole.dim() - 1):
+            parts = list[Any](pieces)
+        case _:
+            parts = _copied_slices(node, whole.shape[-1])
+    fit = (_value(part).dtype == whole.dtype and _equal(_value(part).shape[:-1], whole.shape[:-1]) for part in parts)
+    return parts if all(fit) else []
+
+
+def _copied_slices(node: fx.Node, end: Any) -> list[Any]:
+    """Those that cover the last axis up to `end`, if they were written in that order."""
+    match node.target, node.args:
+        case aten.slice_scatter.default, (fx.Node() as base, fx.Node() as source, int(axis), int(start), _):
+            if axis in (-1, _value(node).dim() - 1) and _equal([start + _value(source).shape[-1]], [end]):
+                earlier = _copied_slices(base, start) if start else []
+                if earlier or not start:
+                    return [*earlier, source.args[1] if source.target is aten.copy.default else source]
+    return []
 
 
 def _columns(node: fx.Node) -> _Columns | None:

@@ -61,7 +61,7 @@ class StreamCapture:
 
     @contextmanager
     def _capturing(self, graph: torch.cuda.CUDAGraph) -> Iterator[None]:
-        with self._streams[0]:
+        with torch.cuda.stream(self._streams[0]):
             with torch.inference_mode(False):  # it makes the random generator's tensors, which later captures write to
                 graph.capture_begin(self._pool, capture_error_mode="thread_local")
             try:
@@ -75,7 +75,7 @@ class StreamCapture:
             branch.wait_stream(main)
         try:
             for stream, start in zip((main, *branches), group, strict=True):
-                with stream:
+                with torch.cuda.stream(stream):
                     rest.append(start())
         finally:
             for branch in branches:

@@ -13,7 +13,7 @@ from ...ir.expr.index import Var, axes, flatten, unflatten, volume
 from ...ir.expr.scalar import Buffer, Read, Reduce, Scalar, buffers, reads
 from ...ir.expr.size import is_bounded, varies
 from ...ir.expr.tree import Expr, rewrite, substitute
-from ...ir.graph import Graph, Map, Node, Recurrence, Write, live_nodes
+from ...ir.graph import Graph, Map, Node, Recurrence, Update, Write, live_nodes
 from ...ir.loop import Loop
 from ...ir.target import Target
 from ..tiling.recurrence import can_tile
@@ -27,16 +27,20 @@ def find_recurrences(graph: Graph, target: Target) -> Graph:
     for reader in (*graph.nodes, *graph.writes):
         for source in buffers(*reader.exprs):
             readers[source].append(reader)
-    maps = {node.result: node for node in graph.nodes if isinstance(node, Map)}
-    targets = Counter(write.target.buffer for write in graph.writes)
-    targets.update(input_of(result) for node in graph.nodes for result in node.results if result.version)
+    # These must be stored, or be over before another input is overwritten. So they cannot be absorbed.
+    pinned = {*graph.outputs, *(buffer for node in graph.nodes if isinstance(node, Update) for buffer in node.after)}
+    maps: dict[object, Map] = {node.result: node for node in graph.nodes if isinstance(node, Map)}
+    # A state must be the business of one write alone.
+    claims = Counter(write.target.buffer for write in graph.writes)
+    claims.update(input_of(result) for node in graph.nodes for result in node.results if result.version)
 
     nodes, writes = graph.nodes, []
     for write in graph.writes:
-        is_alone = targets[write.target.buffer] == 1
-        found = _State(write, readers, maps, graph.outputs).recurrence(target) if is_alone else None
+        is_alone = claims[write.target.buffer] == 1
+        found = _State(write, readers, maps, pinned).recurrence(target) if is_alone else None
         if found and (replaced := _in_place_of_readouts(nodes, found)):
             nodes = replaced
+            claims.update(buffers(*found.exprs))  # it reads them, which `readers` does not know
         else:
             writes.append(write)
     if nodes is graph.nodes:
@@ -63,8 +67,8 @@ def _in_place_of_readouts(nodes: Sequence[Node], found: Recurrence) -> tuple[Nod
 class _State:
     """An input that a write replaces, and the maps that depend on it."""
 
-    def __init__(self, write: Write, readers: Readers, maps: Mapping[Buffer, Map], outputs: Sequence[Buffer]) -> None:
-        self._write, self._readers, self._maps, self._outputs = write, readers, maps, outputs
+    def __init__(self, write: Write, readers: Readers, maps: Mapping[object, Map], pinned: set[Buffer]) -> None:
+        self._write, self._readers, self._maps, self._pinned = write, readers, maps, pinned
         self._state, self._points = write.target.buffer, axes(write.source.shape)
         self._dependent = {node.result: node for node in self._reached(through_sums=True)}
 
@@ -95,14 +99,12 @@ class _State:
                 return None
 
         def inlined(read: Expr) -> Scalar | None:
-            if not (
-                isinstance(read, Read) and isinstance(read.source, Buffer) and (node := self._maps.get(read.source))
-            ):
+            if not (isinstance(read, Read) and (node := self._maps.get(read.source))):
                 return None
             value = node.value.at(*unflatten(read.offset, node.value.shape))
             if node.result not in self._dependent:  # if it is as large as the state, it must not be stored
                 is_large = node.value.size == self._write.source.size and not isinstance(value, Reduce)
-                return rewrite(value, inlined) if is_large else None
+                return rewrite(value, inlined) if is_large and node.result not in self._pinned else None
             if isinstance(value, Reduce):
                 if node not in sums or read.offset is not column:
                     return None
@@ -124,7 +126,7 @@ class _State:
             for reader in self._readers.get(source, ()):
                 if reader is not self._write and not (isinstance(reader, Map) and reader.result in inside):
                     return False
-        if absorbed.intersection(self._outputs) or not self._dependent.keys().isdisjoint(buffers(*found.exprs)):
+        if absorbed & self._pinned or not self._dependent.keys().isdisjoint(buffers(*found.exprs)):
             return False
         old = {read.offset for read in reads(*found.exprs) if read.source == self._state}
         terms = owning_terms([found.update.offset, *old], lambda atom: atom in self._points)
