@@ -143,7 +143,8 @@ def test_the_floor_counts_what_a_step_reads(tmp_path):
     replace(TINY, family="qwen3_moe", more=experts).config().save_pretrained(tmp_path)
     case = Case(str(tmp_path), batch=2, prompt=20)
     everything = sum(weight.numel() for weight in decoder.random_model(case, "meta").parameters())
-    table, idle_experts, rows = 333 * 32, 4 * 3 * 16 * 32, 2 * 2 * (20 + 9) * 16
+    idle = 8 * (6 / 8) ** 2  # experts that neither row chooses
+    table, idle_experts, rows = 333 * 32, idle * 3 * 16 * 32, 2 * 2 * (20 + 9) * 16
     assert floor.step_bytes(case) == 2 * (everything - table - idle_experts + rows)
 
     transformers.GPT2Config(n_layer=1, pad_token_id=0).save_pretrained(tmp_path)  # it looks for padding in its tokens

@@ -2,16 +2,21 @@
 
 import linecache
 import re
+from copy import deepcopy
 
 import peft
 import pytest
 import torch
 import transformers
-from families import ENCODER_DECODERS, GROUPED, SIZES, VOCABULARY
+from families import ENCODER_DECODERS, FAMILIES, GROUPED, SIZES, VOCABULARY, causal_model
 from support import TINY, decoder
+from torch.utils._python_dispatch import TorchDispatchMode
 
+from vdc_compiler.cli.gate import stored, widen
 from vdc_compiler.cli.main import main
 from vdc_compiler.cli.models import build, randomised
+from vdc_compiler.cli.static_step import forward
+from vdc_compiler.cli.workloads import ForcedDecode
 from vdc_compiler.frontend.lowering import LOWERINGS
 
 TWO_LAYERS = GROUPED | {"num_hidden_layers": 2}
@@ -49,6 +54,7 @@ MODELS = {
     ),
 }
 JUDGED = {
+    "GptOssForCausalLM": "logits cache experts routing",
     "Qwen3_5ForCausalLM": "logits cache state",
     "Mamba2ForCausalLM": "logits state",
     "BertForSequenceClassification": "outputs",
@@ -98,3 +104,35 @@ def test_dump_plans_each_kind_of_model(kind, tmp_path, capsys):
     assert main(["dump", save(kind, tmp_path), "--dtype", "bf16", "--target", "tiny", "--context", "16"]) == 0
     text = capsys.readouterr().out
     assert f"{kind} in bfloat16" in text and "compute engine of SM 0" in text
+
+
+def test_experts_that_are_chosen_wrongly_fail_though_the_logits_pass():
+    def worst_experts(model, *arguments):
+        for weight in (routers := [layer.mlp.gate.weight for layer in model.model.layers]):
+            weight.neg_()
+        logits = forward(model, *arguments)
+        for weight in routers:
+            weight.neg_()
+        return logits
+
+    verdicts = ForcedDecode(2, 5, 16, steps=4).judge(causal_model(*FAMILIES["qwen3-moe"]), worst_experts)
+    assert verdicts["logits"].passed and not verdicts["experts"].passed
+
+
+def test_the_reference_makes_no_wide_copy_of_the_experts():
+    class Largest(TorchDispatchMode):
+        size = 0
+
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            result = op(*args, **kwargs or {})
+            if type(result) is torch.Tensor and result.dtype == torch.float64:
+                self.size = max(self.size, result.numel())
+            return result
+
+    model, ids = causal_model(*FAMILIES["qwen3-moe"]), torch.tensor([[3, 4]])
+    experts, whole = model.model.layers[0].mlp.experts.down_proj, deepcopy(model).double()
+    whole.config._experts_implementation = "eager"
+    with Largest() as largest:
+        logits = widen(model, torch.float64)(ids).logits
+    assert torch.equal(logits, whole(ids).logits) and largest.size < experts.numel()
+    assert stored(model.model.layers[0].mlp.experts.down_proj).data_ptr() == experts.data_ptr()

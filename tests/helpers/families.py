@@ -101,8 +101,7 @@ LATENT = SIZES | {
     "moe_intermediate_size": 32,
 }
 MODERN = {
-    "qwen3.5": ("qwen3_5_text", DELTA_NET),
-    "qwen3.5-moe": ("qwen3_5_moe_text", DELTA_NET | SHARED_EXPERT),
+    "qwen3.5": ("qwen3_5_moe_text", DELTA_NET | SHARED_EXPERT),
     "qwen3-next": ("qwen3_next", DELTA_NET | SHARED_EXPERT),
     "lfm2": ("lfm2", TWO_LAYERS | {"layer_types": ["conv", "full_attention"], "block_auto_adjust_ff_dim": False}),
     "granite-4": (

@@ -4,11 +4,12 @@ import pytest
 import torch
 from families import MODERN, causal_model
 from generation import assert_generates_alike, cache_of, ours, prompts, theirs, warnings_in, with_cache, with_options
+from support import compiled
 
 from vdc_compiler import explain
 from vdc_compiler.cli.models import SHAPES, build
 from vdc_compiler.cli.static_step import forward
-from vdc_compiler.cli.workloads import meta_step
+from vdc_compiler.cli.workloads import ForcedDecode, meta_step
 from vdc_compiler.decoding.hf.recurrent import states_in
 
 STRICT = with_options(fallback="error") | {"return_dict_in_generate": True}
@@ -21,16 +22,27 @@ def assert_same_states(cache, expected):
 @pytest.mark.parametrize("name", MODERN)
 def test_two_turns_give_generates_tokens(device, caplog, name):
     model = causal_model(*MODERN[name]).to(device, torch.float32)
-    first, expected = assert_generates_alike(model, **prompts(model, 7, 3), max_new_tokens=3, **STRICT)
+    settings = STRICT | {"max_new_tokens": 3, "output_logits": device == "cpu"}  # the host's choice saves a trace
+    first, expected = assert_generates_alike(model, **prompts(model, 7, 3), **settings)
     assert_same_states(cache_of(first), cache_of(expected))
     ids = torch.cat([first.sequences, first.sequences[:, -2:]], dim=1)
-    turn = {"input_ids": ids, "attention_mask": (ids.cumsum(1) > 0).long(), "max_new_tokens": 3} | STRICT
+    turn = {"input_ids": ids, "attention_mask": (ids.cumsum(1) > 0).long()} | settings
     second, expected = (
         generate(model, **turn, pad_token_id=0, **with_cache(model, cache_of(before)))
         for generate, before in ((ours, first), (theirs, expected))
     )
-    assert torch.equal(second.sequences, expected.sequences) and not warnings_in(caplog)
+    assert torch.equal(second.sequences, expected.sequences)
+    torch.testing.assert_close(second.logits, expected.logits, rtol=1e-3, atol=1e-3)
+    assert all("output_logits" in message for message in warnings_in(caplog))
     assert_same_states(cache_of(second), cache_of(expected))
+
+
+@pytest.mark.parametrize("name", [pytest.param(name, marks=pytest.mark.gpu) for name in MODERN])
+def test_half_types_pass_the_gate(name):
+    """They take the tensor-core routines. The simulator has tests of each of those by itself."""
+    model = causal_model(*MODERN[name]).cuda()
+    verdicts = ForcedDecode(3, 20, 64, steps=16, padding=4).judge(model, compiled(forward, "cuda"))
+    assert all(verdict.passed for verdict in verdicts.values()), verdicts
 
 
 def test_steps_that_ran_ahead_leave_no_trace_in_a_state(device, monkeypatch):

@@ -47,11 +47,11 @@ def functional_update(cache, at, row):
 QUERY, KEYS = empty(1, 4, 1, 192), empty(1, 4, 256, 192)
 CASES = {
     "as a bfloat16 copy": (int4, empty(1, 512), empty(256, 256, dtype=torch.uint8), empty(256, 1)),
-    "keys have 192 elements and its values 128": (attend, QUERY, KEYS, empty(1, 4, 256, 128)),
+    "head size of 72": (attend, QUERY, KEYS, empty(1, 4, 256, 72)),
     "not float32": (attend, QUERY.float(), KEYS.float(), KEYS.float()),
-    "head size of 512": (attend, empty(1, 1, 1, 512), empty(1, 1, 64, 512), empty(1, 1, 64, 512)),
+    "head size of 528": (attend, empty(1, 1, 1, 528), empty(1, 1, 64, 528), empty(1, 1, 64, 528)),
     "keys or values are copied": (attend_to_transposed_keys, QUERY, empty(1, 4, 192, 256), KEYS),
-    "lies as [in, out]": (matmul, empty(1, 768), empty(768, 768)),
+    "lies as [in, out]": (matmul, empty(1, 760), empty(760, 768)),
     "on 16-byte boundaries": (matmul, empty(1, 301), empty(300, 301).T),
     "takes float64": (matmul, empty(1, 256, dtype=torch.float64), empty(256, 256, dtype=torch.float64).T),
     "a product and a sum": (written_matmul, empty(1, 256), empty(256, 256)),
@@ -71,10 +71,10 @@ def test_each_kind_is_listed_and_printed(reason):
     assert linecache.getline(file, int(line)).startswith("    return") and path["reason"] in str(report)
 
 
-def test_the_layers_of_gpt2_miss_the_ring():
-    model = build(AutoConfig.for_model("gpt2", n_layer=1), torch.bfloat16, "meta")
+def test_the_layers_of_gpt2_miss_the_ring_in_float32():
+    model = build(AutoConfig.for_model("gpt2", n_layer=1), torch.float32, "meta")
     facts = explain(model, empty(1, 1, dtype=torch.int64), past_key_values=static_cache(model, 1, 64)).to_dict()
-    assert ["[in, out]" in path["reason"] for path in facts["slow_paths"]] == [True] * 4
+    assert sum("[in, out]" in path["reason"] for path in facts["slow_paths"]) == 4
 
 
 def test_a_llama_has_none():

@@ -17,7 +17,8 @@ from torch.nn import Module
 from ..decoding.hf.traceable import is_experts
 from .gate import Verdict, judge
 
-_FREE_DISAGREEMENTS = 4  # So few are chance, even where eager happens to have none.
+_FREE_DISAGREEMENTS = 4  # So few are chance, even where eager happens to have none,
+_MAX_CHANCE = 0.05  # unless they are more than this share of the picks.
 
 Choices = tuple[Tensor, Tensor]
 """The experts of each row, and their weights: `[layer, row, pick]`."""
@@ -106,6 +107,9 @@ class Routing:
         *experts, wanted = (ranked.values for ranked, _ in by_expert)
         ours, eager = ((picks[..., None] != wanted[..., None, :]).all(-1) for picks in experts)
         agreed = ~(ours | eager).any(-1)
-        shares = int(ours.sum()) / ours.numel(), (int(eager.sum()) + _FREE_DISAGREEMENTS) / ours.numel()
+        our_share, eager_share = (float(wrong.float().mean()) for wrong in (ours, eager))
+        chance = min(_FREE_DISAGREEMENTS / ours.numel(), _MAX_CHANCE)
         weights = (weights.gather(-1, ranked.indices)[agreed] for ranked, weights in by_expert)
-        return {"experts": Verdict(*shares, 0.0, 0.0)} | ({"routing": judge(*weights)} if agreed.any() else {})
+        return {"experts": Verdict(our_share, eager_share + chance, 0.0, 0.0)} | (
+            {"routing": judge(*weights)} if agreed.any() else {}
+        )

@@ -79,11 +79,13 @@ def _absorbed(node: fx.Node) -> bool:
     mapped, rest = halves
     new_query = call(aten.cat.default, [times(mapped, of_heads(keys)), rest], 3)
     new_key = call(aten.cat.default, [latent, call(aten.slice.Tensor, shared, 1, 0, 1)], 3)
-    mask, is_causal, scale, *others = node.args[3:]
+    mask, is_causal, scale, *others = cast(Sequence[Any], node.args[3:])
     settings = mask, is_causal, _value(query).shape[3] ** -0.5 if scale is None else scale, *others
     attended = call(ATTENTION, new_query, for_each_head(new_key), for_each_head(latent), *settings)
     result = times(attended, call(aten.transpose.int, of_heads(values), 1, 2))
-    node.replace_all_uses_with(call.laid_out_as(result, node))
+    order = others[-1]  # of the result's axes in memory, on which later views rely
+    dense = call(aten.clone.default, call(aten.permute.default, result, order), memory_format=torch.contiguous_format)
+    node.replace_all_uses_with(call(aten.permute.default, dense, list(map(order.index, range(4)))))
     _erase_unused(node)
     return True
 
@@ -148,12 +150,6 @@ class _Caller:
             value = op(*fx.node.map_arg(args, _value), **kwargs)
         node.meta = {**self._before.meta, "val": value}
         return node
-
-    def laid_out_as(self, node: fx.Node, like: fx.Node) -> fx.Node:
-        """Later views rely on the strides."""
-        order = list(_value(like).dim_order())
-        dense = self(aten.clone.default, self(aten.permute.default, node, order), memory_format=torch.contiguous_format)
-        return self(aten.permute.default, dense, list(map(order.index, range(len(order)))))
 
 
 def _erase_unused(node: fx.Node) -> None:
