@@ -27,6 +27,7 @@ class Verdict:
     eager_rmse: float
     worst: float
     eager_worst: float
+    floor: float = _MIN_TOLERANCE  # an RMSE that passes however small eager's is
 
     @property
     def is_void(self) -> bool:
@@ -36,8 +37,8 @@ class Verdict:
     def passed(self) -> bool:
         return (
             not self.is_void
-            and self.rmse <= max(_RMSE_FACTOR * self.eager_rmse, _MIN_TOLERANCE)
-            and self.worst <= max(_WORST_FACTOR * self.eager_worst, 4 * _MIN_TOLERANCE)
+            and self.rmse <= max(_RMSE_FACTOR * self.eager_rmse, self.floor)
+            and self.worst <= max(_WORST_FACTOR * self.eager_worst, 4 * self.floor)
         )
 
 

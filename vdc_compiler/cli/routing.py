@@ -7,6 +7,7 @@ our run logs its choices, in plain PyTorch that is compiled with the step, and t
 import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from types import MethodType
 from typing import Any
 
@@ -61,6 +62,7 @@ class Routing:
     def __init__(self, model: Any) -> None:
         self._layers = [module for module in _layers(model) if hasattr(module, "logged")]
         self._runs: list[Choices] = []
+        self._rounding = torch.finfo(model.dtype).eps / 2 if self._layers else 0.0
 
     @contextmanager
     def ours(self, order: Tensor | None = None) -> Iterator[None]:
@@ -109,7 +111,8 @@ class Routing:
         agreed = ~(ours | eager).any(-1)
         our_share, eager_share = (float(wrong.float().mean()) for wrong in (ours, eager))
         chance = min(_FREE_DISAGREEMENTS / ours.numel(), _MAX_CHANCE)
-        weights = (weights.gather(-1, ranked.indices)[agreed] for ranked, weights in by_expert)
-        return {"experts": Verdict(our_share, eager_share + chance, 0.0, 0.0)} | (
-            {"routing": judge(*weights)} if agreed.any() else {}
-        )
+        verdicts = {"experts": Verdict(our_share, eager_share, 0.0, 0.0, floor=2 * eager_share + chance)}
+        if agreed.any():  # There may be so few weights that eager's are right by luck.
+            weights = (weights.gather(-1, ranked.indices)[agreed] for ranked, weights in by_expert)
+            verdicts["routing"] = replace(judge(*weights), floor=self._rounding)
+        return verdicts
