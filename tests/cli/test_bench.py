@@ -13,7 +13,7 @@ from families import GROUPED, causal_model
 from static_steps import static_cache
 from support import QWEN3, TINY, gpu_of, plan_of
 
-from vdc_compiler.cli.bench import decoder, floor, processes, prompts, timing
+from vdc_compiler.cli.bench import decode, decoder, floor, processes, prompts, timing
 from vdc_compiler.cli.bench.case import Case
 from vdc_compiler.cli.bench.results import Comparison, GenerationRow, StepRow
 from vdc_compiler.cli.main import main
@@ -194,3 +194,19 @@ def test_the_first_tokens_of_three_kinds_of_prompt_are_timed_and_judged(monkeypa
     singles = prompts.Prompts(model, short=5)
     assert list(singles.first_ms()) == ["1st of one request", "of 20", "of 3 after 40"] and not singles.extra_mb()
     torch.testing.assert_close(singles.logits(ours=True), singles.logits(ours=False), rtol=1e-4, atol=1e-4)
+
+
+def test_the_decode_benchmark_gives_one_pass_the_experts_that_the_loop_chose(tmp_path, monkeypatch):
+    """Three tokens on the simulator, and constants for the clocks."""
+    experts = {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 16, "max_position_embeddings": 64}
+    replace(TINY, family="qwen3_moe", more=experts).config().save_pretrained(tmp_path)
+    monkeypatch.setattr(Case, "device", "cpu")
+    monkeypatch.setattr(torch.cuda, "synchronize", lambda: None)
+    monkeypatch.setattr(timing, "device_ms", lambda *_: 1.0)
+    monkeypatch.setattr(prompts, "_ROUNDS", 1)
+    for name, value in (("_TOKENS", 3), ("_ROUNDS", 1), ("_SETTLED", 1), ("_SAMPLED", {})):
+        monkeypatch.setattr(decode, name, value)
+    monkeypatch.setattr(decoder.Decoder, "release", lambda _: None)  # the simulator has lent the weights to NumPy
+    monkeypatch.setattr(decode, "in_one_launch", lambda: forward)
+    row = decode.measure_tokens(Case(str(tmp_path), batch=2, prompt=5, capacity=32), Barrier(1), nullcontext(), False)
+    assert row.accurate and row.error < 1.5
