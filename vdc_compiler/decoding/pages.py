@@ -201,7 +201,7 @@ class PagedCache:
         """Makes room for a step of that many tokens in every row."""
         for row, length in enumerate(self.lengths):
             self.extend(row, length + tokens, tokens)
-            self.states.advance(row, length + tokens)
+        self.states.advance(self.lengths)
 
     def take_back(self, row: int, tokens: int) -> None:
         """Forgets a row's last tokens. Its next ones overwrite them."""

@@ -4,7 +4,7 @@ So each row has a ring of versions, and its state after `n` tokens is version `n
 and writes the next, and so moves no more bytes than an update in place.
 """
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 
 import torch
 from torch import Tensor
@@ -37,9 +37,10 @@ class RecurrentStates:
         del self._oldest[row]
         self.rings = {name: torch.cat([x[:row], x[row + 1 :]]) for name, x in self.rings.items()}
 
-    def advance(self, row: int, length: int) -> None:
-        """A step is about to make the row that long."""
-        self._oldest[row] = max(self._oldest[row], length + 1 - VERSIONS)
+    def advance(self, lengths: Sequence[int]) -> None:
+        """A step is about to make the rows that long."""
+        if self.rings:
+            self._oldest = [max(old, length + 1 - VERSIONS) for old, length in zip(self._oldest, lengths, strict=True)]
 
     def holds(self, row: int, length: int) -> bool:
         return not self.rings or length >= self._oldest[row]

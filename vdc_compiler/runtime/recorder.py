@@ -17,6 +17,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
 from ..frontend.capture import Boxed
+from ..ir.dependencies import intersect
 from ..ir.expr.index import round_up
 from ..ir.expr.scalar import Layout
 from ..ir.expr.size import Values
@@ -64,7 +65,7 @@ class OpStep(NamedTuple):
         """Both have their tensors in place."""
         written = _addresses(self.kwargs["out"])
         operands = (_addresses(x) for x in (*other.args, other.kwargs["out"]) if isinstance(x, Tensor))
-        return any(operand.start < written.stop and written.start < operand.stop for operand in operands)
+        return any(intersect(operand, written) for operand in operands)
 
 
 def _addresses(tensor: Tensor) -> range:

@@ -29,9 +29,8 @@ def _matmul(cx: Context, x: View, weight: View) -> View:
         return _on_scalar_loops(cx, x, weight, "its weight's size varies")
     if x.dtype not in (*HALF_TYPES, torch.float32):
         return _on_scalar_loops(cx, x, weight, f"no matmul routine takes {type_name(x.dtype)}")
-    if (
-        x.rank == 3 and varies(rows) and planned(rows) <= MAX_MMA_ROWS
-    ):  # a batch of matrices takes a fixed number of rows
+    # A batch of matrices takes a fixed number of rows.
+    if x.rank == 3 and varies(rows) and planned(rows) <= MAX_MMA_ROWS:
         padded = x.padded(1, 0, planned(rows), const(0, x.dtype))
         if (found := find_weight(cx, padded, weight)) and found.index:
             return _node(cx, padded, found).along(1, rows, lambda row: row)

@@ -11,7 +11,7 @@ import torch
 
 from ...ir.builder import chunked
 from ...ir.expr.index import Checked, Index
-from ...ir.expr.scalar import Position, Scalar, apply, const, is_nan, neutral
+from ...ir.expr.scalar import Scalar, apply, as_int32, const, is_nan, neutral
 from ...ir.expr.view import View
 from .table import Context, Operand, aten, from_rows, lowers, promoted_together, rows_of, widened
 
@@ -21,10 +21,6 @@ _GROUP = 8  # For its top few, a longer row is cut into groups of this size, and
 
 def _less(a: Scalar, b: Scalar) -> Scalar:
     return apply("lt", a, b) | (is_nan(b) & ~is_nan(a)) if a.dtype.is_floating_point else apply("lt", a, b)
-
-
-def _int32(index: Index) -> Scalar:
-    return Position(index).to(torch.int32)
 
 
 def _gathered(cx: Context, rows: View, positions: View) -> View:
@@ -37,13 +33,13 @@ def _gathered(cx: Context, rows: View, positions: View) -> View:
 def _top_positions(cx: Context, rows: View, count: int, descending: bool) -> View:
     """The positions of the `count` elements that come first when each row is sorted."""
     if rows.shape[-1] <= max(_SHORT_ROW, 2 * _GROUP * count):
-        return _by_counting(cx, rows, View.of(rows.shape, lambda *i: _int32(i[-1])), count, descending)
+        return _by_counting(cx, rows, View.of(rows.shape, lambda *i: as_int32(i[-1])), count, descending)
     # The top elements lie in the `count` groups whose best elements come first.
     # The last group's padding is never chosen: it has the worst value, and its position loses every tie.
     greatest = const(nan, rows.dtype) if rows.dtype.is_floating_point else neutral("minimum", rows.dtype)
     groups = chunked(rows, _GROUP, neutral("maximum", rows.dtype) if descending else greatest)
     chosen = _top_positions(cx, _best_of_groups(cx, groups, descending), count, descending)
-    positions = View.of((*chosen.shape, _GROUP), lambda *i: chosen.at(*i[:-1]) * _GROUP + _int32(i[-1]))
+    positions = View.of((*chosen.shape, _GROUP), lambda *i: chosen.at(*i[:-1]) * _GROUP + as_int32(i[-1]))
     positions = positions.reshape([*rows.shape[:-1], count * _GROUP])
     members = _gathered(cx, groups.reshape([*rows.shape[:-1], groups.shape[-2] * _GROUP]), positions)
     return _by_counting(cx, members, positions, count, descending)
@@ -74,7 +70,7 @@ def _by_counting(cx: Context, rows: View, positions: View, count: int, descendin
     ranks = cx.reduce("add", View.of((*rows.shape, length), goes_before), [rows.rank]).reshape(rows.shape)
 
     def at_rank(*i: Index) -> Scalar:
-        here = apply("eq", ranks.at(*i[:-2], i[-1]), _int32(i[-2]))
+        here = apply("eq", ranks.at(*i[:-2], i[-1]), as_int32(i[-2]))
         return apply("where", here, positions.at(*i[:-2], i[-1]), 0)
 
     return cx.reduce("maximum", View.of((*outer, count, length), at_rank), [rows.rank]).reshape([*outer, count])

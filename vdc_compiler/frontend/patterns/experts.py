@@ -4,7 +4,7 @@ import torch
 
 from ...ir.builder import Builder
 from ...ir.expr.index import Checked, Index
-from ...ir.expr.scalar import Position, Scalar, apply, below
+from ...ir.expr.scalar import Scalar, apply, as_int32, below
 from ...ir.expr.size import planned
 from ...ir.expr.view import View
 from ...ir.weight import WeightIndex
@@ -29,14 +29,11 @@ def grouped(builder: Builder, chosen: View, matrices: int, stride: int) -> Weigh
     def folded(op: str, terms: View) -> View:
         return builder.reduce(op, terms.to(torch.int32), [terms.rank - 1]).reshape(terms.shape[:-1])
 
-    def number(index: Index) -> Scalar:
-        return Position(index).to(torch.int32)
-
     def is_earlier_twin(pick: Index, other: Index) -> Scalar:
         return apply("eq", chosen.at(other), chosen.at(pick)) & below(other - pick, 0)
 
     counts = folded(
-        "add", View.of((matrices, picks), lambda matrix, pick: apply("eq", chosen.at(pick), number(matrix)))
+        "add", View.of((matrices, picks), lambda matrix, pick: apply("eq", chosen.at(pick), as_int32(matrix)))
     )
     ranks = folded("add", View.of((picks, picks), is_earlier_twin))
 
@@ -46,12 +43,12 @@ def grouped(builder: Builder, chosen: View, matrices: int, stride: int) -> Weigh
     starts = folded("add", View.of((matrices + 1, matrices), blocks_before))
 
     def matrix_if_owner(block: Index, matrix: Index) -> Scalar:
-        owns = apply("le", starts.at(matrix), number(block)) & apply("lt", number(block), starts.at(matrix + 1))
-        return apply("where", owns, number(matrix), -1)
+        owns = apply("le", starts.at(matrix), as_int32(block)) & apply("lt", as_int32(block), starts.at(matrix + 1))
+        return apply("where", owns, as_int32(matrix), -1)
 
     def pick_if_member(block: Index, row: Index, pick: Index) -> Scalar:
         place = starts.at(Checked(chosen.at(pick).to(torch.int64), matrices)) * rows + ranks.at(pick)
-        return apply("where", apply("eq", place, number(block * rows + row)), number(pick), most)
+        return apply("where", apply("eq", place, as_int32(block * rows + row)), as_int32(pick), most)
 
     owners = folded("maximum", View.of((blocks, matrices), matrix_if_owner)).buffer
     assert owners

@@ -9,7 +9,7 @@ from math import gcd
 import torch
 
 from ...ir.expr.index import affine, axes, fixed
-from ...ir.expr.scalar import HALF_TYPES, Buffer, Position, Read, buffers
+from ...ir.expr.scalar import HALF_TYPES, Buffer, Read, as_int32, buffers
 from ...ir.expr.size import planned, varies
 from ...ir.expr.view import Strided, View
 from ...ir.formats import Float32, Half
@@ -92,16 +92,9 @@ def _indexed(
     row_bytes = (depth if storage.strides[1] == 1 else columns) * itemsize
     if row_bytes < (_MIN_ROW_BYTES if buffers(shift) else _MIN_ROW_BYTES_WITHOUT_GATHER):
         return None
-    chosen, matrices = (
-        cx.define(View((blocks,), Position(shift // stride).to(torch.int32))),
-        shift.bounds[1] // stride + 1,
-    )
-    if (
-        may_group
-        and rows == 1
-        and buffers(shift)
-        and is_worth_grouping(planned(blocks), matrices, columns * depth * itemsize)
-    ):
+    chosen = cx.define(View((blocks,), as_int32(shift // stride)))
+    matrices, matrix_bytes = shift.bounds[1] // stride + 1, columns * depth * itemsize
+    if may_group and rows == 1 and buffers(shift) and is_worth_grouping(planned(blocks), matrices, matrix_bytes):
         return storage, grouped(cx, chosen, matrices, stride)
     assert chosen.buffer
     return storage, WeightIndex(chosen.buffer, stride, blocks)

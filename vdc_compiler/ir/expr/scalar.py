@@ -313,6 +313,10 @@ def uncast(value: Scalar) -> Scalar:
     return value.value if isinstance(value, Cast) else value
 
 
+def as_int32(index: Index) -> Scalar:
+    return Position(index).to(torch.int32)
+
+
 def is_nan(value: Scalar) -> Scalar:
     return apply("ne", value, value)
 

@@ -11,7 +11,7 @@ import torch
 
 from ...ir.builder import Builder
 from ...ir.expr.index import Checked, Index, axes, ceil_div, fixed, round_up
-from ...ir.expr.scalar import Position, Scalar, apply, below, const
+from ...ir.expr.scalar import Scalar, apply, as_int32, below, const
 from ...ir.expr.size import Extent, capacity, greater, planned, typical, varies
 from ...ir.expr.view import View
 from ...ir.graph import Attention, KvSplit, KvSplits, is_live
@@ -72,7 +72,7 @@ def split_keys(
     def entry(request: Index, split: Index, field: Index) -> Scalar:
         fair = _ceil_div(_live_blocks(spans, tiling, request), tiling.splits)
         length = apply("maximum", fair, tiling.min_split_blocks)
-        return _entry(spans, tiling, request, _number(split), _split_count(spans, tiling, request, length), field)
+        return _entry(spans, tiling, request, as_int32(split), _split_count(spans, tiling, request, length), field)
 
     table = builder.define(View.of((requests, tiling.splits, len(KvSplit)), entry))
     table = table.reshape((requests * tiling.splits, len(KvSplit)))
@@ -88,9 +88,9 @@ def _spans(builder: Builder, mask: View | None, requests: Extent, keys: Extent) 
         return _Spans(first, end, dense, requests)
 
     if mask is None:
-        return of_live_requests(*(_number(fixed(value)) for value in (0, keys, 1)))
+        return of_live_requests(*(as_int32(fixed(value)) for value in (0, keys, 1)))
     mask = mask.broadcast((*mask.shape[:3], keys))
-    live, key = is_live(mask.element), _number(axes(mask.shape)[3] + 0)
+    live, key = is_live(mask.element), as_int32(axes(mask.shape)[3] + 0)
     unchanged = live if mask.dtype == torch.bool else apply("eq", mask.element.to(torch.float32), 0)
 
     def folded(op: str, value: Scalar) -> View:
@@ -113,23 +113,23 @@ def _balanced(builder: Builder, spans: _Spans, tiling: KvTiling, count: Extent, 
     total = summed((requests,), lambda request: _live_blocks(spans, tiling, request)).element
     fair = _ceil_div(total.to(torch.int64) * (tiling.items_per_split * _SLACK[0]), sms * _SLACK[1]).to(torch.int32)
     shortest = apply("maximum", fair, tiling.min_split_blocks)
-    longest = apply("maximum", _ceil_div(total, _number(fixed(greater(count - spans.requests, 1)))), shortest)
+    longest = apply("maximum", _ceil_div(total, as_int32(fixed(greater(count - spans.requests, 1)))), shortest)
 
     def splits_before(choice: Index, request: Index, other: Index) -> Scalar:
-        length = shortest + (longest - shortest) * _number(choice) / (_LENGTH_CHOICES - 1)
+        length = shortest + (longest - shortest) * as_int32(choice) / (_LENGTH_CHOICES - 1)
         return apply("where", below(other - request, 0), _split_count(spans, tiling, other, length), 0)
 
     starts = summed((_LENGTH_CHOICES, requests + 1, requests), splits_before)
     too_short = summed((_LENGTH_CHOICES,), lambda choice: apply("lt", count, starts.at(choice, fixed(requests))))
     choice = Checked(too_short.element.to(torch.int64), _LENGTH_CHOICES)
     chosen = View.of([requests + 1], lambda request: starts.at(choice, request))
-    begun = summed((capacity(count), requests), lambda split, request: apply("le", chosen.at(request), _number(split)))
+    begun = summed((capacity(count), requests), lambda split, request: apply("le", chosen.at(request), as_int32(split)))
 
     def entry(split: Index, field: Index) -> Scalar:
         owner = begun.at(split) - 1  # the splits that are left over go to the last live request, and stay idle
         request = Checked((apply("minimum", owner, spans.requests - 1)).to(torch.int64), requests)
         start = chosen.at(request)
-        return _entry(spans, tiling, request, _number(split) - start, chosen.at(request + 1) - start, field)
+        return _entry(spans, tiling, request, as_int32(split) - start, chosen.at(request + 1) - start, field)
 
     return builder.define(View.of((capacity(count), len(KvSplit)), entry))
 
@@ -139,7 +139,7 @@ def _entry(spans: _Spans, tiling: KvTiling, request: Index, index: Scalar, count
     length = _ceil_div(_live_blocks(spans, tiling, request), apply("maximum", count, 1)) * tiling.block_keys
     first = _first_loaded(spans, tiling, request) + apply("minimum", index, count) * length
     fields = {
-        KvSplit.REQUEST: _number(request),
+        KvSplit.REQUEST: as_int32(request),
         KvSplit.FIRST: first,
         KvSplit.END: apply("minimum", first + length, spans.end.at(request)),
         KvSplit.DENSE: spans.dense.at(request),
@@ -171,7 +171,3 @@ def _split_count(spans: _Spans, tiling: KvTiling, request: Index, length: Scalar
 
 def _ceil_div(count: Scalar, unit: Scalar | int) -> Scalar:
     return (count + (unit - 1)) / unit
-
-
-def _number(index: Index) -> Scalar:
-    return Position(index).to(torch.int32)

@@ -36,10 +36,8 @@ class StripMmaTiling(MmaTiling):
         staged, has_rows, fills = self.staged_input(task, branch, columns)
         sums = [task.local(torch.float32, depth_warps(columns) * self.rows * columns) for _ in branch.weights]
         for number, depth, step in self.filled_chunks(task, fills, split):
-            tiling, first = (
-                StripTiling(branch.columns, columns, depth),
-                split * self.depth + number * self.chunk_and_piece[0],
-            )
+            tiling = StripTiling(branch.columns, columns, depth)
+            first = split * self.depth + number * self.chunk_and_piece[0]
             for weight, its_sums in zip(branch.weights, sums, strict=True):
                 whole, stride = weight.storage, weight.storage.strides[1]
                 rows = Strided(whole.buffer, (depth, branch.columns), (stride, 1), whole.offset + first * stride)
