@@ -31,7 +31,7 @@ test-programs: $(VENV)/.ready
 lint: .venv/.ready
 	.venv/bin/ruff check .
 	.venv/bin/ruff format --check .
-	.venv/bin/clang-format --dry-run --Werror vdc_compiler/templates/*/*.cuh tests/helpers/*.h
+	.venv/bin/clang-format --dry-run --Werror vdc_compiler/templates/*/*.cuh tests/helpers/host_cuda.*
 	.venv/bin/mypy
 	.venv/bin/lint-imports --no-logo
 

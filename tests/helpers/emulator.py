@@ -15,20 +15,11 @@ import torch
 from vdc_compiler import LaunchError
 from vdc_compiler.ir.expr.size import evaluator
 from vdc_compiler.ir.program import MAILBOX_FIELDS
+from vdc_compiler.ir.target import THREADS
 from vdc_compiler.runtime import faults, kernel, trace
 
-HOST_HEADER = f"""
-#pragma GCC optimize("O1,inline")
-#include "{Path(__file__).with_name("host_cuda.h")}"
-#pragma GCC reset_options
-"""
-SCHEDULER = """
-extern int threads;
-void enter(void* words);
-extern "C" int launch(int sms, int late_turns, void* words) {
-  return host::run(sms, threads, late_turns, [=] { enter(words); });
-}"""
-ENTRY = "int threads = THREADS; void enter(void* words) { vdcores(*static_cast<Launch*>(words)); }"
+HELPERS = Path(__file__).parent
+ENTRY = 'extern "C" void enter(void* words) { vdcores(*static_cast<Launch*>(words)); }'
 FLAGS = "-std=c++17 -pipe -fPIC -w -fno-strict-aliasing -ffp-contract=off -U_FORTIFY_SOURCE -fno-gnu-unique"
 LESS_CODE = "-fno-exceptions -fno-rtti -fno-asynchronous-unwind-tables -fvisibility-inlines-hidden"
 CHECKS = "-fsanitize=alignment -fsanitize-undefined-trap-on-error"  # a misaligned access is an illegal instruction
@@ -40,25 +31,24 @@ def _gxx(folder, arguments):
 
 
 @cache
-def _runtime(prelude):
-    """A folder with what all kernels share: `host_cuda.h` as a precompiled header, and the scheduler of fibres."""
-    runtime = TemporaryDirectory()
-    folder = Path(runtime.name)
-    (folder / "host.h").write_text(prelude + HOST_HEADER)
-    (folder / "scheduler.cc").write_text(f"#define SCHEDULER\n{prelude}{HOST_HEADER}{SCHEDULER}")
-    _gxx(folder, "-c host.h scheduler.cc")
-    return runtime
+def _folder(prelude):
+    """It has `host_cuda.h` as a precompiled header."""
+    folder = TemporaryDirectory()
+    Path(folder.name, "host.h").write_text(f'{prelude}\n#include "{HELPERS}/host_cuda.h"\n')
+    _gxx(folder.name, "host.h")
+    return folder
 
 
 @cache
-def library(cuda):
-    """Only `host_cuda.h` is optimized: the kernel's code runs for less time than optimizing it would take."""
+def _library(cuda):
+    """The kernel's code runs for less time than optimizing it would take."""
     prelude, body = re.split(r"namespace ptx \{.*\}  // namespace ptx", cuda, flags=re.DOTALL)
-    folder = Path(_runtime(re.sub(r"//.*", "", prelude).strip()).name)
-    name = sha256(cuda.encode()).hexdigest()
-    source = re.sub(r"extern __shared__ .*", "", body)
-    (folder / f"{name}.cc").write_text(f'#include "host.h"\n{source}{ENTRY}')
-    _gxx(folder, f"-shared -Wl,-Bsymbolic scheduler.o {name}.cc -o {name}.so")
+    folder, name = _folder(re.sub(r"//.*", "", prelude).strip()).name, sha256(cuda.encode()).hexdigest()
+    if not hasattr(ctypes.pythonapi, "emulated_launch"):  # among the symbols of the process
+        _gxx(folder, f"-O1 -shared -include host.h {HELPERS}/host_cuda.cc -o host.so")
+        ctypes.CDLL(f"{folder}/host.so", ctypes.RTLD_GLOBAL)
+    Path(folder, f"{name}.cc").write_text(re.sub(r"extern __shared__ .*", "", body) + ENTRY)
+    _gxx(folder, f"-shared -nostdlib -Wl,-Bsymbolic -include host.h {name}.cc -o {name}.so")
     return ctypes.CDLL(f"{folder}/{name}.so")
 
 
@@ -74,7 +64,8 @@ def run(variant, tensors, values, late_turns=0):
     scratch = torch.full(evaluator([program.scratch_bytes])(values), 0xFE, dtype=torch.uint8)
     scratch[: program.reset_bytes] = 0xFF
     words = parameter.bound(scratch.data_ptr(), marks, pointers, values)
-    trapped = library(plan.cuda).launch(program.sms, late_turns, words)
+    entry = _library(plan.cuda).enter
+    trapped = ctypes.pythonapi.emulated_launch(entry, words, program.sms, THREADS, late_turns)
     assert bool(trapped) == bool(mailbox[0] and variant.traps)
     if mailbox[0]:
         raise LaunchError(plan.describe(faults.fault_in(mailbox)[1]))
