@@ -1,13 +1,9 @@
-"""A graph that is traced for inference alone behaves as eager does, whether or not one pass can trace it."""
-
-from functools import partial
+"""A graph behaves as eager does, whether or not one pass can trace it."""
 
 import pytest
 import torch
 
 from vdc_compiler.frontend import capture
-from vdc_compiler.runtime.executable import Executable
-from vdc_compiler.runtime.options import Options
 
 
 @torch.library.custom_op("tests::double_in_place", mutates_args=["x"])
@@ -24,6 +20,38 @@ def writes_an_input(x, y):
 def writes_a_part_of_an_input(x, y):
     x[4:].mul_(2)
     return x + y
+
+
+def fills_a_result_by_parts(x, y):
+    z = torch.zeros(2, 8)
+    z[0, 2:6], before = x[:4], z.sum()
+    z[1] = z[0] + y
+    z[:, 1::3].mul_(3)
+    return z.T[1:] + before
+
+
+def writes_a_part_under_a_view(x, y):
+    whole = x.view(2, 4)
+    x[4:] = y[:4]
+    return whole + 1
+
+
+def returns_an_input_with_a_part_written(x, y):
+    x[4:] = y[:4]
+    return x
+
+
+def reshapes_in_place(x, y):
+    return (x + 1).unsqueeze_(0).sum(1) + y
+
+
+def writes_a_list(x, y):
+    torch._foreach_mul_([x, y], 2)
+    return x + y
+
+
+def writes_out(x, y):
+    return torch.add(x, y, out=torch.empty(8))
 
 
 def writes_under_a_view(x, y):
@@ -66,8 +94,14 @@ def run(function, start):
         (writes_an_input, 0, True),
         (writes_a_result, 4, True),
         (returns_a_part_of_an_input, 0, True),
+        (writes_a_part_of_an_input, 0, True),
+        (fills_a_result_by_parts, 0, True),
         (writes_an_input, 4, False),
-        (writes_a_part_of_an_input, 0, False),
+        (writes_a_part_under_a_view, 0, False),
+        (returns_an_input_with_a_part_written, 0, False),
+        (reshapes_in_place, 0, False),
+        (writes_a_list, 0, False),
+        (writes_out, 0, False),
         (writes_under_a_view, 0, False),
         (writes_a_wider_type, 0, False),
         (returns_a_part_of_what_it_writes, 0, False),
@@ -77,7 +111,24 @@ def run(function, start):
 def test_writes_and_aliases(function, start, takes_one_pass, monkeypatch):
     calls, aot_autograd = [], capture.aot_autograd
     monkeypatch.setattr(capture, "aot_autograd", lambda **options: calls.append(options) or aot_autograd(**options))
-    backend = partial(capture.capture, compiler=partial(Executable, options=Options()), is_inference=True)
-    ours = run(torch.compile(function, backend=lambda *args: backend(*args), fullgraph=True), start)
+    ours = run(torch.compile(function, backend="vdcores", fullgraph=True), start)
     torch.testing.assert_close(ours, run(function, start), rtol=0, atol=0)
     assert takes_one_pass == (not calls)
+
+
+def test_autograd_sees_a_write():
+    x, weight = torch.ones(4), torch.ones(4, requires_grad=True)
+    with torch.enable_grad():
+        product = (x * weight).sum()
+    torch.compile(lambda x: x.mul_(2).sum(), backend="vdcores")(x)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        product.backward()
+
+
+def test_a_graph_may_leave_gradients_on():
+    def function(x):
+        torch.set_grad_enabled(True)
+        return x + 1
+
+    torch.compile(function, backend="vdcores")(torch.ones(4))
+    assert torch.is_grad_enabled()

@@ -112,7 +112,7 @@ class Compiled:
         def backend(module: AtenGraph, inputs: Sequence[Any]) -> Any:
             if is_whole:
                 check_trace(module)
-            return capture(module, inputs, watched, is_inference=True)
+            return capture(module, inputs, watched)
 
         self.is_whole = is_whole
         self._compiled = torch.compile(self._function, backend=backend, fullgraph=is_whole, dynamic=False)

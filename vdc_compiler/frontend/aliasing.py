@@ -27,6 +27,11 @@ def mutates(node: fx.Node) -> bool:
     return isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable
 
 
+def op_name(node: fx.Node) -> str:
+    """Of a method, a function or an op, without its overload."""
+    return node.target if isinstance(node.target, str) else getattr(node.target, "__name__", "").partition(".")[0]
+
+
 def addresses(layout: Layout, start: int) -> np.ndarray:
     """An array at a tensor's addresses, for NumPy to reason about. Its elements are never read."""
     itemsize = layout.dtype.itemsize
@@ -104,7 +109,7 @@ def strides_outside_a_written_view(module: fx.GraphModule) -> bool:
     """
     strided, written = set(), set()
     for node in module.graph.nodes:
-        name = node.target if isinstance(node.target, str) else getattr(node.target, "__name__", "").partition(".")[0]
+        name = op_name(node)
         for tensor in traced_tensors(node.all_input_nodes[:1]):
             storage = tensor.untyped_storage()
             if name.startswith("as_strided") and not statically_known_true(_bytes(tensor) == storage.nbytes()):

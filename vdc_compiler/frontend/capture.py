@@ -13,7 +13,7 @@ from ..ir.errors import CompileError
 from .aliasing import strides_outside_a_written_view, with_interleaved_inputs_apart, with_same_overlaps
 from .constants import inline_scalar_constants
 from .limits import check_limits
-from .one_pass import trace_in_one_pass
+from .one_pass import as_traced_call, trace_in_one_pass
 
 _ATTENTIONS = scaled_dot_product_attention, torch.ops.aten.scaled_dot_product_attention.default  # as exported
 UNTRACEABLE_STRIDES = "calls `as_strided` on a part of a tensor that it also writes to, which PyTorch cannot trace"
@@ -37,13 +37,8 @@ def _refusing(message: str) -> Callable[..., Any]:
     return call
 
 
-def capture(
-    module: fx.GraphModule, inputs: Sequence[Any], compiler: Callable[[AtenGraph], Boxed], is_inference: bool = False
-) -> Any:
-    """Trace to ATen with no decompositions, so that every op keeps the name that the user knows it by.
-
-    `is_inference` promises that autograd never sees what the graph reads or writes, which allows a quicker trace.
-    """
+def capture(module: fx.GraphModule, inputs: Sequence[Any], compiler: Callable[[AtenGraph], Boxed]) -> Any:
+    """Trace to ATen with no decompositions, so that every op keeps the name that the user knows it by."""
     try:
         check_limits(module)
     except CompileError as error:
@@ -56,16 +51,10 @@ def capture(
         node.kwargs = {**node.kwargs, "dtype": example.dtype, "order": example.dim_order()}
     module.recompile()
 
-    if not is_inference or needs_gradients(module) or (aten := trace_in_one_pass(module)) is None:
+    if needs_gradients(module) or (aten := trace_in_one_pass(module, inputs)) is None:
         return _through_aot_autograd(module, inputs, compiler)
     inline_scalar_constants(aten)
-    compiled = compiler(aten)
-
-    def call(*args: Any) -> Sequence[Any]:
-        with torch._C._DisableAutocast():  # the graph holds its casts already
-            return compiled(list(args))
-
-    return call
+    return as_traced_call(aten, compiler(aten))
 
 
 def _through_aot_autograd(module: fx.GraphModule, inputs: Sequence[Any], compiler: Callable[[AtenGraph], Boxed]) -> Any:

@@ -76,7 +76,7 @@ def wall_ms(step: Callable[[], object], rewind: Callable[[], None]) -> float:
 
 @dataclass
 class TimedBackend:
-    """The backend, with a clock around all that it does after Dynamo and AOTAutograd."""
+    """The backend, with a clock around all that it does after tracing."""
 
     options: Options
     seconds: list[float] = field(default_factory=list)  # one entry for each call
