@@ -116,8 +116,9 @@ def _can_vectorise(loop: Loop, width: int) -> bool:
 def _width(loop: Loop, team: _Team) -> int:
     """The narrowest vectors with which one pass is enough. Width adds latency, but a second pass adds more."""
     most = _MAX_VECTOR_EXPRESSIONS // len(list(walk(loop.value)))
-    widths = [width for width in _WIDTHS if width == 1 or (width <= most and _can_vectorise(loop, width))]
-    return next((width for width in widths if typical(loop.points) <= width * team.threads), widths[-1])
+    enough = [width for width in _WIDTHS if typical(loop.points) <= width * team.threads]
+    preferred = *enough, *reversed([width for width in _WIDTHS if width not in enough])
+    return next(width for width in preferred if width == 1 or (width <= most and _can_vectorise(loop, width)))
 
 
 def _map(loop: Loop, width: int, team: _Team, items: _Count) -> list[str]:

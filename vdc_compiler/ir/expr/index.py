@@ -48,9 +48,15 @@ class Index(Expr):
     def constant(self) -> int:
         return 0
 
+    @cached_property
+    def sort_key(self) -> tuple[str, tuple[int, int]]:
+        """Gives most atoms a deterministic order, without the cost of walking their subexpressions."""
+        return self.show(*["" for _ in self.children]), (self.dividend if isinstance(self, Division) else self).bounds
+
     def __add__(self, other: Index | Extent) -> Index:
         if isinstance(other, int):
-            return affine([(self, 1)], other)
+            is_normal = isinstance(self, Affine) and (self.shift + other or len(self.summands) != 1)
+            return Affine(self.terms, self.constant + other) if is_normal else affine([(self, 1)], other)
         return affine([(self, 1), (fixed(other) if isinstance(other, Size) else other, 1)])
 
     def __sub__(self, other: Index | Extent) -> Index:
@@ -244,13 +250,8 @@ def affine(terms: Iterable[Term], constant: int = 0) -> Index:
                 return affine([*rest, (atom.dividend, factor)], constant)
     if len(kept) == 1 and kept[0][1] == 1 and constant == 0:
         return kept[0][0]
-    kept.sort(key=lambda term: (-term[1], _sort_key(term[0])))
+    kept.sort(key=lambda term: (-term[1], term[0].sort_key))
     return Affine(tuple(kept), constant)
-
-
-def _sort_key(atom: Index) -> tuple[str, tuple[int, int]]:
-    """Gives most atoms a deterministic order, without the cost of walking their subexpressions."""
-    return atom.show(*["" for _ in atom.children]), (atom.dividend if isinstance(atom, Division) else atom).bounds
 
 
 def _split(index: Index, unit: int) -> tuple[Index, Index]:

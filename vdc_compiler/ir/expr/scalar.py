@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from math import inf
 from typing import Any
 
@@ -212,6 +212,10 @@ class Read(Scalar):
     def children(self) -> tuple[Expr, ...]:
         return (self.offset,)
 
+    @cached_property
+    def sources(self) -> tuple[Buffer | Local, ...]:
+        return tuple(dict.fromkeys([*self.offset.sources, self.source]))
+
     def rebuilt(self, *children: Any) -> Expr:
         return Read(self.source, *children)
 
@@ -287,6 +291,12 @@ def type_name(dtype: torch.dtype) -> str:
 def const(value: Number, dtype: torch.dtype) -> Any:
     if isinstance(value, Size):
         return Position(fixed(value)).to(dtype)
+    return _rounded(value, dtype, repr(value))
+
+
+@lru_cache(maxsize=1 << 10)
+def _rounded(value: bool | int | float, dtype: torch.dtype, _: str) -> Const:
+    """The value's `repr` tells 0.0 from -0.0, which the cache would take for one key."""
     exact = torch.float64 if isinstance(value, float) else torch.int64
     return Const(torch.tensor(value, dtype=exact, device="cpu").to(dtype).item(), dtype)
 
@@ -359,4 +369,4 @@ def reads(*roots: Expr) -> Iterator[Read]:
 
 def buffers(*roots: Expr) -> list[Buffer]:
     """The buffers that these expressions read, in the order of first use."""
-    return list(dict.fromkeys(read.source for read in reads(*roots) if isinstance(read.source, Buffer)))
+    return list(dict.fromkeys(source for root in roots for source in root.sources if isinstance(source, Buffer)))

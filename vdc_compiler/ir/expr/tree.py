@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from functools import cached_property
+from itertools import chain
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 from weakref import WeakValueDictionary
 
@@ -48,6 +49,12 @@ class Expr(metaclass=_Interning):
         """The variables that the value depends on."""
         return frozenset().union(*[child.free for child in self.children])
 
+    @cached_property
+    def sources(self) -> tuple[Any, ...]:
+        """The arrays that it reads, in the order of first use."""
+        found = [child.sources for child in self.children]
+        return found[0] if len(found) == 1 else tuple(dict.fromkeys(chain(*found)))
+
 
 E = TypeVar("E", bound=Expr)
 
@@ -55,15 +62,18 @@ E = TypeVar("E", bound=Expr)
 def walk(*roots: Expr) -> Iterator[Expr]:
     """Every distinct subexpression, children first."""
     seen: set[Expr] = set()
-    stack = [(root, False) for root in reversed(roots)]
-    while stack:
-        expr, expanded = stack.pop()
-        if expanded:
-            yield expr
-        elif expr not in seen:
-            seen.add(expr)
-            stack.append((expr, True))
-            stack.extend((child, False) for child in reversed(expr.children))
+    parents, unvisited = list[Expr](), [iter(roots)]
+    while unvisited:
+        for expr in unvisited[-1]:
+            if expr not in seen:
+                seen.add(expr)
+                parents.append(expr)
+                unvisited.append(iter(expr.children))
+                break
+        else:
+            unvisited.pop()
+            if parents:
+                yield parents.pop()
 
 
 def rewrite(root: E, rule: Callable[[Any], Expr | None]) -> E:
