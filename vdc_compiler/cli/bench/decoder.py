@@ -110,7 +110,8 @@ class Decoder:
     def release(self) -> None:
         """Frees the weights and the cache for the next case, whatever still refers to them."""
         for tensor in (*map(stored, self.model.parameters()), *self.step.rows):
-            tensor.untyped_storage().resize_(0)
+            if (storage := tensor.untyped_storage()).resizable():  # one in a pool is not, and takes none of the GPU
+                storage.resize_(0)
         torch.cuda.empty_cache()
 
     def device_ms(self, call: Callable[[], object]) -> float:
