@@ -104,6 +104,7 @@ extern "C" int emulated_launch(void (*entry)(void*), void* words, int blocks, in
 float __uint_as_float(u32 x) { return host::bits<float>(x); }
 float __int_as_float(u32 x) { return host::bits<float>(x); }
 double __longlong_as_double(u64 x) { return host::bits<double>(x); }
+i64 __double_as_longlong(double x) { return host::bits<i64>(x); }
 u32 __vmaxu2(u32 a, u32 b) { return max(a >> 16, b >> 16) << 16 | max(a & 0xffff, b & 0xffff); }
 u32 __vminu2(u32 a, u32 b) { return min(a >> 16, b >> 16) << 16 | min(a & 0xffff, b & 0xffff); }
 u32 __byte_perm(u32 low, u32 high, u32 picks) {

@@ -66,6 +66,7 @@ template <class A, class B> decltype(true ? A() : B()) max(A a, B b) { return a 
 float __uint_as_float(u32), __int_as_float(u32);
 int __float_as_int(float);
 double __longlong_as_double(u64);
+i64 __double_as_longlong(double);
 u32 __vmaxu2(u32, u32), __vminu2(u32, u32), __byte_perm(u32 low, u32 high, u32 picks);
 int atomicExch(int* at, int value), atomicAdd(int* at, int value);
 u32 atomicExch(u32* at, int value), atomicCAS(u32* at, u32 old, u32 value);

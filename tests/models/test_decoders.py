@@ -24,7 +24,7 @@ def assert_passes(decoding, model, device):
 @pytest.mark.parametrize(
     ("shape", "dtype", "decoding"),
     [
-        (LLAMA, torch.bfloat16, replace(SHORT, batch=1, padding=0, prompt=356, capacity=800)),  # two KV splits from 385
+        (LLAMA, torch.bfloat16, replace(SHORT, batch=1, padding=0, prompt=868, capacity=928)),  # KV splits from 897
         (LLAMA, torch.float16, replace(SHORT, batch=8, tokens=4, padding=2)),
         (QWEN3, torch.bfloat16, replace(SHORT, batch=3, tokens=2)),
         (QWEN3, torch.float16, replace(SHORT, batch=5, capacity=52)),  # fills the cache

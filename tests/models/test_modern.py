@@ -4,7 +4,7 @@ import pytest
 import torch
 from families import MODERN, causal_model
 from generation import assert_generates_alike, cache_of, ours, prompts, theirs, warnings_in, with_cache, with_options
-from support import compiled
+from support import compiled, plan_of
 
 from vdc_compiler import explain
 from vdc_compiler.cli.models import SHAPES, build
@@ -66,6 +66,19 @@ def test_steps_that_ran_ahead_leave_no_trace_in_a_state(device, monkeypatch):
         with pytest.raises(KeyboardInterrupt):
             generate(model, **inputs, **with_cache(model, cache_of(output)), streamer=Impatient())
     assert_same_states(cache_of(result), cache_of(expected))
+
+
+def test_two_norms_in_a_row_take_one_trip_to_memory():
+    def block(x, residual, first, second, gains):
+        def norm(y, gain):
+            return y * (y.float().square().mean() + 1e-6).rsqrt().to(y.dtype) * (1 + gain)
+
+        return norm(residual + norm(x @ first.T, gains[0]), gains[1]) @ second.T
+
+    shapes = [2048], [2048], [2048, 2048], [2048, 2048], [2, 2048]
+    ops = plan_of(block, *(torch.empty(shape, device="meta").bfloat16() for shape in shapes)).schedule.ops
+    first, *rest, _ = (op for op in ops if op.engine == "compute" and op.stage == ops[-1].stage)
+    assert first.effects.accesses and len(rest) == 4 and not any(op.effects.accesses for op in rest)
 
 
 ATTENTION_LAST = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}

@@ -147,6 +147,16 @@ def test_a_fully_masked_row_is_as_in_eager(device, dtype, fill):
     torch.testing.assert_close(ours, eager, rtol=0, atol=0.03, equal_nan=True)
 
 
+def test_keys_under_the_least_number_are_skipped_unless_a_row_has_no_others(device):
+    query, key, value = (x.to(device) for x in inputs(2, 4, 2, 2, 300, 16))
+    mask = torch.full((2, 1, 2, 300), torch.finfo(torch.bfloat16).min, dtype=torch.bfloat16, device=device)
+    mask[0, :, 0, 130:140], mask[0, :, 1, 135:150], mask[1, :, 0, :9] = 0, -1e4, 0
+    attend, unread = written_out("nudged"), value.clone()
+    unread[0, :, :130], unread[0, :, 150:] = torch.nan, torch.nan
+    ours = compiled(attend, device)(query, key, unread, mask)
+    torch.testing.assert_close(ours, attend(query, key, value, mask), rtol=0, atol=0.03)
+
+
 def test_patterns_are_matched_before_fallbacks_are_chosen():
     """Alone, the first matmul would go to cuBLAS. The mask comes from ATen, a launch later than the scores could."""
 
@@ -194,8 +204,12 @@ def with_sinks(query, key, value, mask, sinks):
 
 def test_sinks(device):
     """One request has several splits, and the other no live key."""
-    live = torch.arange(900) < torch.tensor([850, 0]).view(2, 1, 1, 1)
-    operands = *inputs(2, 1, 1, 3, 900, 32), torch.where(live, 0, -torch.inf).bfloat16(), torch.tensor([7.0]).bfloat16()
+    live = torch.arange(1000) < torch.tensor([950, 0]).view(2, 1, 1, 1)
+    operands = (
+        *inputs(2, 1, 1, 3, 1000, 32),
+        torch.where(live, 0, -torch.inf).bfloat16(),
+        torch.tensor([7.0]).bfloat16(),
+    )
     assert_matches_eager(with_sinks, *operands, device=device)
     assert attention_stage(with_sinks, *operands).sinks
 

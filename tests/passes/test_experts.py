@@ -46,6 +46,32 @@ def router(x, weight, bias):
 
 
 @pytest.mark.emulated
+def test_the_choice_of_experts_comes_before_their_weights():
+    def routed(x, gate, up, down):
+        weights, chosen = (x @ gate.T).softmax(-1).topk(4)
+        weights = weights / weights.sum()
+        return (
+            torch.bmm(down[chosen], torch.bmm(up[chosen], x.expand(4, -1)[..., None]).relu())[..., 0] * weights[:, None]
+        )
+
+    shapes = [256], [256, 256], [256, 64, 256], [256, 256, 64]
+    stages = plan_of(routed, *(torch.empty(shape, device="meta").bfloat16() for shape in shapes)).fused.stages
+    _, chain, first, _ = stages
+    assert chain.results[0] == first.weights[0].index.matrices and len(chain.results) == 2
+
+
+@pytest.mark.emulated
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+def test_scores_of_every_kind_are_ranked_as_in_eager(device, dtype):
+    special = [torch.nan, -torch.nan, torch.inf, -torch.inf, 0.0, -0.0, 0.0, 1e-40, -1e-40, -3.0, -2.0, 2.0]
+    scores = torch.tensor(special * 6, dtype=dtype, device=device)[torch.randperm(72)]
+
+    def both_orders(x):
+        return [x.sort(descending=descending, stable=True).indices for descending in (False, True)]
+
+    torch.testing.assert_close(compiled(both_orders, device)(scores), both_orders(scores.cpu()), check_device=False)
+
+
 def test_a_routers_maps_take_no_hop(device):
     inputs = torch.randn(64), torch.randn(32, 64) / 8, torch.randn(32) / 10
     assert_matches_eager(router, *inputs, device=device)

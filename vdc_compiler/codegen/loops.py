@@ -14,7 +14,7 @@ from ..ir.expr.index import Checked, Index, Var, ceil_div, counted_out, fixed, u
 from ..ir.expr.scalar import Buffer, Reduce, Scalar, buffers, folded, neutral, reads
 from ..ir.expr.size import Extent, ample, bounds, capacity, typical, varies
 from ..ir.expr.tree import substitute, walk
-from ..ir.loop import Guard, Loop
+from ..ir.loop import Guard, Loop, has_common_terms
 from ..ir.target import COMPUTE_WARPS
 from .scalars import C_TYPES, Block, index_type, is_run, literal, operation, pointer, size
 
@@ -131,11 +131,13 @@ def _map(loop: Loop, width: int, team: _Team, items: _Count) -> list[str]:
 
 def _reduce(loop: Loop, reduce: Reduce, team: _Team, items: _Count) -> list[str]:
     extent = reduce.var.extent
-    width = max(width for width in _WIDTHS if width == 1 or (extent % width == 0 and typical(extent) // width >= 32))
+    # With fewer lanes for each result, a warp takes fewer turns. Only common terms are then free of bank conflicts.
+    most = min(max(team.threads // typical(loop.points), 1), 32) if has_common_terms(reduce) else 32
+    width = max(width for width in _WIDTHS if width == 1 or (extent % width == 0 and typical(extent) // width >= most))
     term, point = Var("term", extent // width), _lanes(loop, 1)[0]
     values = [substitute(reduce.body, point | {reduce.var: term * width + lane}) for lane in range(width)]
     body = _body(loop, point, [folded(reduce.op, values)], 1)
-    lanes = min(1 << typical(term.extent).bit_length() - 1, 32)
+    lanes = 1 << min(typical(term.extent), most).bit_length() - 1
     terms, c_type = _count(term.extent), C_TYPES[reduce.dtype]
     shape = f"{lanes}, {team}, {_rounds(terms, lanes, _unroll(loop, term.extent, lanes, width, body))}"
     fold = f"[]({c_type} a, {c_type} b) -> {c_type} {{ return {operation(reduce.op, 'a', 'b')}; }}"

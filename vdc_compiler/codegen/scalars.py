@@ -28,7 +28,7 @@ C_TYPES = {
 
 _INFIX = {"add": "+", "sub": "-", "mul": "*", "div": "/", "eq": "==", "ne": "!=", "lt": "<", "le": "<="}
 _INFIX |= {"bitwise_and": "&", "bitwise_or": "|", "bitwise_xor": "^"}
-_CALLS = {name: name for name in (*FLOAT_FUNCTIONS, "pow", "maximum", "minimum")}
+_CALLS = {name: name for name in (*FLOAT_FUNCTIONS, "pow", "maximum", "minimum", "ordinal")}
 _CALLS |= {"round": "rint", "abs": "absolute", "bitwise_not": "complement", "neg": "-"}
 _CALLS |= {"bitwise_left_shift": "shifted_left", "bitwise_right_shift": "shifted_right"}
 _SIZES = {"symbol": "engine.size({})", "add": "({} + {})", "mul": "({} * {})", "floordiv": "floor_div({}, {})"}

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from .expr.index import Index, Var, axes, flatten, volume
-from .expr.scalar import Buffer, Local, Reduce, Scalar
+from .expr.scalar import Buffer, Local, Reduce, Scalar, reads
 from .expr.size import Extent, capacity, is_bounded, typical, varies
 from .expr.tree import Expr, substitute
 from .expr.view import View
@@ -27,6 +27,14 @@ class Guard:
 def guards(*limits: tuple[Index, Extent]) -> tuple[Guard, ...]:
     """A guard for each index that can reach its limit."""
     return tuple(Guard(index, limit) for index, limit in limits if (index - limit).bounds[1] >= 0)
+
+
+def has_common_terms(reduce: Reduce) -> bool:
+    """Whether many of its results read the same terms from the arena, as the ranks of a sort do."""
+    terms = [read for read in reads(reduce) if reduce.var in read.offset.free]
+    results = {var for var in reduce.free if var.name not in (WORK_ITEM, STEP)}
+    in_arena = bool(terms) and all(isinstance(read.source, Local) for read in terms)
+    return in_arena and bool(results.difference(*(read.offset.free for read in terms)))
 
 
 @dataclass(frozen=True)

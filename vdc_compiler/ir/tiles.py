@@ -105,7 +105,8 @@ class KvTiling:
     block_rows: int  # of the queries, at most
     row_bytes: tuple[int, int]  # of a key and of a value
     piece_keys: int
-    min_split_blocks: int  # a KV split is never shorter, since merging splits costs a hop
+    min_split_blocks: int
+    whole_blocks: int  # a request with no more is one split, since a merge would cost more than it saves
     in_one_page: bool  # whether each block is one run in a page, and so starts at a multiple of its length
     # Only the device knows the real KV splits. Estimates assume equally long requests:
     requests: int
@@ -125,13 +126,14 @@ class KvTiling:
         return self.heads * self.row_blocks
 
     def live_keys(self, full: bool) -> int:
-        """What estimates assume, since planning does not see the mask: all keys, or as many as need no KV split."""
+        """What estimates assume, since planning does not see the mask: all keys, or those of the shortest KV split."""
         return self.keys if full else min(self.keys, self.min_split_blocks * self.block_keys)
 
     def keys_of(self, work_item: int, live: int) -> range:
         """Roughly the keys that a work item gets, if every request has `live` of them."""
         request, split = divmod(work_item // self.items_per_split, self.splits)
         length = max(self.min_split_blocks, ceil_div(live, self.splits * self.block_keys)) * self.block_keys
+        length = length if live > self.whole_blocks * self.block_keys else live
         return range(live if request < self.requests else 0)[split * length :][:length]
 
     def tile_count(self, work_item: int) -> int:

@@ -56,6 +56,9 @@ class Evaluation:
         match expr:
             case Apply("div", dtype=dtype) if not dtype.is_floating_point:
                 return torch.div(args[0], args[1], rounding_mode="trunc")
+            case Apply("ordinal", dtype=dtype):
+                size = args[0].abs().view(dtype)
+                return torch.where(args[0].isnan(), torch.iinfo(dtype).max, torch.where(args[0] < 0, -size, size))
             case Apply(op):
                 return getattr(torch, op)(*args)
             case Cast(dtype=dtype):

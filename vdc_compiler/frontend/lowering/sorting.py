@@ -5,13 +5,12 @@ NaN is the greatest value.
 """
 
 from functools import partial
-from math import inf, nan
 
 import torch
 
 from ...ir.builder import chunked
 from ...ir.expr.index import Checked, Index
-from ...ir.expr.scalar import Scalar, apply, as_int32, const, is_nan, neutral
+from ...ir.expr.scalar import Scalar, apply, as_int32, is_nan, neutral
 from ...ir.expr.view import View
 from .table import Context, Operand, aten, from_rows, lowers, promoted_together, rows_of, widened
 
@@ -30,42 +29,40 @@ def _gathered(cx: Context, rows: View, positions: View) -> View:
     return cx.define(View.of(positions.shape, element))
 
 
-def _top_positions(cx: Context, rows: View, count: int, descending: bool) -> View:
-    """The positions of the `count` elements that come first when each row is sorted."""
-    if rows.shape[-1] <= max(_SHORT_ROW, 2 * _GROUP * count):
-        return _by_counting(cx, rows, View.of(rows.shape, lambda *i: as_int32(i[-1])), count, descending)
+def _sort_keys(cx: Context, rows: View, descending: bool) -> View:
+    """Integers, of which the greatest comes first. Comparing two is one instruction, whatever NaN there are."""
+
+    def key(value: Scalar) -> Scalar:
+        number = apply("ordinal", value) if value.dtype.is_floating_point else value
+        number = number.to(torch.promote_types(number.dtype, torch.int32))
+        return number if descending else ~number
+
+    return cx.map(key, widened(rows))
+
+
+def _top_positions(cx: Context, keys: View, count: int) -> View:
+    """The positions of the `count` greatest keys of each row, in order."""
+    if keys.shape[-1] <= max(_SHORT_ROW, 2 * _GROUP * count):
+        return _by_counting(cx, keys, View.of(keys.shape, lambda *i: as_int32(i[-1])), count)
     # The top elements lie in the `count` groups whose best elements come first.
-    # The last group's padding is never chosen: it has the worst value, and its position loses every tie.
-    greatest = const(nan, rows.dtype) if rows.dtype.is_floating_point else neutral("minimum", rows.dtype)
-    groups = chunked(rows, _GROUP, neutral("maximum", rows.dtype) if descending else greatest)
-    chosen = _top_positions(cx, _best_of_groups(cx, groups, descending), count, descending)
+    # The last group's padding is never chosen: it has the least key, and its position loses every tie.
+    groups = chunked(keys, _GROUP, neutral("maximum", keys.dtype))
+    chosen = _top_positions(cx, cx.reduce("maximum", groups, [groups.rank - 1]).reshape(groups.shape[:-1]), count)
     positions = View.of((*chosen.shape, _GROUP), lambda *i: chosen.at(*i[:-1]) * _GROUP + as_int32(i[-1]))
-    positions = positions.reshape([*rows.shape[:-1], count * _GROUP])
-    members = _gathered(cx, groups.reshape([*rows.shape[:-1], groups.shape[-2] * _GROUP]), positions)
-    return _by_counting(cx, members, positions, count, descending)
+    positions = positions.reshape([*keys.shape[:-1], count * _GROUP])
+    members = _gathered(cx, groups.reshape([*keys.shape[:-1], groups.shape[-2] * _GROUP]), positions)
+    return _by_counting(cx, members, positions, count)
 
 
-def _best_of_groups(cx: Context, groups: View, descending: bool) -> View:
-    def best(op: str, element: Scalar) -> View:
-        return cx.reduce(op, View(groups.shape, element), [groups.rank - 1]).reshape(groups.shape[:-1])
-
-    value = groups.element
-    if descending or not value.dtype.is_floating_point:
-        return best("maximum" if descending else "minimum", value)
-    least, has_number = best("minimum", apply("where", is_nan(value), inf, value)), best("maximum", ~is_nan(value))
-    return cx.map(lambda number, found: apply("where", found, number, nan), least, has_number)
-
-
-def _by_counting(cx: Context, rows: View, positions: View, count: int, descending: bool) -> View:
-    """The `positions` of the first `count` elements in sorted order. Of equal elements, the lower position is first."""
+def _by_counting(cx: Context, rows: View, positions: View, count: int) -> View:
+    """The `positions` of the `count` greatest keys, in order. Of equal keys, the lower position is first."""
     *outer, length = rows.shape
     cx.allow_pairs(rows.size * length)
 
     def goes_before(*i: Index) -> Scalar:
         this, other = i[:-1], (*i[:-2], i[-1])
-        lower, higher = _less(rows.at(*other), rows.at(*this)), _less(rows.at(*this), rows.at(*other))
-        ahead, behind = (higher, lower) if descending else (lower, higher)
-        return (ahead | (~behind & apply("lt", positions.at(*other), positions.at(*this)))).to(torch.int32)
+        keys, is_earlier = (rows.at(*this), rows.at(*other)), apply("lt", positions.at(*other), positions.at(*this))
+        return (apply("lt", *keys) | (apply("eq", *keys) & is_earlier)).to(torch.int32)
 
     ranks = cx.reduce("add", View.of((*rows.shape, length), goes_before), [rows.rank]).reshape(rows.shape)
 
@@ -78,7 +75,7 @@ def _by_counting(cx: Context, rows: View, positions: View, count: int, descendin
 
 def _selected(cx: Context, x: View, dim: int, ranks: range, descending: bool = False) -> tuple[View, View]:
     rows = rows_of(x, dim)
-    first = _top_positions(cx, widened(rows), ranks.stop, descending)
+    first = _top_positions(cx, _sort_keys(cx, rows, descending), ranks.stop)
     positions = first.along(first.rank - 1, len(ranks), lambda i: i + ranks.start)
     return cx.as_result(from_rows(_gathered(cx, rows, positions), dim)), cx.as_result(from_rows(positions, dim), 1)
 

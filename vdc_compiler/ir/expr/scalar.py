@@ -44,8 +44,13 @@ COMPARISONS = ("eq", "ne", "lt", "le")
 OPS = (
     *FLOAT_FUNCTIONS, *COMPARISONS, "add", "sub", "mul", "div", "pow", "neg", "abs", "maximum", "minimum",
     "bitwise_and", "bitwise_or", "bitwise_xor", "bitwise_not", "bitwise_left_shift", "bitwise_right_shift", "where",
+    "ordinal",
 )  # fmt: skip
-"""Each means what the torch function of its name means, except that `div` of integers truncates, as in C."""
+"""Each means what the torch function of its name means, except that `div` of integers truncates, as in C.
+
+`ordinal` gives a float as an integer of its width that sorts as the float does: -0 with 0, and every NaN last.
+"""
+_ORDINAL_TYPES = {torch.float32: torch.int32, torch.float64: torch.int64}
 
 
 @dataclass(frozen=True)
@@ -306,7 +311,8 @@ def apply(op: str, *args: Scalar | Number) -> Scalar:
     if op == "where" and isinstance(args[0], Const):
         return _typed(args[1:])[0 if args[0].value else 1]
     typed = (*_typed(args[:1]), *_typed(args[1:])) if op == "where" else _typed(args)
-    return Apply(op, typed, torch.bool if op in COMPARISONS else typed[-1].dtype)
+    dtype = typed[-1].dtype
+    return Apply(op, typed, torch.bool if op in COMPARISONS else _ORDINAL_TYPES[dtype] if op == "ordinal" else dtype)
 
 
 def _typed(args: tuple[Scalar | Number, ...]) -> tuple[Scalar, ...]:

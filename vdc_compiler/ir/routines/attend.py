@@ -16,7 +16,7 @@ from ..expr.view import Strided
 from ..graph import Softmax
 from ..target import PIECES
 from ..tiles import KvTiling
-from ..timing import DISPATCH_US
+from ..timing import DISPATCH_US, KEY_BLOCK_US, MERGE_US
 from .base import (
     Access,
     ComputeRoutine,
@@ -26,9 +26,6 @@ from .base import (
     SimulatedSm,
     Steps,
 )
-
-_KEY_BLOCK_US = 0.7
-_MERGE_US = 3.0
 
 
 @dataclass(frozen=True)
@@ -122,7 +119,7 @@ class Attend(ComputeRoutine):
     def duration_us(self, estimate: Estimate) -> float:
         live = self.tiling.live_keys(estimate.full)
         keys = len(self.tiling.keys_of(estimate.work_items[0], live))
-        return DISPATCH_US + _KEY_BLOCK_US * ceil_div(keys, self.tiling.block_keys) + _MERGE_US * (0 < keys < live)
+        return DISPATCH_US + KEY_BLOCK_US * ceil_div(keys, self.tiling.block_keys) + MERGE_US * (0 < keys < live)
 
     def describe(self) -> str:
         return f"attend {self.result} = {self.rows} rows of {self.query} over tiles, in up to {self.max_splits} splits"

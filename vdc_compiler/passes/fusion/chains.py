@@ -1,42 +1,90 @@
 """Joins small maps that feed one another into one stage, where each would take less time than the hop before it."""
 
-from collections import Counter
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
-from math import prod
+from math import inf, prod
 
 from ...ir.expr.scalar import Buffer, Reduce, buffers
 from ...ir.expr.size import capacity, is_bounded
 from ...ir.expr.tree import walk
 from ...ir.stages import Fused, MapChain, MapStage, MatmulStage, Stage
 from ...ir.target import COMPUTE_THREADS
-from ...ir.timing import ELEMENTS_PER_US, HOP_US
+from ...ir.timing import ELEMENTS_PER_US, HOP_US, L2_READ_US, QUEUE_US
 
-_MAX_LINKS = 12  # Each keeps its result in the arena.
+_MAX_LINKS = 16  # Each keeps its result in the arena.
 
 
 def chain_maps(fused: Fused) -> Fused:
     """Only after a matmul, where weights wait for them. What a step computes from its inputs alone is long hidden."""
     groups: list[list[Stage]] = []
     producer: dict[Buffer, int] = {}  # the last group that writes it
-    late: set[Buffer] = set()  # the values that depend on a matmul
     open_chains, inputs = set[int](), set(fused.inputs)
-    for stage in fused.stages:
-        sources = [*buffers(*stage.exprs), *stage.results]
-        if is_late := isinstance(stage, MatmulStage) or not late.isdisjoint(sources):
-            late.update(stage.results)
-        is_link = is_late and _is_small(stage) and inputs.isdisjoint(stage.results)
+    late = _late_values(fused.stages)
+    for stages in _with_fills_beside_scatters(fused.stages, late - inputs):
+        sources, results = [*buffers(*stages[-1].exprs), *stages[-1].results], stages[-1].results
+        is_link = late.issuperset(results) and _is_small(stages[-1]) and inputs.isdisjoint(results)
         number = max((producer.get(source, -1) for source in sources), default=-1)
         if not (is_link and number in open_chains and len(groups[number]) < _MAX_LINKS):
             groups.append([])
             number = len(groups) - 1
             open_chains |= {number} if is_link else set()
-        groups[number].append(stage)
-        producer |= dict.fromkeys(stage.results, number)
+        groups[number] += stages
+        producer |= dict.fromkeys(results, number)
 
     users = Counter([*fused.outputs, *(buffer for stage in fused.stages for buffer in buffers(*stage.exprs))])
     writers = Counter(buffer for stage in fused.stages for buffer in stage.results)
-    return replace(fused, stages=tuple(_chain(group, users, writers) if group[1:] else group[0] for group in groups))
+    needed_at = defaultdict[Buffer, list[int]](list)
+    for number, group in enumerate(groups):
+        for source in buffers(*(expr for stage in group for expr in stage.exprs)):
+            needed_at[source] += [number] * (producer.get(source) != number)
+    ordered: list[Stage] = []
+    for group in groups:
+        if group[1:]:
+            chain = _chain(_urgent_first(group, needed_at), users, writers)
+            ordered.insert(_earliest_place(chain, ordered), chain)
+        else:
+            ordered += group
+    return replace(fused, stages=tuple(ordered))
+
+
+def _late_values(stages: Sequence[Stage]) -> set[Buffer]:
+    """Those that depend on a matmul."""
+    late: set[Buffer] = set()
+    for stage in stages:
+        if isinstance(stage, MatmulStage) or not late.isdisjoint(buffers(*stage.exprs)):
+            late.update(stage.results)
+    return late
+
+
+def _with_fills_beside_scatters(stages: Sequence[Stage], late: Collection[Buffer]) -> Iterator[list[Stage]]:
+    """Each stage alone, but for a small scatter into a constant. It follows the fill, so that both can be links."""
+    last_writer = {buffer: stage for stage in stages for buffer in stage.results}
+    fills: dict[tuple[Buffer, ...], list[Stage]] = {}
+    for stage in stages:
+        is_fill = _is_small(stage) and not buffers(*stage.exprs) and stage.results[0] in late
+        if is_fill and _is_small(last_writer[stage.results[0]]):
+            fills[stage.results] = [stage]
+        else:
+            yield [*fills.pop(stage.results, ()), stage]
+
+
+def _urgent_first(links: Sequence[Stage], needed_at: Mapping[Buffer, Sequence[int]]) -> list[Stage]:
+    """A router's choice, which the next loads wait for, comes before the weights that only later stages need."""
+    due: dict[Buffer, float] = {}
+    for link in reversed(links):
+        (target,) = link.results
+        due[target] = min([due.get(target, inf), *needed_at.get(target, ())])
+        due |= {source: min(due.get(source, inf), due[target]) for source in buffers(*link.exprs)}
+    return sorted(links, key=lambda link: due[link.results[0]])
+
+
+def _earliest_place(chain: MapChain, stages: Sequence[Stage]) -> int:
+    """A chain is long and takes one SM, so it should not wait behind a stage that takes them all."""
+    touched, place = {*buffers(*chain.exprs), *chain.local, *chain.results}, len(stages)
+    while place and touched.isdisjoint(stages[place - 1].results):
+        place -= 1
+    return place
 
 
 def _is_small(stage: Stage) -> bool:
@@ -45,7 +93,7 @@ def _is_small(stage: Stage) -> bool:
     sums = [expr for expr in walk(*stage.exprs) if isinstance(expr, Reduce)]
     terms = sum(prod(capacity(var.extent) for var in (*each.free, each.var)) for each in sums)
     points = max(capacity(stage.loop.points), capacity(stage.loop.target.size))
-    return points <= COMPUTE_THREADS and terms <= ELEMENTS_PER_US * HOP_US
+    return points <= COMPUTE_THREADS and terms <= ELEMENTS_PER_US * (HOP_US + QUEUE_US + L2_READ_US)
 
 
 def _chain(group: Sequence[Stage], users: Counter[Buffer], writers: Counter[Buffer]) -> MapChain:

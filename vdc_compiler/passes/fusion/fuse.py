@@ -91,7 +91,7 @@ class _MatmulGroup:
 
     def _with_epilogue(self, branch: Branch, epilogue: Epilogue, inliner: Inliner) -> Branch:
         elements = [node.value.element for node in epilogue.maps]
-        short = inliner.short_sums(*elements)
+        short = inliner.short_sums(branch.sums[0].size, *elements)
         inliner.store_reductions(*elements, but=short)  # in the epilogue, they would wait behind the matmul
         shape, forced = (self._x.shape[0], branch.columns), short.union(node.result for node in epilogue.maps)
         values = [View(shape, inliner.expand(View.whole(kept, shape).element, forced)) for kept in epilogue.stored]

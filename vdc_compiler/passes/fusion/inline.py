@@ -7,7 +7,7 @@ from functools import cache
 from ...ir.builder import REDUCED
 from ...ir.expr.index import Checked, Division, Index, padded, unflatten, volume
 from ...ir.expr.scalar import Buffer, Read, Reduce, Scalar, buffers, reads
-from ...ir.expr.size import capacity, typical
+from ...ir.expr.size import Extent, capacity, typical
 from ...ir.expr.tree import E, Expr, rewrite, walk
 from ...ir.expr.view import View
 from ...ir.graph import Map, Node
@@ -21,6 +21,7 @@ _MAX_READERS = 8  # A value that more nodes read, such as a rotary table, is wor
 _MAX_REDUCTION_RESULTS = 1024  # An inlined reduction keeps its results in the arena,
 _MAX_REDUCTION_WORK = 1 << 18  # and every SM may have to compute all of its terms.
 _MAX_GATHERS = 64  # A gathered value that a reduction reads this often is stored instead.
+_MAX_PAIR_OPERATIONS = 4  # So is one that it reads in pairs, and that takes more than these.
 _BROADCAST, _MAX_BROADCAST_OPERATIONS = 1 << 15, 16  # So is a costly one that a map repeats this often.
 
 
@@ -77,14 +78,19 @@ class Inliner:
                 self.stored.add(source)
 
     def _store_terms(self, node: Map) -> None:
-        """Stores what a reduction must not inline: other reductions, and gathers that it would repeat many times."""
+        """Stores what a reduction must not inline: other reductions, and what it would repeat many times.
+
+        That is a gather, or a value whose elements it takes in pairs, as a sort does its keys.
+        """
         if not isinstance(element := node.value.element, Reduce):
             return
+        paired = {read.source for read in reads(element) if element.var not in read.offset.free}
         for read in reads(element):
             if (inner := self._maps.get(read.source)) and element.var in read.offset.free:
                 repeated = typical(node.value.size * element.var.extent) >= _MAX_GATHERS * typical(inner.value.size)
                 gathers = any(isinstance(expr, Checked) for expr in walk(inner.value.element))
-                if isinstance(inner.value.element, Reduce) or (repeated and gathers):
+                is_costly_pair = read.source in paired and self._cost(read.source, 0)[0] > _MAX_PAIR_OPERATIONS
+                if isinstance(inner.value.element, Reduce) or (repeated and (gathers or is_costly_pair)):
                     self.stored.add(inner.result)
 
     def _cost(self, source: object, depth: int) -> tuple[int, frozenset[object]]:
@@ -140,22 +146,22 @@ class Inliner:
     def store_reductions(self, *exprs: Expr, but: frozenset[Buffer] = frozenset()) -> None:
         """Stores the values that these expressions read, if recomputing them would take a reduction."""
         for read in reads(*exprs):
-            recomputed = read.source in self._costs and not self.short_sums(read) & but
+            recomputed = read.source in self._costs and not self.short_sums(read.source.size, read) & but
             if recomputed and any(isinstance(expr, Reduce) for expr in walk(self.expand(read))):
                 self.stored.add(self._maps[read.source].result)
                 self._expanded.clear()
 
-    def short_sums(self, *exprs: Expr) -> frozenset[Buffer]:
-        """The short reductions that only these expressions need, each element once, such as a matmul of low rank."""
+    def short_sums(self, points: Extent, *exprs: Expr) -> frozenset[Buffer]:
+        """The short reductions that only these expressions need, one for each point, such as a matmul of low rank."""
         found: set[Buffer] = set()
         for read in reads(*exprs):
             node = self._maps[read.source] if read.source in self._costs else None
             if not node or node.result in self.stored or self._readers[node.result] > 1:
                 continue
-            if volume(var.extent for var in read.offset.free) != node.result.size:
+            if not volume(var.extent for var in read.offset.free) == node.result.size == points:
                 continue
             if not isinstance(element := node.value.element, Reduce):
-                found |= self.short_sums(element)
+                found |= self.short_sums(points, element)
             elif is_short(element):
                 found.add(node.result)
         return frozenset(found)

@@ -17,11 +17,14 @@ from ...ir.expr.view import View
 from ...ir.graph import Attention, KvSplit, KvSplits, is_live
 from ...ir.target import MAX_PIECE_KEYS, MAX_QUERY_ROWS, PIECE_BYTES, PIECES, Target
 from ...ir.tiles import KvTiling
+from ...ir.timing import KEY_BLOCK_US, MERGE_US
 
-_MIN_SPLIT_BLOCKS = 3  # Merging splits costs a hop, which takes about as long as this many blocks of keys.
+_MIN_SPLIT_BLOCKS = 3  # With shorter splits, more of them take longer to merge than the blocks that they save.
+_WHOLE_BLOCKS = _MIN_SPLIT_BLOCKS + int(MERGE_US / KEY_BLOCK_US)
 _MIN_BLOCKS_TO_BALANCE = 8  # Below this many blocks for each split, a balanced table costs more than it saves.
 _MAX_SIZE_OF_FULL_BLOCKS = 256  # The sums of wider heads would not fit into registers for sixteen query rows.
 _LENGTH_CHOICES = 16  # Balancing tries this many lengths for a split.
+_LEAST = -(2.0**127)  # about half of the least float32
 _SLACK = 5, 4  # A split may exceed an SM's fair share by this ratio, which spares equally long requests a merge.
 
 
@@ -35,11 +38,12 @@ def kv_tiling(node: Attention, target: Target) -> KvTiling:
     even_keys = 1 << piece_keys.bit_length() - 1  # so that a block divides a page
     in_one_page = bool(node.pages and node.pages.keys >= PIECES * even_keys and _has_adjacent_rows(node.key))
     piece_keys = even_keys if in_one_page else piece_keys
-    worthwhile = ceil_div(capacity(keys), _MIN_SPLIT_BLOCKS * PIECES * piece_keys)
+    blocks = ceil_div(capacity(keys), PIECES * piece_keys)
+    worthwhile = ceil_div(blocks, _MIN_SPLIT_BLOCKS) if blocks > _WHOLE_BLOCKS else 1
     splits = max(min(target.sms // (requests * heads * row_blocks), worthwhile), 1)
     return KvTiling(
-        heads, row_blocks, block_rows, row_bytes, piece_keys, _MIN_SPLIT_BLOCKS, in_one_page, requests, splits,
-        typical(keys),
+        heads, row_blocks, block_rows, row_bytes, piece_keys, _MIN_SPLIT_BLOCKS, _WHOLE_BLOCKS, in_one_page, requests,
+        splits, typical(keys),
     )  # fmt: skip
 
 
@@ -90,7 +94,7 @@ def _spans(builder: Builder, mask: View | None, requests: Extent, keys: Extent) 
     if mask is None:
         return of_live_requests(*(as_int32(fixed(value)) for value in (0, keys, 1)))
     mask = mask.broadcast((*mask.shape[:3], keys))
-    live, key = is_live(mask.element), as_int32(axes(mask.shape)[3] + 0)
+    live, key = _may_count(builder, mask), as_int32(axes(mask.shape)[3] + 0)
     unchanged = live if mask.dtype == torch.bool else apply("eq", mask.element.to(torch.float32), 0)
 
     def folded(op: str, value: Scalar) -> View:
@@ -100,6 +104,17 @@ def _spans(builder: Builder, mask: View | None, requests: Extent, keys: Extent) 
     entries = (end.element - first.element) * (mask.shape[1] * mask.shape[2])
     dense = apply("eq", folded("add", unchanged.to(torch.int32)).element, entries)
     return of_live_requests(first.element, end.element, dense.to(torch.int32))
+
+
+def _may_count(builder: Builder, mask: View) -> Scalar:
+    """A key that is masked with the least float32 or bfloat16 has no weight, unless its request has a row of those."""
+    if mask.dtype not in (torch.float32, torch.bfloat16):
+        return is_live(mask.element)
+    entries = mask.to(torch.float32)
+    tops = builder.reduce("maximum", entries, [3])
+    least_top = builder.reduce("minimum", tops, [1, 2]).broadcast(mask.shape).element
+    is_outweighed = apply("le", entries.element, _LEAST) & apply("lt", _LEAST / 2, least_top)
+    return is_live(mask.element) & ~is_outweighed
 
 
 def _balanced(builder: Builder, spans: _Spans, tiling: KvTiling, count: Extent, sms: int) -> View:
@@ -166,7 +181,9 @@ def _live_blocks(spans: _Spans, tiling: KvTiling, request: Index) -> Scalar:
 def _split_count(spans: _Spans, tiling: KvTiling, request: Index, length: Scalar) -> Scalar:
     """A live request with no live key still has one split, which writes its result."""
     fewest = below(request, spans.requests).to(torch.int32)
-    return apply("maximum", _ceil_div(_live_blocks(spans, tiling, request), length), fewest)
+    blocks = _live_blocks(spans, tiling, request)
+    length = apply("where", apply("le", blocks, tiling.whole_blocks), tiling.whole_blocks, length)
+    return apply("maximum", _ceil_div(blocks, length), fewest)
 
 
 def _ceil_div(count: Scalar, unit: Scalar | int) -> Scalar:

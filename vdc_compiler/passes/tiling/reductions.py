@@ -6,6 +6,7 @@ from ...ir.expr.tree import Expr, rewrite, substitute, walk
 
 FEW_READS = 8
 _SHORT_TERMS, _SHORT_EXPRESSIONS = 64, 2048
+_LIGHT_EXPRESSIONS = 12  # in a term, such as a product of two casts
 _BAND_ROWS = 8
 
 
@@ -16,8 +17,13 @@ def unrolled(reduce: Reduce) -> Scalar:
 
 def with_few_reads_unrolled(value: Scalar) -> Scalar:
     def rule(expr: Expr) -> Scalar | None:
-        few = isinstance(expr, Reduce) and isinstance(expr.var.extent, int) and expr.var.extent <= FEW_READS
-        return unrolled(expr) if isinstance(expr, Reduce) and few and isinstance(uncast(expr.body), Read) else None
+        if not (isinstance(expr, Reduce) and isinstance(expr.var.extent, int) and expr.var.extent <= FEW_READS):
+            return None
+        if expr.var.extent == 1:
+            return rewrite(unrolled(expr), rule)
+        body = [inner for inner in walk(expr.body) if isinstance(inner, Scalar)]
+        is_light = len(body) <= _LIGHT_EXPRESSIONS and not any(isinstance(inner, Reduce) for inner in body)
+        return unrolled(expr) if is_light or isinstance(uncast(expr.body), Read) else None
 
     return rewrite(value, rule)
 

@@ -15,11 +15,19 @@ from ...ir.expr.size import Size, ample, capacity, is_bounded, varies
 from ...ir.expr.tree import E, Expr, rewrite, substitute, walk
 from ...ir.expr.view import View
 from ...ir.instructions import MAX_OPERANDS
-from ...ir.loop import STEP, WORK_ITEM, Guard, Loop, guards
+from ...ir.loop import STEP, WORK_ITEM, Guard, Loop, guards, has_common_terms
 from ...ir.routines.base import Routine
 from ...ir.routines.loops import Loops
-from ...ir.target import COMPUTE_WARPS, CONTROL_BYTES, Target
-from .reductions import in_bands, is_short, one_warps_terms, runs_down_columns, unrolled, with_few_reads_unrolled
+from ...ir.target import COMPUTE_THREADS, COMPUTE_WARPS, CONTROL_BYTES, Target
+from .reductions import (
+    FEW_READS,
+    in_bands,
+    is_short,
+    one_warps_terms,
+    runs_down_columns,
+    unrolled,
+    with_few_reads_unrolled,
+)
 
 _WARP_TERMS = 256  # the fewest terms of a reduction that are worth another warp
 _THREAD_POINTS = 64  # a short reduction with at least this many results is left to one thread for each
@@ -95,7 +103,7 @@ class Task:
             elif isinstance(loop.target, Local) and self._is_early(loop.value):
                 self._early.append(loop)
             else:
-                value = self._fetch_once(self._fetch_early(loop))
+                value = self._fetch_early(replace(loop, value=self._fetch_once(loop)))
                 finals.append(self._without_reductions(replace(loop, value=value)))
         levels, self._pending = in_levels(self._pending), []
         return [routine for level in (*levels, finals) for routine in _side_by_side(level)]
@@ -154,15 +162,19 @@ class Task:
 
         return Reduce(reduce.op, reduce.var, fetched(body.args[0]) * fetched(body.args[1]))
 
-    def _fetch_once(self, value: Scalar) -> Scalar:
-        """Copies what a reduction reads of an awaited buffer into the arena, since a norm reads it again."""
-        copies: dict[Expr, Read] = {}
-        for source in buffers(*_reductions(value)):
-            if source not in self.awaited or not is_bounded(source.size):
+    def _fetch_once(self, loop: Loop) -> Scalar:
+        """Copies into the arena what a reduction reads of an awaited buffer, or of another that a norm reads again."""
+        value, copies = loop.value, dict[Expr, Read]()
+        for source in sorted(buffers(*_reductions(value)), key=lambda source: source not in self.awaited):
+            all_offsets = [read.offset for read in reads(value) if read.source == source]
+            is_early = bool(self.awaited) and source not in (*self.awaited, loop.target) and len(all_offsets) > 1
+            if not (is_early or source in self.awaited) or not is_bounded(source.size):
                 continue
-            for start, size, offsets in _windows([read.offset for read in reads(value) if read.source == source]):
-                if self._reserve(element := Read(source, start + Var("element", size))):
-                    copy = self.hoist(element, guards((element.offset, source.size)), self._pending)
+            for start, size, offsets in _windows(all_offsets):
+                element = Read(source, start + Var("element", size))
+                if (self._is_early(element) or not is_early) and self._reserve(element):
+                    limits = guards((element.offset, source.size))
+                    copy = self.hoist(element, limits, self._early if is_early else self._pending)
                     copies |= {Read(source, offset): Read(copy.source, offset - start) for offset in offsets}
         return rewrite(value, copies.get)
 
@@ -232,7 +244,10 @@ def _reduces(expr: Expr) -> bool:
 
 
 def _needs_a_warp(reduce: Reduce) -> bool:
-    return _points(reduce) < _THREAD_POINTS or not is_short(reduce)
+    """Unrolling common terms would save no reads, and its code would take longer to fetch than to run."""
+    if _points(reduce) < _THREAD_POINTS or not is_short(reduce):
+        return True
+    return has_common_terms(reduce) and capacity(reduce.var.extent) > FEW_READS and _points(reduce) < COMPUTE_THREADS
 
 
 def _windows(offsets: Sequence[Index]) -> list[tuple[Index, int, Sequence[Index]]]:

@@ -67,15 +67,27 @@ DEVICE void copy_pieces(const Tile& tile, u32 slot, ptx::Barrier& landed, u64 po
   ptx::arrive_once_copied(landed);
 }
 
-// Each lane keeps to one 16-byte column of the strip, and the warp takes as many rows at once as it has lanes for.
+// A team of up to eight lanes copies 128 bytes of a row. A branch between two copies would take longer than both, so
+// past any end a lane repeats the last copy.
 DEVICE void copy_strip(const Tile& tile, u32 slot, ptx::Barrier& landed, u64 policy) {
-  const u32 lanes = tile.row_bytes / 16, at_once = 32 / lanes, first = lane() / lanes, at = lane() % lanes * 16;
-  const u8* from = tile.start + first * tile.stride_bytes + at;
-  u32 to = slot + first * tile.pitch_bytes + at;
-#pragma unroll 4
-  for (u32 row = first < at_once ? first : tile.rows; row < tile.rows; row += at_once) {
-    ptx::copy(to, from, policy);
-    from += at_once * tile.stride_bytes, to += at_once * tile.pitch_bytes;
+  constexpr int ROUNDS = 4;
+  const int shift = tile.row_bytes > 64 ? 3 : tile.row_bytes > 32 ? 2 : 1, teams = 32 >> shift;
+  const int team = lane() >> shift, member = lane() - (team << shift);
+#pragma unroll 1
+  for (int first = 0; first < tile.rows; first += ROUNDS * teams) {
+    const u8* from[ROUNDS];
+    u32 to[ROUNDS];
+#pragma unroll
+    for (int round = 0; round < ROUNDS; round++) {
+      const u32 row = min(first + round * teams + team, tile.rows - 1);
+      from[round] = tile.start + row * tile.stride_bytes, to[round] = slot + row * tile.pitch_bytes;
+    }
+#pragma unroll 1
+    for (int line = 0; line < tile.row_bytes; line += 128) {
+      const u32 at = min(line + 16 * member, tile.row_bytes - 16);
+#pragma unroll
+      for (int round = 0; round < ROUNDS; round++) ptx::copy(to[round] + at, from[round] + at, policy);
+    }
   }
   ptx::arrive_once_copied(landed);
 }
@@ -134,7 +146,10 @@ DEVICE void run_load_engine(const Launch& launch, u32 loader) {
     const bool gathers = GATHERS && tile.pages;
     // Orders the compute engine's reads of the slot before its refill.
     if (!gathers && !tile.is_strip()) ptx::fence_shared_for_bulk();
-    if (in_flight == cap && !await_oldest()) return false;
+    if constexpr (STRIPS) {  // a strip's tile is smaller, and takes longer to issue
+      while (in_flight >= cap + tile.is_strip())
+        if (!await_oldest()) return false;
+    } else if (in_flight == cap && !await_oldest()) return false;
     ptx::Barrier& landed = control().landed[next.slot];
     const u32 slot = engine.slot(next.slot);
     if (gathers) gather(tile, slot, landed, policy);
@@ -171,7 +186,7 @@ DEVICE void run_prefetch_engine(const Launch& launch) {
     engine.await(overtaken_or_due, SLOT_TIMEOUT);
     if (engine.failed) return false;
     due = clock64() + pace_cycles * tile.bytes / (PIECES * PIECE_BYTES);
-    if (index++ >= issued && !(GATHERS && tile.pages))
+    if (index++ >= issued && !(GATHERS && tile.pages) && !tile.is_strip())
       for_pieces(tile, [](int, const u8* from, u32 bytes) { ptx::bulk_prefetch(from, bytes); });
     return true;
   });

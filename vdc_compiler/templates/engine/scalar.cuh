@@ -18,6 +18,16 @@ template <class To, class From> DEVICE To cast(From value) {
 template <class T> DEVICE T maximum(T a, T b) { return a > b || a != a ? a : b; }
 template <class T> DEVICE T minimum(T a, T b) { return a < b || a != a ? a : b; }
 
+// Floats order like their bits, once the sign is taken for that of the rest.
+DEVICE int ordinal(float value) {
+  const int bits = __float_as_int(value), size = bits & 0x7fffffff;
+  return value != value ? 0x7fffffff : bits < 0 ? -size : size;
+}
+DEVICE i64 ordinal(double value) {
+  const i64 bits = __double_as_longlong(value), size = bits & ~0ull >> 1;
+  return value != value ? ~0ull >> 1 : bits < 0 ? -size : size;
+}
+
 template <class T> DEVICE T absolute(T value) {
   if constexpr (is_float<T>) return fabs(value);
   else return value > 0 ? value : T(-value);
