@@ -5,6 +5,7 @@ Those marked `emulated` also run the generated CUDA itself, compiled for the CPU
 
 import gc
 from functools import cache
+from zlib import crc32
 
 import emulator
 import pytest
@@ -15,6 +16,8 @@ from vdc_compiler import passes
 from vdc_compiler.runtime import nvrtc
 from vdc_compiler.runtime.launcher import Launcher, Variant
 
+TWINS = pytest.StashKey()
+
 
 def pytest_collection_finish():
     tune_process()
@@ -24,6 +27,15 @@ def pytest_generate_tests(metafunc):
     if "device" in metafunc.fixturenames:
         emulated = ["emulated"] * bool(metafunc.definition.get_closest_marker("emulated"))
         metafunc.parametrize("device", ["cpu", *emulated, pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """A test's simulated and emulated forms go to one worker, where the second takes over the traces of the first."""
+    for item in items:
+        if item.get_closest_marker("emulated") and "device" in item.fixturenames and not item.get_closest_marker("gpu"):
+            item.stash[TWINS] = f"{crc32(item.nodeid.replace('emulated', 'cpu').encode()):x}"
+            item.add_marker(pytest.mark.xdist_group(item.stash[TWINS]))
 
 
 @pytest.fixture
@@ -71,7 +83,10 @@ def private_cache(tmp_path_factory):
 def fresh_start(request):
     if request.node.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.fail("this test needs a GPU", pytrace=False)
-    torch._dynamo.reset()
+    twins, last = request.node.stash.get(TWINS, None), request.config.stash.get(TWINS, None)
+    request.config.stash[TWINS] = twins
+    if not twins or twins != last or "plans" in request.fixturenames:
+        torch._dynamo.reset()
     torch.manual_seed(0)
     with torch.no_grad():
         yield
