@@ -12,7 +12,7 @@ from threading import Barrier, Event
 import pytest
 import torch
 import transformers
-from families import ENCODER_DECODERS, FAMILIES, SIZES, VOCABULARY, causal_model
+from families import ENCODER_DECODERS, SIZES, VOCABULARY, causal_model
 from generation import (
     Listener,
     assert_generates_alike,
@@ -240,17 +240,6 @@ def test_a_forward_with_side_effects_runs_for_each_token(traces, caplog):
     for _ in range(2):
         assert_generates_alike(model, **inputs)
     assert len(calls) == 4 * 5 and not traces and "changes Python state" in warnings_in(caplog)[-1]
-
-
-@pytest.mark.parametrize("name", ["mistral", "gemma3", "qwen3-moe"])
-def test_families(device, caplog, name):
-    """The windows are shorter than the prompt. The experts are grouped, as they are by default."""
-    family, settings = FAMILIES[name]
-    model = causal_model(family, settings | {"experts_implementation": None}).to(device, torch.float32)
-    logits = {"output_logits": device == "cpu", "return_dict_in_generate": True}  # the host's choice saves a trace
-    result, expected = assert_generates_alike(model, **prompts(model, 13, 4), max_new_tokens=4, **logits)
-    assert_same_rows(cache_of(result), cache_of(expected))
-    assert all("output_logits" in message for message in warnings_in(caplog))
 
 
 def test_an_encoder_and_a_decoder(device, caplog, traces):

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from families import FAMILIES, GROUPED, causal_model
+from families import FAMILIES, GROUPED, LONGROPE, causal_model
 from generation import assert_generates_alike, assert_same_rows, cache_of, ours, prompts, theirs, with_cache
 from support import TINY, decoder
 
@@ -60,6 +60,13 @@ def test_chunks_of_any_requests_after_any_past(device, name, caplog, monkeypatch
             torch.testing.assert_close(second.logits, expected.logits, rtol=1e-4, atol=1e-4)
             assert_same_rows(cache_of(second), cache_of(expected))
     assert not eager_prompts(caplog)
+
+
+def test_all_of_a_prompt_takes_the_frequencies_of_its_end(caplog):
+    model = causal_model("phi3", LONGROPE).float()
+    result, expected = assert_generates_alike(model, **prompts(model, 58, 9), max_new_tokens=1, **SHOWN)
+    torch.testing.assert_close(result.logits, expected.logits)
+    assert "LongRoPE" in eager_prompts(caplog)[0]
 
 
 @pytest.mark.parametrize("name", ["llama", "mistral"])

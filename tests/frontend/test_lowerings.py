@@ -26,7 +26,9 @@ def test_a_draw_of_pytorchs_samples():
 
 
 def functions(a, b):
-    unary = "acos acosh asin asinh atan atanh cosh sinh log10 erfc sign frac angle signbit isinf nan_to_num logit"
+    unary = (
+        "acos acosh asin asinh atan atanh cosh sinh log10 erfc erfinv sign frac angle signbit isinf nan_to_num logit"
+    )
     binary = "atan2 hypot copysign fmax fmin fmod remainder floor_divide logaddexp xlogy"
     return (
         [getattr(torch, name)(b) for name in unary.split()],

@@ -83,6 +83,13 @@ def test_padding_cancels_where_many_axes_vary(plans):
     assert_one_plan(function, [[(2, 4, 5, 6, 7)], [(4, 2, 2, 5, 9)]], "cpu", plans)
 
 
+def test_left_padding_is_found_with_no_scan(device, plans):
+    def padding(x):
+        return (x > 7).cumsum(-1) == torch.zeros_like(x), (x > 0).cumsum(0) == 0
+
+    assert_one_plan(padding, [[(3, 9)], [(3, 4000)], [(3, 2)]], device, plans)
+
+
 def test_sizes_that_were_equal_by_chance(device, plans):
     run = compiled(lambda x, y: torch.cat([x, y]), device)
     for lengths in ((4, 4), (6, 6), (5, 8), (7, 7), (9, 2)):

@@ -133,3 +133,19 @@ MODERN = {
     ),
     "olmo2": ("olmo2", TWO_LAYERS),
 }
+NARROW_WINDOW = GROUPED | {"sliding_window": 4}
+DECODED = MODERN | {
+    "gpt2": FAMILIES["gpt2"],
+    "mistral": ("mistral", NARROW_WINDOW),
+    "gemma2": ("gemma2", NARROW_WINDOW | {"attn_implementation": "eager"}),
+    "gemma3": ("gemma3_text", NARROW_WINDOW),
+    "qwen3-moe": ("qwen3_moe", FAMILIES["qwen3-moe"][1] | {"experts_implementation": None}),
+    "llama4": (
+        "llama4_text",
+        GROUPED | {"attention_chunk_size": 4, "num_local_experts": 2, "no_rope_layers": [1]},
+    ),
+}
+LONGROPE = GROUPED | {
+    "original_max_position_embeddings": 12,
+    "rope_parameters": {"rope_type": "longrope", "factor": 4.0, "short_factor": [1.0] * 8, "long_factor": [3.0] * 8},
+}

@@ -101,6 +101,12 @@ extern "C" int emulated_launch(void (*entry)(void*), void* words, int blocks, in
 
 }  // namespace host
 
+double erfinv(double y) {
+  if (!(fabs(y) < 1)) return fabs(y) == 1 ? y * INFINITY : NAN;
+  double x = 0;
+  for (int i = 0; i < 64; i++) x -= (erf(x) - y) * exp(x * x) / M_2_SQRTPI;  // Newton's method
+  return x;
+}
 float __uint_as_float(u32 x) { return host::bits<float>(x); }
 float __int_as_float(u32 x) { return host::bits<float>(x); }
 double __longlong_as_double(u64 x) { return host::bits<double>(x); }

@@ -63,6 +63,7 @@ using std::cos, std::erf, std::exp, std::exp2, std::expm1, std::fabs, std::log, 
 template <class T> T rsqrt(T x) { return 1 / sqrt(x); }
 template <class A, class B> decltype(true ? A() : B()) min(A a, B b) { return a < b ? a : b; }
 template <class A, class B> decltype(true ? A() : B()) max(A a, B b) { return a > b ? a : b; }
+double erfinv(double);
 float __uint_as_float(u32), __int_as_float(u32);
 int __float_as_int(float);
 double __longlong_as_double(u64);

@@ -49,7 +49,7 @@ OTHER_ENTRIES = {
     "scans": "cummax cummin cumprod cumsum diff logcumsumexp",
     "selection": "argsort kthvalue msort sort topk",
 }
-SPECIAL_FUNCTIONS = ("special.", "digamma", "erfinv", "i0", "igamma", "lgamma", "mvlgamma", "polygamma")
+SPECIAL_FUNCTIONS = ("special.", "digamma", "i0", "igamma", "lgamma", "mvlgamma", "polygamma")
 NOT_INFERENCE_OPS = ("jiterator", "hash_tensor", "bmm.triton", "nn.functional.rrelu")  # not ATen's, or random
 
 ON_ATEN = {

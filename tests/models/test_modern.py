@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from families import MODERN, causal_model
+from families import DECODED, GROUPED, LONGROPE, MODERN, causal_model
 from generation import assert_generates_alike, cache_of, ours, prompts, theirs, warnings_in, with_cache, with_options
 from support import compiled, plan_of
 
@@ -10,18 +10,21 @@ from vdc_compiler import explain
 from vdc_compiler.cli.models import SHAPES, build
 from vdc_compiler.cli.static_step import forward
 from vdc_compiler.cli.workloads import ForcedDecode, meta_step
+from vdc_compiler.decoding.hf.cache import row_tensors
 from vdc_compiler.decoding.hf.recurrent import states_in
 
 STRICT = with_options(fallback="error") | {"return_dict_in_generate": True}
 
 
 def assert_same_states(cache, expected):
+    """And the same keys and values."""
+    torch.testing.assert_close(row_tensors(cache.layers), row_tensors(expected.layers), rtol=1e-4, atol=1e-4)
     torch.testing.assert_close(dict(states_in(cache.layers)), dict(states_in(expected.layers)), rtol=1e-3, atol=1e-4)
 
 
-@pytest.mark.parametrize("name", MODERN)
+@pytest.mark.parametrize("name", DECODED)
 def test_two_turns_give_generates_tokens(device, caplog, name):
-    model = causal_model(*MODERN[name]).to(device, torch.float32)
+    model = causal_model(*DECODED[name]).to(device, torch.float32)
     settings = STRICT | {"max_new_tokens": 3, "output_logits": device == "cpu"}  # the host's choice saves a trace
     first, expected = assert_generates_alike(model, **prompts(model, 7, 3), **settings)
     assert_same_states(cache_of(first), cache_of(expected))
@@ -35,6 +38,30 @@ def test_two_turns_give_generates_tokens(device, caplog, name):
     torch.testing.assert_close(second.logits, expected.logits, rtol=1e-3, atol=1e-3)
     assert all("output_logits" in message for message in warnings_in(caplog))
     assert_same_states(cache_of(second), cache_of(expected))
+
+
+def assert_stays_compiled(model, caplog, **inputs):
+    settings = STRICT | {"max_new_tokens": 3, "eos_token_id": None, "output_logits": True}
+    result, expected = assert_generates_alike(model, **inputs, **settings)
+    torch.testing.assert_close(result.logits, expected.logits, rtol=1e-3, atol=1e-3)
+    assert all("output_logits" in message for message in warnings_in(caplog))
+
+
+def test_longrope_below_its_limit_and_past_it(device, caplog):
+    model = causal_model("phi3", LONGROPE).to(device, torch.float32)
+    for length in (5, 14):
+        assert_stays_compiled(model, caplog, **prompts(model, length))
+
+
+def test_text_after_an_image(device, caplog):
+    vision = {"depth": 1, "hidden_size": 16, "num_heads": 2, "out_hidden_size": 64, "deepstack_visual_indexes": [0]}
+    vision |= {"patch_size": 2, "temporal_patch_size": 1, "num_position_embeddings": 4, "intermediate_size": 16}
+    text = GROUPED | {"rope_parameters": {"rope_type": "default", "mrope_section": [4, 2, 2]}}
+    model = causal_model("qwen3_vl", {"text_config": text, "vision_config": vision, "image_token_id": 7})
+    ids = torch.tensor([[3, 4, 7, 7, 7, 7, 5, 6]], device=device)
+    image = {"pixel_values": torch.randn(16, 12, device=device), "image_grid_thw": ids.new_tensor([[1, 4, 4]])}
+    inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids), "mm_token_type_ids": (ids == 7).long()}
+    assert_stays_compiled(model.to(device, torch.float32), caplog, **inputs, **image, pad_token_id=0)
 
 
 @pytest.mark.parametrize("name", [pytest.param(name, marks=pytest.mark.gpu) for name in MODERN])

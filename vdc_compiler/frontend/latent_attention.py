@@ -17,6 +17,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from ..ir.target import MAX_QUERY_ROWS
 from .capture import ATTENTION, AtenGraph
+from .rewriting import Caller, are_equal, erase_unused, example
 from .translate import is_view
 
 aten = torch.ops.aten
@@ -40,24 +41,26 @@ def absorb_latent_maps(module: AtenGraph) -> None:
 
 def _absorbed(node: fx.Node) -> bool:
     query, key, value = cast(Sequence[fx.Node], node.args[:3])
-    if _value(query).dim() != 4 or len(parts := _parts(key)) != 2:
+    if example(query).dim() != 4 or len(parts := _parts(key)) != 2:
         return False
-    (_, heads, tokens, _), keys, values, shared = _value(query).shape, _columns(parts[0]), _columns(value), parts[1]
+    (_, heads, tokens, _), keys, values, shared = example(query).shape, _columns(parts[0]), _columns(value), parts[1]
     if not (keys and values and keys.matmul is values.matmul and isinstance(tokens, int) and tokens <= MAX_QUERY_ROWS):
         return False
     rows, weight = keys.matmul.args
     assert isinstance(rows, fx.Node)
     latent = rows.all_input_nodes[0] if rows.target in _RESHAPES else rows
-    requests, key_heads, length, _ = _value(key).shape
-    shape = requests, 1, length, _value(rows).shape[1]
-    is_by_key = _equal(_value(latent).shape, shape) or _equal(_value(latent).shape, shape[:1] + shape[2:])
-    is_shared = _equal(_value(shared).stride()[1:2], [0]) and _equal([key_heads, _value(value).shape[1]], [heads] * 2)
+    requests, key_heads, length, _ = example(key).shape
+    shape = requests, 1, length, example(rows).shape[1]
+    is_by_key = are_equal(example(latent).shape, shape) or are_equal(example(latent).shape, shape[:1] + shape[2:])
+    is_shared = are_equal(example(shared).stride()[1:2], [0]) and are_equal(
+        [key_heads, example(value).shape[1]], [heads] * 2
+    )
     # Where there is no past, mapping the queries would save nothing.
     if not (is_by_key and is_shared and isinstance(heads, int)) or statically_known_true(length <= tokens):
         return False
 
-    call, pitch = _Caller(node), _value(weight).shape[1] // heads
-    latent = latent if _value(latent).dim() == 4 else call(aten.unsqueeze.default, latent, 1)
+    call, pitch = Caller(node), example(weight).shape[1] // heads
+    latent = latent if example(latent).dim() == 4 else call(aten.unsqueeze.default, latent, 1)
     by_head = call(aten.permute.default, call(aten.view.default, weight, [shape[3], heads, pitch]), [1, 2, 0])
 
     def of_heads(columns: _Columns) -> fx.Node:
@@ -66,47 +69,41 @@ def _absorbed(node: fx.Node) -> bool:
     def times(x: fx.Node, matrices: fx.Node) -> fx.Node:
         """`[request, head, token, :]` times a matrix for each head."""
         x = call(aten.clone.default, call(aten.transpose.int, x, 0, 1), memory_format=torch.contiguous_format)
-        product = call(aten.bmm.default, call(aten.view.default, x, [heads, -1, _value(x).shape[3]]), matrices)
-        by_token = call(aten.view.default, product, [heads, -1, tokens, _value(matrices).shape[2]])
+        product = call(aten.bmm.default, call(aten.view.default, x, [heads, -1, example(x).shape[3]]), matrices)
+        by_token = call(aten.view.default, product, [heads, -1, tokens, example(matrices).shape[2]])
         return call(aten.transpose.int, by_token, 0, 1)
 
     def for_each_head(x: fx.Node) -> fx.Node:
         return call(aten.expand.default, x, [-1, heads, -1, -1])
 
     halves = _parts(query)  # If it was put together, the first half need not wait for the second's rotation.
-    if len(halves) != 2 or _value(halves[0]).shape[3] != keys.size:
+    if len(halves) != 2 or example(halves[0]).shape[3] != keys.size:
         halves = [call(aten.slice.Tensor, query, 3, *ends) for ends in ((0, keys.size), (keys.size, None))]
     mapped, rest = halves
     new_query = call(aten.cat.default, [times(mapped, of_heads(keys)), rest], 3)
     new_key = call(aten.cat.default, [latent, call(aten.slice.Tensor, shared, 1, 0, 1)], 3)
     mask, is_causal, scale, *others = cast(Sequence[Any], node.args[3:])
-    settings = mask, is_causal, _value(query).shape[3] ** -0.5 if scale is None else scale, *others
+    settings = mask, is_causal, example(query).shape[3] ** -0.5 if scale is None else scale, *others
     attended = call(ATTENTION, new_query, for_each_head(new_key), for_each_head(latent), *settings)
     result = times(attended, call(aten.transpose.int, of_heads(values), 1, 2))
     order = others[-1]  # of the result's axes in memory, on which later views rely
     dense = call(aten.clone.default, call(aten.permute.default, result, order), memory_format=torch.contiguous_format)
     node.replace_all_uses_with(call(aten.permute.default, dense, list(map(order.index, range(4)))))
-    _erase_unused(node)
+    erase_unused(node)
     return True
-
-
-def _value(node: Any) -> Any:
-    return node.meta["val"]
-
-
-def _equal(a: Sequence[Any], b: Sequence[Any]) -> bool:
-    return len(a) == len(b) and all(statically_known_true(x == y) for x, y in zip(a, b, strict=True))
 
 
 def _parts(node: fx.Node) -> list[fx.Node]:
     """What lies side by side in its last axis: by `cat`, or by copies into the slices of a new tensor."""
-    whole = _value(node)
+    whole = example(node)
     match node.target, node.args:
         case aten.cat.default, (list(pieces), axis) if axis in (-1, whole.dim() - 1):
             parts = list[Any](pieces)
         case _:
             parts = _copied_slices(node, whole.shape[-1])
-    fit = (_value(part).dtype == whole.dtype and _equal(_value(part).shape[:-1], whole.shape[:-1]) for part in parts)
+    fit = (
+        example(part).dtype == whole.dtype and are_equal(example(part).shape[:-1], whole.shape[:-1]) for part in parts
+    )
     return parts if all(fit) else []
 
 
@@ -114,7 +111,7 @@ def _copied_slices(node: fx.Node, end: Any) -> list[Any]:
     """Those that cover the last axis up to `end`, if they were written in that order."""
     match node.target, node.args:
         case aten.slice_scatter.default, (fx.Node() as base, fx.Node() as source, int(axis), int(start), _):
-            if axis in (-1, _value(node).dim() - 1) and _equal([start + _value(source).shape[-1]], [end]):
+            if axis in (-1, example(node).dim() - 1) and are_equal([start + example(source).shape[-1]], [end]):
                 earlier = _copied_slices(base, start) if start else []
                 if earlier or not start:
                     return [*earlier, source.args[1] if source.target is aten.copy.default else source]
@@ -122,40 +119,15 @@ def _copied_slices(node: fx.Node, end: Any) -> list[Any]:
 
 
 def _columns(node: fx.Node) -> _Columns | None:
-    base, view = node, _value(node)
+    base, view = node, example(node)
     while is_view(base):
         base = base.all_input_nodes[0]
-    if base.target is not aten.mm.default or view.dim() != 4 or not _value(base).is_contiguous():
+    if base.target is not aten.mm.default or view.dim() != 4 or not example(base).is_contiguous():
         return None
-    (requests, heads, keys, size), (rows, columns), first = view.shape, _value(base).shape, view.storage_offset()
+    (requests, heads, keys, size), (rows, columns), first = view.shape, example(base).shape, view.storage_offset()
     if not all(isinstance(number, int) for number in (heads, size, columns, first)) or columns % heads:
         return None
     strides = zip(view.shape, view.stride(), (keys * columns, columns // heads, columns, 1), strict=True)
-    lies_so = all(_equal([extent], [1]) or _equal([stride], [wanted]) for extent, stride, wanted in strides)
-    fits = _equal([requests * keys], [rows]) and first + size <= columns // heads
+    lies_so = all(are_equal([extent], [1]) or are_equal([stride], [wanted]) for extent, stride, wanted in strides)
+    fits = are_equal([requests * keys], [rows]) and first + size <= columns // heads
     return _Columns(base, first, size) if lies_so and fits else None
-
-
-class _Caller:
-    """Adds ops before a node, with its place in the user's code."""
-
-    def __init__(self, before: fx.Node) -> None:
-        self._before = before
-
-    def __call__(self, op: Any, *args: Any, **kwargs: Any) -> fx.Node:
-        graph = self._before.graph
-        with graph.inserting_before(self._before):
-            node = graph.call_function(op, args, kwargs)
-        with _value(self._before).fake_mode:
-            value = op(*fx.node.map_arg(args, _value), **kwargs)
-        node.meta = {**self._before.meta, "val": value}
-        return node
-
-
-def _erase_unused(node: fx.Node) -> None:
-    """And whatever only it has used."""
-    if node.op == "call_function" and not (node.users or node._erased or node.is_impure()):
-        sources = node.all_input_nodes
-        node.graph.erase_node(node)
-        for source in sources:
-            _erase_unused(source)

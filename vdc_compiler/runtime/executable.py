@@ -10,6 +10,7 @@ import torch
 from ..frontend.capture import AtenGraph
 from ..frontend.collectives import drop_copies_of_results
 from ..frontend.latent_attention import absorb_latent_maps
+from ..frontend.leading_flags import search_for_first_flags
 from ..frontend.lowering import CannotLower, NeedsSize
 from ..frontend.partition import Fallback, Partition
 from ..frontend.rows import Rows
@@ -37,6 +38,7 @@ class Executable:
         """With `is_prompt`, one plan serves any number of rows, and its matmuls are meant to run on a library."""
         drop_copies_of_results(graph)
         absorb_latent_maps(graph)
+        search_for_first_flags(graph)
         self._graph, self._options, self._symbols = graph, options, Symbols(graph)
         self._is_strict, self._is_prompt = options.fallback == "error", is_prompt
         self._rows = Rows(() if is_prompt else graph.graph.nodes, self._symbols, any_number=self._is_strict)

@@ -41,7 +41,13 @@ class NotServed(Exception):
 def unserved_request(request: Request) -> str | None:
     """The first cause for which transformers' own loop must run, as far as that is known before the prompt."""
     model = request.model
-    causes = (_settings(request), _loop(model), _attention(model), _modules(request.modules), _cache(request.cache))
+    causes = (
+        _settings(request),
+        _loop(model),
+        _attention(model),
+        _modules(request.modules),
+        unserved_cache(request.cache),
+    )
     return next((cause for group in causes for cause in group), None)
 
 
@@ -159,14 +165,14 @@ def _drops_out(module: Module) -> bool:
     return any("drop" in name and isinstance(rate, float) and rate > 0 for name, rate in vars(module).items())
 
 
-def _cache(cache: Any) -> Iterator[str]:
+def unserved_cache(cache: Any) -> Iterator[str]:
     if cache is None:
         yield "a model that keeps no cache of keys and values"
     elif type(cache) not in (DynamicCache, StaticCache, EncoderDecoderCache):
         yield f"a cache of the type {type(cache).__name__}"
     elif type(cache) is EncoderDecoderCache:
-        yield from _cache(cache.self_attention_cache)
-        yield from _cache(cache.cross_attention_cache)
+        yield from unserved_cache(cache.self_attention_cache)
+        yield from unserved_cache(cache.cross_attention_cache)
     elif cache.offloading:
         yield "an offloaded cache"
     else:

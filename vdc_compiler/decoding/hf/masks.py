@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from transformers import AttentionMaskInterface, Cache
-from transformers.masking_utils import create_masks_for_generate, sdpa_mask
+from transformers.masking_utils import LAYER_PATTERN_TO_MASK_FUNCTION_MAPPING, create_masks_for_generate, sdpa_mask
 
 _NAME = "vdcores_rows"
 
@@ -30,7 +30,12 @@ class RowMasks:
     def __call__(self, layers: list[Any], lengths: Tensor, tokens: Tensor, padding: Tensor) -> Any:
         """One mask, or one for each type of layer."""
         embeddings = torch.empty((*tokens.shape, 0), dtype=self._dtype, device=tokens.device)  # only for their shape
-        masks = create_masks_for_generate(self._config, embeddings, padding, _AtLengths(layers, lengths))
+        arguments = self._config, embeddings, padding, _AtLengths(layers, lengths)
+        kinds = dict.fromkeys(getattr(self._config, "layer_types", None) or ())
+        if "chunked_attention" in kinds:  # in transformers 5.17, `create_masks_for_generate` raises for these
+            masks = {kind: LAYER_PATTERN_TO_MASK_FUNCTION_MAPPING[kind](*arguments) for kind in kinds}
+        else:
+            masks = create_masks_for_generate(*arguments)
         if isinstance(masks, dict):
             return {kind: self._as_taken(mask) for kind, mask in masks.items()}
         return self._as_taken(masks)

@@ -18,9 +18,10 @@ from ..packing import CHUNK_TOKENS, Prompts, chunks
 from ..pages import KvFormat, PagedCache, Places
 from ..prompt_attention import FindPast
 from ..prompt_buffers import PromptBuffers, Staged
-from .allow_list import NotServed, is_library_code
+from .allow_list import NotServed, is_library_code, unserved_cache
 from .cache import OneSpan, format_of, length_of, load, self_attention_cache, window_of
 from .inputs import cache_name
+from .longrope import longrope_limit
 from .masks import RowMasks
 from .packed_prompt import NewPages, PackedPrompt, PromptCode
 from .request import Request
@@ -73,8 +74,16 @@ def prefill(request: Request, code: PromptCode, buffers: PromptBuffers, early: H
             warn(request, f"the prompt runs in eager mode, because of {cause}")
     with _undone_if_out_of_memory(request), _without_autograd(request):
         outputs = request.model._prefill(request.prompt, request.config, request.kwargs)
+    _adopt_new_cache(request, outputs)
     length = length_of(request.cache)
     return Prefill(outputs.logits[:, -1], outputs, length, cache(partial(_loaded, request, length, length)))
+
+
+def _adopt_new_cache(request: Request, outputs: Any) -> None:
+    """A model may drop its cache at the prompt, as Phi-3 does past its original context. `generate` then goes on."""
+    name = cache_name(request.kwargs) or ""
+    if (new := outputs.get(name)) is not request.cache and not any(unserved_cache(new)):
+        request.kwargs[name] = new
 
 
 def _check_context(request: Request) -> None:
@@ -116,6 +125,8 @@ def _packed(request: Request, past: int, code: PromptCode, buffers: PromptBuffer
     prompts, first = early if early and windows == guessed else (_prompts(request, past), None)
 
     length = prompts.tokens.stop
+    if length > (longrope_limit(model.config) or length):  # all chunks would have to know, and the past may be redone
+        raise NotServed("LongRoPE past the model's original context")
     find_past: FindPast | None = None
     new_pages: NewPages = partial(_new_pages, request, length)
     if past:

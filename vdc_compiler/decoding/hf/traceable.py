@@ -1,4 +1,4 @@
-"""A model as its decode step runs it: with the implementations of attention and experts that the backend lowers."""
+"""A model as its decode step runs it: with the forms of attention, experts and RoPE that the backend lowers."""
 
 from collections.abc import Iterator
 from copy import copy
@@ -9,16 +9,21 @@ from typing import Any
 from torch.nn import Module
 from transformers import PreTrainedConfig
 
+from .longrope import BothRopes, longrope_limit
+
 
 def traceable(model: Any) -> Any:
     """The model itself, or a shallow copy with other configurations. Another thread may be using the original."""
-    if not any(calls_attention_kernel(config) or _groups_experts(config) for config in configs_of(model.config)):
+    has_kernels = any(calls_attention_kernel(config) or _groups_experts(config) for config in configs_of(model.config))
+    if not (has_kernels or longrope_limit(model.config)):
         return model
 
     @cache
     def copied(module: Module, has_sdpa: bool) -> Module:
         has_sdpa = getattr(module, "_supports_sdpa", has_sdpa)
         config = vars(module).get("config")
+        if vars(module).get("rope_type") == "longrope" and not module.inv_freq.is_meta:
+            return BothRopes(module)
         if not (module._modules or isinstance(config, PreTrainedConfig)):
             return module
         clone = object.__new__(type(module))

@@ -36,7 +36,7 @@ DTYPES = (
 
 ROUNDINGS = ("floor", "ceil", "trunc", "round")
 UNARY_FUNCTIONS = (
-    "exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "sqrt", "rsqrt", "erf", "erfc",
+    "exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "sqrt", "rsqrt", "erf", "erfc", "erfinv",
     "sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "tanh", "asinh", "acosh", "atanh",
 )  # fmt: skip
 FLOAT_FUNCTIONS = (*ROUNDINGS, *UNARY_FUNCTIONS, "atan2", "copysign", "fmod", "hypot")
