@@ -5,6 +5,7 @@ Those marked `emulated` also run the generated CUDA itself, compiled for the CPU
 
 import gc
 from functools import cache
+from inspect import signature
 from zlib import crc32
 
 import emulator
@@ -31,9 +32,14 @@ def pytest_generate_tests(metafunc):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """A test's simulated and emulated forms go to one worker, where the second takes over the traces of the first."""
+    """A test's simulated and emulated forms go to one worker, where the second takes over the traces of the first.
+
+    A test that takes other fixtures is traced afresh, since those may watch or change the compiler.
+    """
     for item in items:
-        if item.get_closest_marker("emulated") and "device" in item.fixturenames and not item.get_closest_marker("gpu"):
+        parameters = getattr(getattr(item, "callspec", None), "params", {})
+        has_twin = item.get_closest_marker("emulated") and parameters.get("device") in ("cpu", "emulated")
+        if has_twin and signature(item.function).parameters.keys() <= parameters.keys():
             item.stash[TWINS] = f"{crc32(item.nodeid.replace('emulated', 'cpu').encode()):x}"
             item.add_marker(pytest.mark.xdist_group(item.stash[TWINS]))
 
@@ -85,7 +91,7 @@ def fresh_start(request):
         pytest.fail("this test needs a GPU", pytrace=False)
     twins, last = request.node.stash.get(TWINS, None), request.config.stash.get(TWINS, None)
     request.config.stash[TWINS] = twins
-    if not twins or twins != last or "plans" in request.fixturenames:
+    if not twins or twins != last:
         torch._dynamo.reset()
     torch.manual_seed(0)
     with torch.no_grad():
