@@ -36,7 +36,7 @@ lint: .venv/.ready
 	.venv/bin/lint-imports --no-logo
 
 .venv/.ready: pyproject.toml
-	$(PYTHON) -m venv .venv
+	$(PYTHON) -m venv --upgrade-deps .venv
 	.venv/bin/python -m pip install --quiet '$(TORCH)' --editable '.[dev,models,nvrtc]'
 	touch $@
 
