@@ -8,16 +8,20 @@ from functools import partial
 import pytest
 import torch
 import transformers
-from families import FAMILIES, GROUPED, VOCABULARY, causal_model
+from families import FAMILIES, GROUPED, MODERN, VOCABULARY, causal_model
 from generation import assert_generates_alike, ours, prompts, with_cache
 from support import TINY, decoder, gpu_of
 
 from vdc_compiler.cli.gate import judge
 from vdc_compiler.decoding import pages as paging
 from vdc_compiler.decoding.compiled import Compiled
-from vdc_compiler.decoding.hf.cache import format_of
+from vdc_compiler.decoding.hf.cache import format_of, has_rows
+from vdc_compiler.decoding.hf.masks import RowMasks
+from vdc_compiler.decoding.hf.recurrent import states_in
 from vdc_compiler.decoding.hf.step import Step, forward
 from vdc_compiler.decoding.pages import MAX_STEP_TOKENS, PAGE_TOKENS, KvFormat, PagedCache, Places, Span
+from vdc_compiler.ir.graph import Recurrence
+from vdc_compiler.ir.stages import MatmulStage
 from vdc_compiler.runtime.executable import Executable
 from vdc_compiler.runtime.options import Options
 
@@ -36,6 +40,9 @@ class History:
         self.model, self.run, self.random, self.rows, self.steps = model, run, random.Random(seed), [], []
         ((self.name, cache),) = with_cache(model, self._alone([1])[1]).items()
         self.pages = PagedCache(list(map(format_of, cache.layers)), 5, 1000, 1000, model.device)
+        self.recurrent = cache if any(states_in(cache.layers)) else None
+        for name, state in states_in(cache.layers):
+            self.pages.states.load(name, state.repeat_interleave(5, 0), 0)
         for _ in range(5):
             self.pages.leave(0)
 
@@ -50,14 +57,17 @@ class History:
     def join(self):
         """Its length is near a page's end, or near where the window leaves a page."""
         ids = self._drawn(self.random.choice([1, PAGE_TOKENS - 9, PAGE_TOKENS + WINDOW + 5, 2 * PAGE_TOKENS - 3]))
-        row, whole = len(self.rows), transformers.DynamicCache()
+        row, whole = len(self.rows), transformers.DynamicCache(config=self.recurrent and self.model.config)
         self.model(torch.tensor([ids], device=self.model.device), **{self.name: whole})
         self.rows.append(ids)
         self.pages.join()
         self.pages.extend(row, len(ids))
         places = Places(self.pages, [Span(row, range(len(ids)))])
         for number, layer in enumerate(whole.layers):
-            places.write(number, layer.keys[0], layer.values[0])
+            if has_rows(layer):
+                places.write(number, layer.keys[0], layer.values[0])
+        for name, state in states_in(whole.layers):
+            self.pages.states.after(name, len(ids))[row] = state[0]
 
     def leave(self):
         self.pages.leave(row := self.random.randrange(len(self.rows)))
@@ -67,7 +77,8 @@ class History:
         count, device = self.random.choice(counts), self.model.device
         lengths = torch.tensor(self.pages.lengths, device=device)
         tokens = torch.zeros(len(self.rows), count, dtype=torch.int64, device=device)
-        inputs = {"input_ids": tokens, "position_ids": lengths[:, None], self.name: transformers.DynamicCache()}
+        cache = self.recurrent or transformers.DynamicCache()
+        inputs = {"input_ids": tokens, "position_ids": lengths[:, None], self.name: cache, "use_cache": True}
         step = Step(self.model, inputs, self.pages, lengths)
         for _ in range(self.random.randint(1, 2)):
             new = [self._drawn(count) for _ in self.rows]
@@ -105,6 +116,13 @@ def test_each_row_of_any_history_gets_the_models_own_logits(seed, attention):
     torch.testing.assert_close(history.logits(), history.expected(), rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.parametrize("name", ["qwen3.5", "qwen3-next", "lfm2", "granite-4", "nemotron-h"])
+def test_recurrent_rows_take_several_tokens_and_take_them_back(name):
+    history = History(causal_model(*MODERN[name]).float(), forward, seed=1)
+    history.play(10, range(1, 9), rows=range(1, 4 if RowMasks.serve(history.model) else 2))
+    torch.testing.assert_close(history.logits(), history.expected(), rtol=1e-3, atol=1e-3)
+
+
 def test_so_does_each_row_of_the_compiled_step(device, plans):
     """On a GPU it takes every number of rows. The simulator takes those of one kernel for each count of tokens."""
     model = causal_model("gemma3_text", BOTH).to(device)
@@ -116,6 +134,18 @@ def test_so_does_each_row_of_the_compiled_step(device, plans):
     assert (verdict := judge(history.logits(), eager, history.expected())).passed, verdict
     assert len(plans) <= (1 if device == "cpu" else 9)
     assert not any(graph.scalar_fallbacks for graph, *_ in plans)
+
+
+@pytest.mark.parametrize("name", ["qwen3.5", "granite-4"])
+def test_a_compiled_step_of_several_tokens_reads_each_weight_and_state_once(device, launches, name):
+    model = causal_model(*MODERN[name]).to(device, torch.float32)
+    options = Options(fallback="error", target=gpu_of(3) if device == "cpu" else None)
+    history = History(model, Compiled(forward, partial(Executable, options=options)), seed=0)
+    history.play(3, [2 if device == "cpu" else 4], range(1, 2))
+    torch.testing.assert_close(history.logits(), history.expected(), rtol=1e-3, atol=1e-3)
+    stages = list(launches[-1]._variants.values())[-1].plan.fused.stages
+    weights = [weight.storage for stage in stages if isinstance(stage, MatmulStage) for weight in stage.weights]
+    assert len(set(weights)) == len(weights) and sum(isinstance(stage, Recurrence) for stage in stages) == 1
 
 
 def cache_with(window, tokens):

@@ -31,6 +31,25 @@ def in_a_ring(ring, query, key, value, decay, length):
     return result
 
 
+def three_tokens(ring, query, key, value, decay, length):
+    rows, results, states = torch.arange(len(ring), device=ring.device), [], []
+    state = ring[rows, length % 4]
+    for token in range(3):
+        results.append(delta_rule(state, query.roll(token, -1), key + token, value, decay))
+        states.append(state.clone())
+    for token, state in enumerate(states, 1):
+        ring[rows, (length + token) % 4] = state
+    return results
+
+
+def skips_a_version(ring, query, key, value, decay, length):
+    rows = torch.arange(len(ring), device=ring.device)
+    old = ring[rows, length % 4]
+    ring[rows, (length + 1) % 4] = first = old * 0.5 + key[..., None]
+    ring[rows, (length + 2) % 4] = second = first - old
+    return (second * query[..., None]).sum(-2)
+
+
 def mixes_columns(state, query, key, value, decay):
     state.copy_(new := state.roll(1, -1) + key[..., None])
     return (new * query[..., None]).sum(-2)
@@ -68,6 +87,14 @@ def test_a_ring_of_versions(device):
     inputs, options = [*operands(2, 3, 3), torch.tensor([5, 9])], {"target": gpu_of(5), "sms": 3}
     assert_matches_eager(in_a_ring, *inputs, device=device, **options)
     assert recurrences(in_a_ring, inputs, **options) == 1
+
+
+@pytest.mark.emulated
+@pytest.mark.parametrize(("step", "found"), [(three_tokens, 1), (skips_a_version, 0)])
+def test_several_tokens_take_one_pass_if_each_needs_only_the_last_state(device, step, found):
+    inputs = [*operands(2, 4, 3), torch.tensor([6, 9])]
+    assert_matches_eager(step, *inputs, device=device)
+    assert recurrences(step, inputs) == found
 
 
 @pytest.mark.parametrize("step", [delta_rule, state_space])

@@ -1,7 +1,7 @@
 """The states of recurrent layers. A step that overwrote them could be neither repeated nor taken back.
 
-So each row has a ring of versions, and its state after `n` tokens is version `n % VERSIONS`. A step reads one version
-and writes the next, and so moves no more bytes than an update in place.
+So each row has a ring of versions, and its state after `n` tokens is version `n % versions`. A step reads one version
+and writes one for each token, so a step of one token moves no more bytes than an update in place.
 """
 
 from collections.abc import Hashable, Sequence
@@ -10,23 +10,37 @@ import torch
 from torch import Tensor
 
 VERSIONS = 4
-"""One for each step that the loop has queued, and one for the last token that it has given out."""
+"""At least: one for each step that the loop has queued, and one for the last token that it has given out."""
+MAX_RECURRENT_TOKENS = 8
+"""Of a row, in one step."""
 
 
 class RecurrentStates:
     def __init__(self) -> None:
         self.rings: dict[Hashable, Tensor] = {}
         """Each is `[row, version, ...]`."""
+        self.versions = VERSIONS
         self._oldest: list[int] = []  # the least length of each row whose state is still there
 
     def load(self, name: Hashable, state: Tensor, length: int) -> None:
         """The state of every row, after that many tokens."""
-        self.rings[name] = state.new_empty(len(state), VERSIONS, *state.shape[1:])
+        self.rings[name] = state.new_empty(len(state), self.versions, *state.shape[1:])
         self.after(name, length).copy_(state)
         self._oldest = [length] * len(state)
 
     def after(self, name: Hashable, length: int) -> Tensor:
-        return self.rings[name][:, length % VERSIONS]
+        return self.rings[name][:, length % self.versions]
+
+    def make_room(self, tokens: int, lengths: Sequence[int]) -> None:
+        """For steps of that many tokens, all of which can be taken back. The rows have these lengths."""
+        old, new = self.versions, max(self.versions, tokens + 1)
+        if new > old:
+            kept = torch.tensor(lengths, dtype=torch.int64)[:, None] - torch.arange(old)
+            rows = torch.arange(len(lengths))[:, None]
+            for name, ring in self.rings.items():
+                self.rings[name] = ring.new_empty(len(ring), new, *ring.shape[2:])
+                self.rings[name][rows, kept % new] = ring[rows, kept % old]
+            self.versions = new
 
     def join(self, rows: int) -> None:
         """They start from zeros."""
@@ -40,7 +54,8 @@ class RecurrentStates:
     def advance(self, lengths: Sequence[int]) -> None:
         """A step is about to make the rows that long."""
         if self.rings:
-            self._oldest = [max(old, length + 1 - VERSIONS) for old, length in zip(self._oldest, lengths, strict=True)]
+            pairs = zip(self._oldest, lengths, strict=True)
+            self._oldest = [max(oldest, length + 1 - self.versions) for oldest, length in pairs]
 
     def holds(self, row: int, length: int) -> bool:
         return not self.rings or length >= self._oldest[row]

@@ -249,15 +249,22 @@ class Update(_OneResult):
 
 
 @dataclass(frozen=True)
+class Transition:
+    """One token of a recurrence. It needs the state only as the transition before it has left it."""
+
+    readouts: tuple[Loop, ...]  # each is a sum of a column
+    update: Loop  # its target is the state's next version
+
+
+@dataclass(frozen=True)
 class Recurrence:
-    """Updates a state in place, and reads it out, in one pass over it.
+    """Updates a state in place, once or several times, and reads it out, in one pass over it.
 
     All its expressions are in the state's axes. Sums of the state run over `axis` itself, so a column of the state
     needs no other.
     """
 
-    update: Loop  # its target is the state's next version
-    readouts: tuple[Loop, ...]  # each is a sum of a column
+    transitions: tuple[Transition, ...]
     state: Buffer
     axis: Var
     sums: tuple[Origin, ...]  # the ops that it has absorbed
@@ -265,11 +272,11 @@ class Recurrence:
 
     @property
     def loops(self) -> tuple[Loop, ...]:
-        return *self.readouts, self.update
+        return tuple(loop for each in self.transitions for loop in (*each.readouts, each.update))
 
     @property
     def results(self) -> tuple[Buffer, ...]:
-        return tuple(loop.target for loop in self.loops if isinstance(loop.target, Buffer))
+        return tuple(dict.fromkeys(loop.target for loop in self.loops if isinstance(loop.target, Buffer)))
 
     @property
     def exprs(self) -> tuple[Expr, ...]:

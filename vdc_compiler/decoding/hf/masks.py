@@ -25,7 +25,8 @@ class RowMasks:
     def serve(model: Any) -> bool:
         """Whether the model is known to take masks as they come, and to need no others than transformers' usual."""
         has_its_own = hasattr(model, "create_masks_for_generate") or model.config.is_encoder_decoder
-        return model._supports_attention_backend and not has_its_own
+        takes_one_for_each_type = bool(getattr(model.config.get_text_config(decoder=True), "layer_types", None))
+        return (model._supports_attention_backend or takes_one_for_each_type) and not has_its_own
 
     def __call__(self, layers: list[Any], lengths: Tensor, tokens: Tensor, padding: Tensor) -> Any:
         """One mask, or one for each type of layer."""

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor
 from transformers.cache_utils import LinearAttentionLayer
 
@@ -20,6 +21,10 @@ def states_in(layers: Sequence[Any]) -> Iterator[tuple[tuple[int, str, int], Ten
         for kind in _STATES:
             held = getattr(layer, kind, {})
             yield from (((number, kind, key), state) for key, state in held.items() if state is not None)
+
+
+def layers_with_states(states: RecurrentStates) -> set[int]:
+    return {name[0] for name in states.rings if isinstance(name, tuple)}
 
 
 def counts_tokens(layer: Any) -> bool:
@@ -63,16 +68,30 @@ class Rings:
 class RingLayer(LinearAttentionLayer):
     """One layer during one step. The model changes a gathered copy of the states, which the backend never makes."""
 
-    def __init__(self, layer: Rings, rows: Tensor, versions: Tensor, length: Tensor) -> None:
+    def __init__(self, layer: Rings, rows: Tensor, versions: list[Tensor], length: Tensor) -> None:
+        """`versions` are those of each row before the step, and after each of its tokens."""
         for name, value in layer.settings.items():
             setattr(self, name, value)
         for kind, rings in layer.rings.items():
-            setattr(self, kind, {key: None if ring is None else ring[rows, versions] for key, ring in rings.items()})
+            setattr(self, kind, {key: None if x is None else x[rows, versions[0]] for key, x in rings.items()})
         setattr(self, _LENGTH, length.clone())
-        self._rings = layer.rings
+        self._rings = [
+            (kind, key, x) for kind, rings in layer.rings.items() for key, x in rings.items() if x is not None
+        ]
+        self._rows, self._versions = rows, versions[1:]
+        self._kept: list[list[Tensor]] = [[] for _ in self._rings]
 
-    def write(self, rows: Tensor, versions: Tensor) -> None:
-        for kind, rings in self._rings.items():
-            for key, ring in rings.items():
-                if ring is not None:
-                    ring[rows, versions] = getattr(self, kind)[key]
+    def keep_version(self) -> None:
+        """Call it between two tokens."""
+        for kept, (kind, key, _) in zip(self._kept, self._rings, strict=True):
+            kept.append(getattr(self, kind)[key].clone())
+
+    def write(self) -> None:
+        """A convolution's states are small, and take one write for all tokens. Others are written as they are made."""
+        for kept, (kind, key, ring) in zip(self._kept, self._rings, strict=True):
+            states = [*kept, getattr(self, kind)[key]]
+            if kept and kind == "conv_states":
+                ring[self._rows[:, None], torch.stack(self._versions, dim=1)] = torch.stack(states, dim=1)
+            else:
+                for version, state in zip(self._versions, states, strict=True):
+                    ring[self._rows, version] = state

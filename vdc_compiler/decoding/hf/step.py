@@ -24,12 +24,13 @@ from transformers.cache_utils import LinearAttentionLayer
 from ...ir.errors import CompileError
 from ..compiled import equate_shapes, mark_varying
 from ..pages import MAX_STEP_TOKENS, PAGE_TOKENS, PagedCache
-from ..states import VERSIONS
+from ..states import MAX_RECURRENT_TOKENS
 from .allow_list import is_library_code
 from .cache import PagedLayer, beside_cross_attention, row_tensors, self_attention_cache, without_rows
 from .inputs import POSITIONS, cache_name, decoder_input
 from .masks import RowMasks
-from .recurrent import RingLayer, Rings
+from .mixers import mixer_of
+from .recurrent import RingLayer, Rings, layers_with_states
 from .traceable import traceable
 
 
@@ -45,6 +46,7 @@ class Rows:
     layers: list[Any]  # the keys, the values and their pool's number; or `Rings`; or a layer that stores nothing
     masks: RowMasks | None  # without them, all rows are at the first one's position
     cache_name: str
+    versions: int  # of each recurrent state
 
 
 def forward(model: Any, inputs: dict[str, Any], rows: Rows) -> Tensor:
@@ -55,14 +57,14 @@ def forward(model: Any, inputs: dict[str, Any], rows: Rows) -> Tensor:
     at = lengths[:, None] + torch.arange(count, device=lengths.device)
     places = [(at, table.gather(1, at // PAGE_TOKENS), at % PAGE_TOKENS) for table in rows.tables]
     length, numbers = lengths[0], torch.arange(lengths.shape[0], device=lengths.device)
-    old_version, new_version = lengths % VERSIONS, (lengths + count) % VERSIONS
+    versions = [(lengths + token if token else lengths) % rows.versions for token in range(count + 1)]
 
     def shown(layer: Any) -> Any:
         if type(layer) is tuple:
             return PagedLayer(layer[0], layer[1], rows.tables[layer[2]], places[layer[2]], length)
         if type(layer) is Rings:
             equate_shapes([lengths, *layer.tensors], axes=1)
-            return RingLayer(layer, numbers, old_version, length)
+            return RingLayer(layer, numbers, versions, length)
         return layer
 
     layers = [shown(layer) for layer in rows.layers]
@@ -78,7 +80,7 @@ def forward(model: Any, inputs: dict[str, Any], rows: Rows) -> Tensor:
     logits = model(**{**inputs, **changing}, return_dict=True).logits
     for layer in layers:
         if type(layer) is RingLayer:
-            layer.write(numbers, new_version)
+            layer.write()
     lengths.add_(count)
     # A view of the launch's output would be made by the host, which would double its work for each step.
     return (logits[:, -count:] if logits.shape[1] > count else logits).contiguous()
@@ -94,12 +96,14 @@ class Step:
         """
         token_name, mask_name = decoder_input(model, "input_ids"), decoder_input(model, "attention_mask")
         self.tokens = inputs[token_name]
-        if self.tokens.shape[1] > MAX_STEP_TOKENS:
-            raise CompileError(f"A step takes at most {MAX_STEP_TOKENS} tokens a row, not {self.tokens.shape[1]}.")
-        if self.tokens.shape[1] > 1 and pages.states.rings:
-            raise CompileError("A step over recurrent layers takes one token a row.")
+        count, recurrent = self.tokens.shape[1], layers_with_states(pages.states)
+        if count > (most := MAX_RECURRENT_TOKENS if recurrent else MAX_STEP_TOKENS):
+            raise CompileError(f"A step of this model takes at most {most} tokens a row, not {count}.")
+        if count > 1 and not recurrent <= set(map(mixer_of, model.modules())):
+            raise CompileError(f"A step of {type(model).__name__} takes one token a row: its mixers were not found.")
+        pages.states.make_room(count, pages.lengths)
         self.lengths = lengths.copy_(torch.tensor(pages.lengths, device="cpu"), non_blocking=True)
-        self._model, self._pages, self._mask = traceable(model), pages, mask
+        self._model, self._pages, self._mask = traceable(model, recurrent if count > 1 else ()), pages, mask
 
         takes_masks = RowMasks.serve(model) and is_library_code(model.forward)
         if not takes_masks and len(set(pages.lengths)) > 1:
@@ -111,7 +115,7 @@ class Step:
         self._layers = self_attention_cache(inputs[name]).layers
         shifts = {key: self._shift(inputs[key]) for key in POSITIONS if key in inputs}
         masks = RowMasks(self._model) if takes_masks else None
-        self._rows = Rows(self.tokens, self.lengths, shifts, None, [], [], masks, name)
+        self._rows = Rows(self.tokens, self.lengths, shifts, None, [], [], masks, name, pages.states.versions)
         self._inputs = {key: value for key, value in inputs.items() if key not in (token_name, mask_name, *shifts)}
         if isinstance(inputs[name], EncoderDecoderCache):
             _mark_encoder_length(inputs)

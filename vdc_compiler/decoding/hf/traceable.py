@@ -1,6 +1,6 @@
 """A model as its decode step runs it: with the forms of attention, experts and RoPE that the backend lowers."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from copy import copy
 from functools import cache
 from types import MethodType
@@ -10,12 +10,16 @@ from torch.nn import Module
 from transformers import PreTrainedConfig
 
 from .longrope import BothRopes, longrope_limit
+from .mixers import TokenByToken, mixer_of
 
 
-def traceable(model: Any) -> Any:
-    """The model itself, or a shallow copy with other configurations. Another thread may be using the original."""
+def traceable(model: Any, token_by_token: Collection[int] = ()) -> Any:
+    """The model itself, or a shallow copy with other configurations. Another thread may be using the original.
+
+    The mixers of the layers with these numbers take one token at a time.
+    """
     has_kernels = any(calls_attention_kernel(config) or _groups_experts(config) for config in configs_of(model.config))
-    if not (has_kernels or longrope_limit(model.config)):
+    if not (has_kernels or token_by_token or longrope_limit(model.config)):
         return model
 
     @cache
@@ -36,7 +40,7 @@ def traceable(model: Any) -> Any:
         vars(clone)["_modules"] = {name: None if child is None else copied(child, has_sdpa) for name, child in children}
         if isinstance(config, PreTrainedConfig):
             vars(clone)["config"] = copied_config(config, has_sdpa)
-        return clone
+        return TokenByToken(clone) if token_by_token and mixer_of(module) in token_by_token else clone
 
     copies: dict[int, Any] = {}
 

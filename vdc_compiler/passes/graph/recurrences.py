@@ -4,16 +4,17 @@ Taken op by op, each sum over the state is a hop, and the new state is stored an
 here: any pointwise functions and any sums will do, if all sums run along one axis.
 """
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import cache
 
 from ...ir.expr.digits import owning_terms
 from ...ir.expr.index import Var, axes, flatten, unflatten, volume
-from ...ir.expr.scalar import Buffer, Read, Reduce, Scalar, buffers, reads
+from ...ir.expr.scalar import Buffer, Read, Reduce, Scalar, buffers, const, reads
 from ...ir.expr.size import is_bounded, varies
-from ...ir.expr.tree import Expr, rewrite, substitute
-from ...ir.graph import Graph, Map, Node, Recurrence, Update, Write, live_nodes
+from ...ir.expr.tree import Expr, rewrite, substitute, walk
+from ...ir.graph import Graph, Map, Node, Recurrence, Transition, Update, Write, live_nodes
 from ...ir.loop import Loop
 from ...ir.target import Target
 from ..tiling.recurrence import can_tile
@@ -30,22 +31,22 @@ def find_recurrences(graph: Graph, target: Target) -> Graph:
     # These must be stored, or be over before another input is overwritten. So they cannot be absorbed.
     pinned = {*graph.outputs, *(buffer for node in graph.nodes if isinstance(node, Update) for buffer in node.after)}
     maps: dict[object, Map] = {node.result: node for node in graph.nodes if isinstance(node, Map)}
-    # A state must be the business of one write alone.
-    claims = Counter(write.target.buffer for write in graph.writes)
-    claims.update(input_of(result) for node in graph.nodes for result in node.results if result.version)
-
-    nodes, writes = graph.nodes, []
+    # A state must be the business of its writes alone.
+    claimed = {input_of(result) for node in graph.nodes for result in node.results if result.version}
+    writes = defaultdict[Buffer, list[Write]](list)
     for write in graph.writes:
-        is_alone = claims[write.target.buffer] == 1
-        found = _State(write, readers, maps, pinned).recurrence(target) if is_alone else None
+        writes[write.target.buffer].append(write)
+
+    nodes = graph.nodes
+    for state in list(writes):
+        found = None if state in claimed else _State(writes[state], readers, maps, pinned).recurrence(target)
         if found and (replaced := _in_place_of_readouts(nodes, found)):
             nodes = replaced
-            claims.update(buffers(*found.exprs))  # it reads them, which `readers` does not know
-        else:
-            writes.append(write)
+            claimed.update(buffers(*found.exprs))  # it reads them, which `readers` does not know
+            del writes[state]
     if nodes is graph.nodes:
         return graph
-    graph = replace(graph, writes=tuple(writes))
+    graph = replace(graph, writes=tuple(write for write in graph.writes if write.target.buffer in writes))
     return replace(graph, nodes=tuple(live_nodes(nodes, graph.needed)))
 
 
@@ -65,11 +66,12 @@ def _in_place_of_readouts(nodes: Sequence[Node], found: Recurrence) -> tuple[Nod
 
 
 class _State:
-    """An input that a write replaces, and the maps that depend on it."""
+    """An input that some writes replace, one for each token, and the maps that depend on it."""
 
-    def __init__(self, write: Write, readers: Readers, maps: Mapping[object, Map], pinned: set[Buffer]) -> None:
-        self._write, self._readers, self._maps, self._pinned = write, readers, maps, pinned
-        self._state, self._points = write.target.buffer, axes(write.source.shape)
+    def __init__(self, writes: list[Write], readers: Readers, maps: Mapping[object, Map], pinned: set[Buffer]) -> None:
+        self._writes, self._readers, self._maps, self._pinned = writes, readers, maps, pinned
+        self._state, self._shape = writes[0].target.buffer, writes[0].source.shape
+        self._points = axes(self._shape)
         self._dependent = {node.result: node for node in self._reached(through_sums=True)}
 
     def _reached(self, through_sums: bool) -> list[Map]:
@@ -82,7 +84,9 @@ class _State:
         return list(found.values())
 
     def recurrence(self, target: Target) -> Recurrence | None:
-        shape = self._write.source.shape
+        shape = self._shape
+        if any(write.source.shape != shape for write in self._writes):
+            return None
         sums = [node for node in self._reached(through_sums=False) if isinstance(node.value.element, Reduce)]
         if not sums or varies(*shape[1:]) or not is_bounded(self._state.size, *shape):
             return None
@@ -98,12 +102,13 @@ class _State:
             if node.value.element.var.extent != axis.extent or node.value.size != volume(shape):
                 return None
 
+        @cache
         def inlined(read: Expr) -> Scalar | None:
             if not (isinstance(read, Read) and (node := self._maps.get(read.source))):
                 return None
             value = node.value.at(*unflatten(read.offset, node.value.shape))
             if node.result not in self._dependent:  # if it is as large as the state, it must not be stored
-                is_large = node.value.size == self._write.source.size and not isinstance(value, Reduce)
+                is_large = node.value.size == volume(self._shape) and not isinstance(value, Reduce)
                 return rewrite(value, inlined) if is_large and node.result not in self._pinned else None
             if isinstance(value, Reduce):
                 if node not in sums or read.offset is not column:
@@ -112,23 +117,46 @@ class _State:
             absorbed.add(node.result)
             return rewrite(value, inlined)
 
-        new = rewrite(self._write.source.element, inlined)
-        update = Loop(replace(self._state, version=1), self._points, self._write.offset, new)
+        new = replace(self._state, version=1)
+        updates = [Loop(new, self._points, each.offset, rewrite(each.source.element, inlined)) for each in self._writes]
         results = [node.result for node in sums if node.result not in absorbed]
-        readouts = tuple(Loop(to, columns, column, rewrite(Read(to, column), inlined)) for to in results)
-        found = Recurrence(update, readouts, self._state, axis, tuple(n.origin for n in sums), self._write.origin)
-        return found if readouts and self._is_closed(found, absorbed - set(results)) else None
+        readouts = [Loop(to, columns, column, rewrite(Read(to, column), inlined)) for to in results]
+        if not (readouts and (transitions := self._in_turn(updates, readouts))):
+            return None
+        found = Recurrence(transitions, self._state, axis, tuple(node.origin for node in sums), self._writes[0].origin)
+        return found if self._is_closed(found, absorbed - set(results)) else None
+
+    def _in_turn(self, updates: Sequence[Loop], readouts: Sequence[Loop]) -> tuple[Transition, ...] | None:
+        """Each readout goes with the update after the last that it needs. None if anything needs an older state."""
+        states = [update.value for update in updates[:-1]]
+
+        def turn(readout: Loop) -> int:
+            parts = set(walk(readout.value))
+            return max((number for number, state in enumerate(states, 1) if state in parts), default=0)
+
+        transitions = tuple(
+            Transition(tuple(readout for readout in readouts if turn(readout) == number), update)
+            for number, update in enumerate(updates)
+        )
+        for state, later in zip(states, transitions[1:], strict=True):
+            values = (
+                rewrite(loop.value, {state: const(0, state.dtype)}.get) for loop in (*later.readouts, later.update)
+            )
+            if self._state in buffers(*values) or self._state not in buffers(state):
+                return None
+        return transitions
 
     def _is_closed(self, found: Recurrence, absorbed: set[Buffer]) -> bool:
         """Whether nothing else needs the old state, and each element is read only where it is written."""
         inside = {*absorbed, *found.results}
         for source in (self._state, *absorbed):
             for reader in self._readers.get(source, ()):
-                if reader is not self._write and not (isinstance(reader, Map) and reader.result in inside):
+                if not (reader.result in inside if isinstance(reader, Map) else reader in self._writes):
                     return False
         if absorbed & self._pinned or not self._dependent.keys().isdisjoint(buffers(*found.exprs)):
             return False
         old = {read.offset for read in reads(*found.exprs) if read.source == self._state}
-        terms = owning_terms([found.update.offset, *old], lambda atom: atom in self._points)
+        offsets = [*(write.offset for write in self._writes), *old]
+        terms = owning_terms(offsets, lambda atom: atom in self._points)
         is_owned = terms is not None and len(terms) == sum(point.extent != 1 for point in self._points)
-        return is_owned and len(old) == 1 and self._state not in buffers(found.update.offset, *old)
+        return is_owned and len(old) == 1 and self._state not in buffers(*offsets)

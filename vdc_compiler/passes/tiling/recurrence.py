@@ -43,7 +43,7 @@ def _grid(points: Sequence[Var], axis: Var, target: Target) -> tuple[dict[Var, i
 
 
 def tile_recurrence(stage: Recurrence, awaited: Collection[Buffer], target: Target) -> Task:
-    points = stage.update.axes
+    points = stage.transitions[0].update.axes
     (grid, columns), tiled = _grid(points, stage.axis, target), _tiled_axis(points, stage.axis)
     task = Task.within(target, prod(grid.values()), awaited)
     if isinstance(rows := points[0].extent, Size):
@@ -53,10 +53,15 @@ def tile_recurrence(stage: Recurrence, awaited: Collection[Buffer], target: Targ
     tile = tuple(columns if axis is tiled else axis for axis in points if axis in (tiled, stage.axis))
 
     staging = _Staging(task, stage, {axis for axis in tile if axis.extent != 1})
-    readouts = [staging.of(loop.at(point, (columns,))) for loop in stage.readouts]
-    update = staging.of(stage.update.at(point, tile))
-    for loops in (*in_levels(staging.loops), readouts, [update]):
-        task.run_loops(loops)
+    turns = []
+    for transition in stage.transitions:
+        readouts = [staging.of(loop.at(point, (columns,))) for loop in transition.readouts]
+        update = transition.update.at(point, tile)
+        updates = [staging.of(update)] if transition is stage.transitions[-1] else staging.keeping(update)
+        turns.append((staging.take_sums(), readouts, updates))
+    for number, (sums, readouts, updates) in enumerate(turns):  # all tokens' operands are fetched together
+        for loops in (*in_levels([*staging.operands * (number == 0), *sums]), readouts, *([each] for each in updates)):
+            task.run_loops(loops)
     return task
 
 
@@ -77,7 +82,21 @@ class _Staging:
     def __init__(self, task: Task, stage: Recurrence, tile: set[Var]) -> None:
         self._task, self._stage, self._tile = task, stage, tile
         self._staged: dict[Scalar, Read] = {}
-        self.loops: list[Loop] = []
+        self._sums: list[Loop] = []
+        self._kept: Read | None = None  # the state in the arena
+        self.operands: list[Loop] = []
+
+    def take_sums(self) -> list[Loop]:
+        """The loops that depend on the state, since the last call."""
+        sums, self._sums = self._sums, []
+        return sums
+
+    def keeping(self, update: Loop) -> list[Loop]:
+        """An update that the next token needs. It replaces the state in the arena, and is stored from there."""
+        new, kept = self.of(update), self._kept
+        assert kept
+        self._staged[update.value] = kept
+        return [replace(new, target=kept.source, offset=kept.offset), replace(update, value=kept)]
 
     def of(self, loop: Loop) -> Loop:
         """A readout's own sum goes straight to memory."""
@@ -89,12 +108,15 @@ class _Staging:
     def _rule(self, expr: Scalar) -> Expr | None:
         if isinstance(expr, Index) or not (sources := buffers(expr)):
             return expr
+        if expr in self._staged:
+            return self._staged[expr]
         has_state = self._stage.state in sources
         if not (isinstance(expr, Reduce) or (isinstance(expr, Read) if has_state else not self._tile <= expr.free)):
             return None
-        if expr not in self._staged:
-            value = expr
-            if has_state and isinstance(expr, Reduce):
-                value = Reduce(expr.op, expr.var, rewrite(expr.body, self._rule))
-            self._staged[expr] = self._task.hoist(value, (), self.loops)
+        if has_state and isinstance(expr, Reduce):
+            value = Reduce(expr.op, expr.var, rewrite(expr.body, self._rule))
+            self._staged[expr] = self._task.hoist(value, (), self._sums)
+        else:
+            self._staged[expr] = self._task.hoist(expr, (), self.operands)
+            self._kept = self._staged[expr] if has_state else self._kept
         return self._staged[expr]
