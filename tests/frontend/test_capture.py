@@ -54,6 +54,20 @@ def writes_out(x, y):
     return torch.add(x, y, out=torch.empty(8))
 
 
+def interleaves_rows(x, y):
+    rows = torch.stack([x, y * 3, x - y])
+    first, (left, _) = rows[0], rows.split(4, dim=1)
+    for row in (1, 2):
+        first[row::3] = rows[row, row::3]
+        seen = first[:4].add_(left[0] * 2)
+    return torch.cat([first, seen, left.flatten()])
+
+
+def writes_through_a_reshape(x, y):
+    (z := x + 1).view(2, 4)[0] = y[:4]
+    return z
+
+
 def writes_under_a_view(x, y):
     part = (z := x + 1)[:4]
     return z.mul_(y).sum() + part
@@ -96,13 +110,15 @@ def run(function, start):
         (returns_a_part_of_an_input, 0, True),
         (writes_a_part_of_an_input, 0, True),
         (fills_a_result_by_parts, 0, True),
+        (writes_a_part_under_a_view, 0, True),
+        (writes_under_a_view, 0, True),
+        (interleaves_rows, 0, True),
         (writes_an_input, 4, False),
-        (writes_a_part_under_a_view, 0, False),
+        (writes_through_a_reshape, 0, False),
         (returns_an_input_with_a_part_written, 0, False),
         (reshapes_in_place, 0, False),
         (writes_a_list, 0, False),
         (writes_out, 0, False),
-        (writes_under_a_view, 0, False),
         (writes_a_wider_type, 0, False),
         (returns_a_part_of_what_it_writes, 0, False),
         (writes_with_a_custom_op, 0, False),

@@ -4,7 +4,7 @@ import pytest
 import torch
 from families import DECODED, GROUPED, LONGROPE, MODERN, causal_model
 from generation import assert_generates_alike, cache_of, ours, prompts, theirs, warnings_in, with_cache, with_options
-from support import compiled, plan_of
+from support import assert_matches_eager, compiled, plan_of
 
 from vdc_compiler import explain
 from vdc_compiler.cli.models import SHAPES, build
@@ -106,6 +106,18 @@ def test_two_norms_in_a_row_take_one_trip_to_memory():
     ops = plan_of(block, *(torch.empty(shape, device="meta").bfloat16() for shape in shapes)).schedule.ops
     first, *rest, _ = (op for op in ops if op.engine == "compute" and op.stage == ops[-1].stage)
     assert first.effects.accesses and len(rest) == 4 and not any(op.effects.accesses for op in rest)
+
+
+@pytest.mark.emulated
+def test_layers_that_each_read_their_slice_of_a_tensor_share_their_code(device):
+    def layers(x, weights, gates):
+        for weight, gate in zip(weights, gates.cumsum(0), strict=True):
+            x = (x @ weight.T).sign() * gate
+        return x
+
+    few, more = ([torch.randn(64), [torch.randn(64, 64) for _ in range(n)], torch.randn(n, 64)] for n in (10, 11))
+    assert len(plan_of(layers, *few).program.routines) == len(plan_of(layers, *more).program.routines)
+    assert_matches_eager(layers, *few, device=device)
 
 
 ATTENTION_LAST = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}

@@ -8,7 +8,7 @@ import numpy as np
 
 from ..ir.errors import CompileError
 from ..ir.expr.index import round_up
-from ..ir.expr.scalar import Buffer
+from ..ir.expr.scalar import Buffer, Read
 from ..ir.expr.size import Extent, Size, tree
 from ..ir.instructions import (
     FORMATS,
@@ -22,14 +22,21 @@ from ..ir.instructions import (
 )
 from ..ir.program import SIGNAL_BYTES, Bundle, Program, check_arguments, poison_of
 from ..ir.routines.base import ComputeRoutine, LoadRoutine
+from ..ir.routines.loops import Loops
 from ..ir.schedule import ENGINES, Engine, MicroOp, Schedule
-from ..ir.transform import rename_buffers
+from ..ir.transform import rename_buffers, rewrite_reads
 
 Fields = dict[str, Any]
 
+_WINDOW_BYTES = 128  # A window starts at a multiple of this, so its vectors stay aligned.
+
 
 def encode(schedule: Schedule) -> Program:
-    ops, memory = schedule.ops, _Memory(schedule)
+    memory = _Memory(schedule)
+    ops = [
+        replace(op, routine=memory.with_windows(op.routine)) if isinstance(op.routine, Loops) else op
+        for op in schedule.ops
+    ]
     bundles: dict[Bundle, int] = {}
     instructions: list[list[Fields]] = [[] for _ in ops]  # those that each op starts
 
@@ -45,7 +52,7 @@ def encode(schedule: Schedule) -> Program:
             append(index, dict(op.routine.descriptor(memory.word)), (access.buffer for access in op.effects.accesses))
     for run in _runs(ops):
         first, signal, operands = min(run), ops[max(run)].signal, dict[Buffer, Buffer]()
-        bundle = tuple((at - first, _abstracted(routine, operands, schedule.polled)) for at, routine in run.items())
+        bundle = tuple((at - first, _abstracted(routine, operands, memory.polled)) for at, routine in run.items())
         opcode = Opcode.RUN + bundles.setdefault(bundle, len(bundles))
         fields = {"opcode": opcode, "step": ops[first].step, "signal": NO_SIGNAL if signal is None else signal}
         append(first, fields, operands)
@@ -101,6 +108,7 @@ class _Memory:
         self._operands = {buffer: number for number, buffer in enumerate(external, schedule.symbols)}
         self._first_size, self._aliases = schedule.symbols + len(external), schedule.scratch_aliases
         self.sizes: dict[Size, int] = {}
+        self.polled = set(schedule.polled)
         self.scratch_bytes: Any = SIGNAL_BYTES * (1 + schedule.signals)
         routines = [op.routine for op in schedule.ops if isinstance(op.routine, ComputeRoutine)]
         self._place(counter for routine in routines for counter in routine.effects.counters)
@@ -120,6 +128,29 @@ class _Memory:
             if buffer not in self._operands:
                 self._operands[buffer] = SCRATCH_BIT | self.word(self.scratch_bytes // 16)
                 self.scratch_bytes += round_up(buffer.reserved_bytes, 128)
+
+    def with_windows(self, routine: Loops) -> Loops:
+        """Moves the start of what loops read of scratch memory from their code to their operand.
+
+        Layers that each read their own slice of one tensor then share their code.
+        """
+        starts: dict[object, int] = {}
+        for access in routine.effects.accesses:
+            buffer, word = access.buffer, self.operand(access.buffer)
+            is_movable = not access.writes and word & (SCRATCH_BIT | SIZE_BIT) == SCRATCH_BIT
+            lowest = max(access.offset.bounds[0], 0) if is_movable and access.offset else 0
+            unit = _WINDOW_BYTES // buffer.dtype.itemsize
+            starts[buffer] = min(starts.get(buffer, lowest), lowest) // unit * unit
+
+        def in_window(read: Read) -> Read | None:
+            if not (isinstance(buffer := read.source, Buffer) and (start := starts[buffer])):
+                return None
+            window = replace(buffer, name=f"{buffer.name}+{start}")
+            self._operands[window] = self.operand(buffer) + start * buffer.dtype.itemsize // 16
+            self.polled |= {window} if buffer in self.polled else set()
+            return Read(window, read.offset - start)
+
+        return rewrite_reads(routine, in_window) if any(starts.values()) else routine
 
     def word(self, units: Extent) -> int:
         """Encodes a count, or an offset or a stride in units of 16 bytes."""
