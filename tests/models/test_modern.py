@@ -111,7 +111,7 @@ def test_two_norms_in_a_row_take_one_trip_to_memory():
 @pytest.mark.emulated
 def test_layers_that_each_read_their_slice_of_a_tensor_share_their_code(device):
     def layers(x, weights, gates):
-        for weight, gate in zip(weights, gates.cumsum(0), strict=True):
+        for weight, gate in zip(weights, gates.sin(), strict=True):
             x = (x @ weight.T).sign() * gate
         return x
 

@@ -101,9 +101,8 @@ def _is_view_of(node: fx.Node, whole: fx.Node) -> bool:
     """`as_strided` does not count, since it may reach past its base."""
     while node is not whole:
         op = node.target
-        if not (
-            op is operator.getitem or (isinstance(op, OpOverload) and op.is_view and "as_strided" not in op.name())
-        ):
+        is_view = isinstance(op, OpOverload) and op.is_view and "as_strided" not in op.name()
+        if not (is_view or op is operator.getitem):
             return False
         node = node.all_input_nodes[0]
     return True
