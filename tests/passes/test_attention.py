@@ -38,6 +38,14 @@ def test_sizes(device, sizes):
     assert_matches_eager(grouped, *inputs(*sizes), device=device)
 
 
+@pytest.mark.parametrize(("sms", "rows"), [(10, 3), (35, 8)])
+def test_many_splits_share_their_merge_and_give_the_same_bits_in_waves(device, sms, rows):
+    operands = [x.to(device) for x in inputs(1, rows, 1, 1, sms * 48 - 5, 512)]
+    assert_matches_eager(grouped, *operands, device=device, target=gpu_of(sms))
+    assert plan_of(grouped, *operands, target=gpu_of(sms)).fused.stages[-1].splits.max_splits == sms
+    assert torch.equal(*(compiled(grouped, device, target=gpu_of(sms), sms=n)(*operands) for n in (None, 6)))
+
+
 def masks(kind, batch, heads, tokens, keys):
     holes = torch.rand(batch, heads, tokens, keys) < 0.7
     window = (torch.arange(keys) >= 130 * torch.arange(batch).view(-1, 1, 1, 1)) & (torch.arange(keys) < keys - 45)

@@ -1,6 +1,6 @@
 """The compute engine. It runs each routine's own `simulate`, and is the `SimulatedSm` that those are given."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import takewhile
 from types import SimpleNamespace
 
@@ -11,6 +11,7 @@ from ..ir.expr.scalar import Buffer, Local, Scalar
 from ..ir.expr.size import Extent, value_of
 from ..ir.instructions import Opcode
 from ..ir.loop import STEP, WORK_ITEM, Loop
+from ..ir.program import Cause
 from .engine import StreamEngine
 from .evaluate import Evaluation, apply_function
 from .state import POISON, Steps, Until, Unwritten, publishable
@@ -23,6 +24,7 @@ class ComputeEngine(StreamEngine):
 
     def execute(self, instruction: SimpleNamespace, work_item: int) -> Steps:
         self.work_item, self.step, self._operands = work_item, instruction.step, instruction.operands
+        self.wave = range(instruction.first_work_item, instruction.first_work_item + instruction.sm_count)
         bundle = self.program.bundles[instruction.opcode - Opcode.RUN]
         simulations = [routine.simulate(self) for _, routine in bundle]
         for (_, routine), simulation in zip(bundle, simulations, strict=True):
@@ -63,6 +65,9 @@ class ComputeEngine(StreamEngine):
 
     def publishable(self, values: Tensor) -> Tensor:
         return publishable(values)
+
+    def await_data(self, ready: Callable[[], bool]) -> Steps:
+        yield Until(ready, Cause.DATA_TIMEOUT)
 
     def pause(self) -> Steps:
         yield _GO_ON

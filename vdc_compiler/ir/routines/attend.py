@@ -27,6 +27,8 @@ from .base import (
     Steps,
 )
 
+_FEW_SPLITS = 8  # A thread reads the sums of this many at once.
+
 
 @dataclass(frozen=True)
 class NewRows:
@@ -54,7 +56,8 @@ class Attend(ComputeRoutine):
     """Attention of one block of query rows over the keys and values that it pops from the ring.
 
     Where a request has several KV splits, each leaves its sums in `partials` and takes a ticket. The one that takes the
-    last ticket merges them all, in a fixed order.
+    last ticket merges them all, in a fixed order. If they are many and run in one wave, each waits for that ticket
+    instead, and merges a share of the columns.
     """
 
     tiling: KvTiling
@@ -139,6 +142,7 @@ class Attend(ComputeRoutine):
             has_sinks=self.sinks is not None,
             in_one_page=self.tiling.in_one_page,
             max_splits=self.max_splits,
+            few_splits=_FEW_SPLITS,
             group=self.group,
             rows=self.rows,
             query_pitch=self.query.size // self.rows,
@@ -196,7 +200,7 @@ class Attend(ComputeRoutine):
             weights = _weights(scores, top)
             partial = torch.cat([weights.to(query.dtype).float() @ value, top, weights.sum(dim=1, keepdim=True)], dim=1)
 
-        partials = partial[None]
+        partials, share = partial[None], slice(None)
         if splits > 1:
             leader = sm.work_item - split * tiling.items_per_split
             partials = sm.elements(self.partials).view(-1, self.rows, size + 4)[leader :: tiling.items_per_split]
@@ -205,7 +209,10 @@ class Attend(ComputeRoutine):
             yield from sm.pause()
             tickets = sm.elements(self.tickets)
             tickets[leader] += 1
-            if tickets[leader] != splits - 1:
+            if splits > _FEW_SPLITS and {leader, leader + (splits - 1) * tiling.items_per_split} <= set(sm.wave):
+                yield from sm.await_data(lambda: bool(tickets[leader] == splits - 1))
+                share = slice(split, None, splits)
+            elif tickets[leader] != splits - 1:
                 return
         tops = partials[:, :, size, None]
         merged = (partials * _weights(tops, tops.amax(dim=0))).sum(dim=0)
@@ -214,7 +221,7 @@ class Attend(ComputeRoutine):
             merged[:, -1:] += _weights(sm.elements(self.sinks)[: len(rows), None], top)
         result = torch.where(merged[:, -1:] == 0, self.softmax.empty_row.value, merged[:, :size] / merged[:, -1:])
         by_head = sm.elements(self.result).view(-1, tiling.heads, self.group * tokens, size)
-        by_head[request, head, rows] = sm.publishable(result.to(self.result.dtype))
+        by_head[request, head, rows, share] = sm.publishable(result.to(self.result.dtype))[:, share]
 
     def _pop_rows(self, sm: SimulatedSm, request: int, keys: range) -> Generator[Any, None, tuple[Tensor, Tensor]]:
         """The split's keys and values, with this launch's new rows in place."""

@@ -169,6 +169,7 @@ class SimulatedSm(Protocol):
     """What a routine's simulation can do."""
 
     work_item: int
+    wave: range  # the work items that run at the same time
     step: int
 
     def elements(self, memory: Buffer | Local) -> Tensor:
@@ -186,6 +187,9 @@ class SimulatedSm(Protocol):
 
     def publishable(self, values: Tensor) -> Tensor:
         """As a pollable write stores them."""
+
+    def await_data(self, ready: Callable[[], bool]) -> Steps:
+        """Waits for what other work items of its wave store."""
 
     def pause(self) -> Steps:
         """Lets other engines run."""

@@ -126,7 +126,7 @@ template <class A> struct Attend {
     }
     engine.sync();
     if (A::MAX_SPLITS == 1 || split.count == 1) finish();
-    else if (leave_partials()) merge();
+    else merge(leave_partials());
   }
 
   struct Row {
@@ -314,18 +314,39 @@ template <class A> struct Attend {
     return work.ticket == split.count - 1;
   }
 
-  // Each round takes a trip to L2, so a thread takes more columns where that saves one.
-  DEVICE void merge() const {
-    constexpr int WIDTH = A::ROWS * SIZE > 2 * COMPUTE_THREADS ? 4 : 2;
-    constexpr int AT_ONCE = A::MAX_SPLITS < 8 ? A::MAX_SPLITS : 8;  // reads in flight together
+  // Each round of a merge takes a trip to L2, so a thread takes more columns where that saves one.
+  static constexpr int WIDTH = A::ROWS * SIZE > 2 * COMPUTE_THREADS ? 4 : 2;
+  static constexpr int AT_ONCE = A::MAX_SPLITS < A::FEW_SPLITS ? A::MAX_SPLITS : A::FEW_SPLITS;  // reads in flight
+
+  // The last of a few splits merges them. Many wait for each other and take a share each, if they run in one wave.
+  DEVICE void merge(bool is_last) {
+    const auto& wave = *engine.instruction;
+    const bool are_many = A::MAX_SPLITS > AT_ONCE && split.count > AT_ONCE;
+    const bool share = are_many && work_item_of(0) >= wave.first_work_item &&
+                       work_item_of(split.count - 1) < wave.first_work_item + wave.sm_count;
+    if (share && !is_last) {
+      const auto have_all_left = [&] { return ptx::load_acquire(tickets + work_item_of(0)) >= split.count - 1; };
+      if (threadIdx.x == 0) engine.await(have_all_left, DATA_TIMEOUT);
+      engine.sync();
+    }
+    const int vectors = rows * SIZE / WIDTH, each = share ? ceil_div(vectors, split.count) : vectors;
+    const int first = share ? split.index * each : 0;
+    if (share || is_last) merge_vectors(first, min(first + each, vectors), are_many);
+  }
+
+  // Where splits are many, several lanes divide those of one vector. The order of its sum depends only on their count.
+  DEVICE void merge_vectors(int first_vector, int end_vector, bool are_many) const {
     const int splits = split.count;
+    const int shift = !are_many ? 0 : splits > 4 * AT_ONCE ? 3 : splits > 2 * AT_ONCE ? 2 : 1;
+    const int teams = 32 >> shift, member = lane() >> 5 - shift;
 #pragma unroll 1
-    for (int at = WIDTH * threadIdx.x; at < rows * SIZE; at += WIDTH * COMPUTE_THREADS) {
+    for (int start = first_vector + warp() * teams; start < end_vector; start += COMPUTE_WARPS * teams) {
+      const int vector = start + lane() - member * teams, at = WIDTH * min(vector, end_vector - 1);
       const int row = at / SIZE, column = at % SIZE;
       float top = lowest(), total = 0;
       Pack<float, WIDTH> sum{};
 #pragma unroll 1
-      for (int first = 0; first < splits; first += AT_ONCE) {
+      for (int first = member * AT_ONCE; first < splits; first += AT_ONCE << shift) {
         Pack<float, WIDTH> sums[AT_ONCE] = {};
         Pack<float, 2> totals[AT_ONCE];
         float higher = top;
@@ -349,7 +370,15 @@ template <class A> struct Attend {
           for (int j = 0; j < WIDTH; j++) sum.at[j] = fmaf(sums[i].at[j], factor, sum.at[j]);
         }
       }
-      store(row, column, sum, top, total);
+#pragma unroll 1
+      for (int distance = teams; distance < 32; distance *= 2) {
+        const auto added = [&](float own) { return own + __shfl_xor_sync(ALL_LANES, own, distance); };
+        const float higher = fmaxf(top, __shfl_xor_sync(ALL_LANES, top, distance)), fade = weight(top, higher);
+        top = higher, total = added(total * fade);
+#pragma unroll
+        for (float& each : sum.at) each = added(each * fade);
+      }
+      if (member == 0 && vector < end_vector) store(row, column, sum, top, total);
     }
   }
 };
