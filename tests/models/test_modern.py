@@ -7,6 +7,7 @@ from generation import assert_generates_alike, cache_of, ours, prompts, theirs, 
 from support import assert_matches_eager, compiled, plan_of
 
 from vdc_compiler import explain
+from vdc_compiler.cli.commands import dump
 from vdc_compiler.cli.models import SHAPES, build
 from vdc_compiler.cli.static_step import forward
 from vdc_compiler.cli.workloads import ForcedDecode, meta_step
@@ -132,8 +133,9 @@ FEW_LAYERS = {
 
 
 @pytest.mark.parametrize("name", FEW_LAYERS)
-def test_real_widths_are_one_launch_with_no_slow_path(name):
+def test_real_widths_are_one_launch_with_no_slow_path(name, monkeypatch):
     """Tiny shapes are quick on any path, so they hide a fallback."""
+    monkeypatch.setattr(torch, "tensor", dump._traceable_tensor)
     model = build(SHAPES[name].config(**FEW_LAYERS[name]), torch.bfloat16, "meta")
     facts = explain(forward, *meta_step(model, 1, 4096).arguments).to_dict()
     assert (facts["launches"], facts["fallbacks"], facts["slow_paths"]) == (1, [], [])

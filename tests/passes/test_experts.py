@@ -45,7 +45,6 @@ def router(x, weight, bias):
     return values / values.sum(), chosen, allowed[:, None] * weight[:4].repeat(1, 8)
 
 
-@pytest.mark.emulated
 def test_the_choice_of_experts_comes_before_their_weights():
     def routed(x, gate, up, down):
         weights, chosen = (x @ gate.T).softmax(-1).topk(4)
@@ -72,6 +71,16 @@ def test_scores_of_every_kind_are_ranked_as_in_eager(device, dtype):
     torch.testing.assert_close(compiled(both_orders, device)(scores), both_orders(scores.cpu()), check_device=False)
 
 
+def test_a_router_in_float32_streams_its_half_weight(device):
+    def scores(x, weight):
+        return torch.nn.functional.linear(x.float(), weight.float())
+
+    inputs = [torch.randint(-99, 99, (rows, 512)).bfloat16() for rows in (2, 64)]
+    assert_matches_eager(scores, *inputs, device=device)
+    assert len(plan_of(scores, *inputs).fused.stages) == 1
+
+
+@pytest.mark.emulated
 def test_a_routers_maps_take_no_hop(device):
     inputs = torch.randn(64), torch.randn(32, 64) / 8, torch.randn(32) / 10
     assert_matches_eager(router, *inputs, device=device)

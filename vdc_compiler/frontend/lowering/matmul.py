@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from ...ir.expr.index import Checked, Index
-from ...ir.expr.scalar import HALF_TYPES, Number, Position, Scalar, apply, const, type_name
+from ...ir.expr.scalar import HALF_TYPES, Cast, Number, Position, Scalar, apply, const, type_name
 from ...ir.expr.size import Varies, bounds, is_bounded, planned, typical, varies
 from ...ir.expr.view import View
 from ...ir.graph import Matmul
@@ -27,6 +27,7 @@ def _matmul(cx: Context, x: View, weight: View) -> View:
     check_rows(*x.shape[:-1])
     if varies(columns, depth):
         return _on_scalar_loops(cx, x, weight, "its weight's size varies")
+    x, weight = _before_widening(cx, x, weight)
     if x.dtype not in (*HALF_TYPES, torch.float32):
         return _on_scalar_loops(cx, x, weight, f"no matmul routine takes {type_name(x.dtype)}")
     # A batch of matrices takes a fixed number of rows.
@@ -51,6 +52,15 @@ def _matmul(cx: Context, x: View, weight: View) -> View:
         )
     small = "it is a batch of small matrices, or " * (x.rank > 2)
     return _on_scalar_loops(cx, x, weight, f"{small}its weight does not lie in [out, in] rows on 16-byte boundaries")
+
+
+def _before_widening(cx: Context, x: View, weight: View) -> tuple[View, View]:
+    """A router may cast both factors to float32. Products of halves are exact in that, so no copy need be made."""
+    match [cx.definition(factor).element for factor in (x, weight)]:
+        case [Cast(a, torch.float32), Cast(b, torch.float32)] if a.dtype == b.dtype and a.dtype in HALF_TYPES:
+            if (stored := View(weight.shape, b).strided) and stored.streams and weight.rank == 2:
+                return View(x.shape, a), View(weight.shape, b)
+    return x, weight
 
 
 def _node(cx: Context, x: View, weight: Weight) -> View:

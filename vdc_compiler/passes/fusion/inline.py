@@ -21,7 +21,7 @@ _MAX_READERS = 8  # A value that more nodes read, such as a rotary table, is wor
 _MAX_REDUCTION_RESULTS = 1024  # An inlined reduction keeps its results in the arena,
 _MAX_REDUCTION_WORK = 1 << 18  # and every SM may have to compute all of its terms.
 _MAX_GATHERS = 64  # A gathered value that a reduction reads this often is stored instead.
-_MAX_PAIR_OPERATIONS = 4  # So is one that it reads in pairs, and that takes more than these.
+_MAX_PAIR_OPERATIONS = 4  # So is one of more operations, if it reads its elements in pairs.
 _BROADCAST, _MAX_BROADCAST_OPERATIONS = 1 << 15, 16  # So is a costly one that a map repeats this often.
 
 
