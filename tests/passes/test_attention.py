@@ -40,8 +40,9 @@ def test_sizes(device, sizes):
 
 @pytest.mark.parametrize(("sms", "rows"), [(10, 3), (35, 8)])
 def test_many_splits_share_their_merge_and_give_the_same_bits_in_waves(device, sms, rows):
-    operands = [x.to(device) for x in inputs(1, rows, 1, 1, sms * 48 - 5, 512)]
+    operands = inputs(1, rows, 1, 1, sms * 48 - 5, 512)
     assert_matches_eager(grouped, *operands, device=device, target=gpu_of(sms))
+    operands = [x.to(device) for x in operands]
     assert plan_of(grouped, *operands, target=gpu_of(sms)).fused.stages[-1].splits.max_splits == sms
     assert torch.equal(*(compiled(grouped, device, target=gpu_of(sms), sms=n)(*operands) for n in (None, 6)))
 

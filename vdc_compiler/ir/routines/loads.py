@@ -81,7 +81,7 @@ class LoadWeights(WeightLoad):
 
 @dataclass(frozen=True)
 class LoadStrip(WeightLoad):
-    """Of a weight `[depth, columns]`. A strip's rows are too short for bulk copies, so a whole warp copies them."""
+    """Of a weight `[depth, columns]`. A strip's rows are too short for bulk copies, so whole warps copy them."""
 
     tiling: StripTiling
 
@@ -89,7 +89,7 @@ class LoadStrip(WeightLoad):
         return 2 * self._columns(work_items) * self.tiling.depth
 
     def needs_two_loaders(self, rings_bytes: int) -> bool:
-        return False
+        return True
 
     def duration_us(self, estimate: Estimate) -> float:
         return self._duration_us(estimate, SHORT_COPY_SHARE)

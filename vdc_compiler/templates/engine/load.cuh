@@ -146,8 +146,9 @@ DEVICE void run_load_engine(const Launch& launch, u32 loader) {
     const bool gathers = GATHERS && tile.pages;
     // Orders the compute engine's reads of the slot before its refill.
     if (!gathers && !tile.is_strip()) ptx::fence_shared_for_bulk();
-    if constexpr (STRIPS) {  // a strip's tile is smaller, and takes longer to issue
-      while (in_flight >= cap + tile.is_strip())
+    // A strip's tile is smaller, and takes longer to issue. But `oldest` may never fall a whole lap behind.
+    if constexpr (STRIPS) {
+      while (in_flight >= min(cap + tile.is_strip(), slots / LOADERS))
         if (!await_oldest()) return false;
     } else if (in_flight == cap && !await_oldest()) return false;
     ptx::Barrier& landed = control().landed[next.slot];
