@@ -3,7 +3,6 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
-from operator import getitem
 from typing import Any
 
 import torch
@@ -15,7 +14,7 @@ from ..ir.expr.scalar import Apply, Buffer, Cast, Const, Local, Position, Read, 
 from ..ir.expr.size import Extent, Values, value_of
 from ..ir.expr.tree import Expr, rewrite, walk
 from ..ir.loop import Loop
-from .state import BadIndex, poll, publishable
+from .state import BadIndex, gather, poll, publishable
 
 Elements = Callable[[Buffer | Local], Tensor]
 
@@ -31,15 +30,15 @@ class Evaluation:
     elements: Elements
 
     def run(self, loop: Loop) -> None:
-        variables = {name: torch.full((1, 1), value) for name, value in self.scalars.items()}
-        ranges = [torch.arange(self._size(axis.extent)) for axis in loop.axes]
-        grid = torch.meshgrid(ranges, indexing="ij") if ranges else ()
-        points = {axis.name: values.reshape(-1, 1) for axis, values in zip(loop.axes, grid, strict=True)}
+        variables = {name: _constant(value) for name, value in self.scalars.items()}
+        grid = _grid(*(self._size(axis.extent) for axis in loop.axes))
+        points = {axis.name: values for axis, values in zip(loop.axes, grid, strict=True)}
         for guard in loop.guards:
             live = self._evaluate([guard.index], variables | points)[0] < self._size(guard.limit)
             if not live.any():
                 return
-            points = {name: values[live.expand_as(values)].reshape(-1, 1) for name, values in points.items()}
+            if not live.all():
+                points = {name: values[live.expand_as(values)].reshape(-1, 1) for name, values in points.items()}
         offset, value = torch.broadcast_tensors(*self._evaluate([loop.offset, loop.value], variables | points))
         self.elements(loop.target)[_addresses(offset)] = publishable(value) if loop.target.polled else value
 
@@ -54,23 +53,18 @@ class Evaluation:
 
     def _value(self, expr: Expr, args: list[Tensor], variables: Mapping[str, Tensor]) -> Tensor:
         match expr:
-            case Apply("div", dtype=dtype) if not dtype.is_floating_point:
-                return torch.div(args[0], args[1], rounding_mode="trunc")
-            case Apply("ordinal", dtype=dtype):
-                size = args[0].abs().view(dtype)
-                return torch.where(args[0].isnan(), torch.iinfo(dtype).max, torch.where(args[0] < 0, -size, size))
-            case Apply(op):
-                return getattr(torch, op)(*args)
+            case Apply():
+                return _applied(expr, args)
             case Cast(dtype=dtype):
                 return args[0].to(dtype)
             case Read(source):
-                return (poll if source.polled else getitem)(self.elements(source), _addresses(args[0]))
-            case Const(value, dtype):
-                return torch.full((1, 1), value, dtype=dtype)
+                return (poll if source.polled else gather)(self.elements(source), _addresses(args[0]))
+            case Const():
+                return _constant(expr)
             case Var(name, extent):
                 return variables[name] if name in variables else torch.arange(self._size(extent)).reshape(1, -1)
             case Affine(terms, constant):
-                total = torch.full((1, 1), constant)
+                total = _constant(constant)
                 for arg, (_, factor) in zip(args, terms, strict=True):
                     total = total.add(arg, alpha=factor)
                 return total
@@ -100,14 +94,34 @@ def apply_function(function: Scalar, values: Tensor) -> Tensor:
     return Evaluation({}, (), lambda _: values.flatten())._evaluate([each], {})[0].view(values.shape)
 
 
+def _applied(expr: Apply, args: list[Tensor]) -> Tensor:
+    if expr.op == "div" and not expr.dtype.is_floating_point:
+        return torch.div(args[0], args[1], rounding_mode="trunc")
+    if expr.op == "ordinal":
+        size = args[0].abs().view(expr.dtype)
+        return torch.where(args[0].isnan(), torch.iinfo(expr.dtype).max, torch.where(args[0] < 0, -size, size))
+    return getattr(torch, expr.op)(*args)
+
+
+@lru_cache(maxsize=1 << 12)
+def _constant(value: Const | int) -> Tensor:
+    return torch.full((1, 1), value) if isinstance(value, int) else torch.full((1, 1), value.value, dtype=value.dtype)
+
+
+@lru_cache(maxsize=1 << 6)
+def _grid(*extents: int) -> list[Tensor]:
+    """Each coordinate of every point."""
+    grid = torch.meshgrid(list(map(torch.arange, extents)), indexing="ij") if extents else ()
+    return [coordinates.reshape(-1, 1) for coordinates in grid]
+
+
 @lru_cache(maxsize=1 << 12)
 def _in_order(*roots: Expr) -> tuple[Expr, ...]:
     return tuple(walk(*roots))
 
 
 def _addresses(offset: Tensor) -> Tensor:
-    if (
-        offset.numel() and offset.numpy().min() < 0
-    ):  # torch refuses an offset that is too great, but would wrap this one
+    # torch refuses an offset that is too great, but would wrap this one.
+    if offset.numel() and offset.numpy().min() < 0:
         raise IndexError(f"generated code addresses element {int(offset.min())}")
     return offset

@@ -40,6 +40,11 @@ def _bits(values: Tensor) -> Tensor:
     return values.view(torch.int16 if values.dtype.itemsize == 2 else torch.int32)
 
 
+def gather(elements: Tensor, offsets: Tensor) -> Tensor:
+    """`elements[offsets]`, which takes up to three times as long."""
+    return elements.index_select(0, offsets.flatten()).view(offsets.shape)
+
+
 def poll(elements: Tensor, offsets: Tensor) -> Tensor:
     bits, at = _bits(elements).numpy(), offsets.numpy()  # Waiters ask on every turn, and NumPy is faster than torch.
 
@@ -48,7 +53,7 @@ def poll(elements: Tensor, offsets: Tensor) -> Tensor:
 
     if not written():
         raise Unwritten(Until(written, Cause.DATA_TIMEOUT))
-    return elements[offsets]
+    return gather(elements, offsets)
 
 
 def publishable(values: Tensor) -> Tensor:
