@@ -6,6 +6,7 @@ from families import VOCABULARY
 from support import without_slow_ops
 
 from vdc_compiler import decode
+from vdc_compiler.decoding.hf.cache import row_tensors
 
 
 class Listener:
@@ -64,7 +65,7 @@ def with_cache(model, cache):
 
 def assert_same_rows(cache, expected):
     for layer, expected_layer in zip(cache.layers, expected.layers, strict=True):
-        rows, expected_rows = (layer.keys, layer.values), (expected_layer.keys, expected_layer.values)
+        rows, expected_rows = row_tensors([layer]), row_tensors([expected_layer])
         torch.testing.assert_close(rows, expected_rows, rtol=1e-4, atol=1e-4)
 
 

@@ -3,7 +3,17 @@
 import pytest
 import torch
 from families import DECODED, GROUPED, LONGROPE, MODERN, causal_model
-from generation import assert_generates_alike, cache_of, ours, prompts, theirs, warnings_in, with_cache, with_options
+from generation import (
+    assert_generates_alike,
+    assert_same_rows,
+    cache_of,
+    ours,
+    prompts,
+    theirs,
+    warnings_in,
+    with_cache,
+    with_options,
+)
 from support import assert_matches_eager, compiled, plan_of
 
 from vdc_compiler import explain
@@ -11,15 +21,13 @@ from vdc_compiler.cli.commands import dump
 from vdc_compiler.cli.models import SHAPES, build
 from vdc_compiler.cli.static_step import forward
 from vdc_compiler.cli.workloads import ForcedDecode, meta_step
-from vdc_compiler.decoding.hf.cache import row_tensors
 from vdc_compiler.decoding.hf.recurrent import states_in
 
 STRICT = with_options(fallback="error") | {"return_dict_in_generate": True}
 
 
 def assert_same_states(cache, expected):
-    """And the same keys and values."""
-    torch.testing.assert_close(row_tensors(cache.layers), row_tensors(expected.layers), rtol=1e-4, atol=1e-4)
+    assert_same_rows(cache, expected)
     torch.testing.assert_close(dict(states_in(cache.layers)), dict(states_in(expected.layers)), rtol=1e-3, atol=1e-4)
 
 

@@ -17,7 +17,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from ..ir.target import MAX_QUERY_ROWS
 from .capture import ATTENTION, AtenGraph
-from .rewriting import Caller, are_equal, erase_unused, example
+from .rewriting import Caller, are_equal, example, replace_node
 from .translate import is_view
 
 aten = torch.ops.aten
@@ -88,8 +88,7 @@ def _absorbed(node: fx.Node) -> bool:
     result = times(attended, call(aten.transpose.int, of_heads(values), 1, 2))
     order = others[-1]  # of the result's axes in memory, on which later views rely
     dense = call(aten.clone.default, call(aten.permute.default, result, order), memory_format=torch.contiguous_format)
-    node.replace_all_uses_with(call(aten.permute.default, dense, list(map(order.index, range(4)))))
-    erase_unused(node)
+    replace_node(node, call(aten.permute.default, dense, list(map(order.index, range(4)))))
     return True
 
 

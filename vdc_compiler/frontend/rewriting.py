@@ -34,13 +34,13 @@ class Caller:
 
 def replace_node(old: fx.Node, new: fx.Node) -> None:
     old.replace_all_uses_with(new)
-    erase_unused(old)
+    _erase_unused(old)
 
 
-def erase_unused(node: fx.Node) -> None:
+def _erase_unused(node: fx.Node) -> None:
     """And whatever only it has used."""
     if node.op == "call_function" and not (node.users or node._erased or node.is_impure()):
         sources = node.all_input_nodes
         node.graph.erase_node(node)
         for source in sources:
-            erase_unused(source)
+            _erase_unused(source)

@@ -1,6 +1,6 @@
 """Joins small maps that feed one another into one stage, where each would take less time than the hop before it."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from math import inf, prod
@@ -34,10 +34,11 @@ def chain_maps(fused: Fused) -> Fused:
 
     users = Counter([*fused.outputs, *(buffer for stage in fused.stages for buffer in buffers(*stage.exprs))])
     writers = Counter(buffer for stage in fused.stages for buffer in stage.results)
-    needed_at = defaultdict[Buffer, list[int]](list)
+    needed_at: dict[Buffer, int] = {}  # the first other group that reads it
     for number, group in enumerate(groups):
         for source in buffers(*(expr for stage in group for expr in stage.exprs)):
-            needed_at[source] += [number] * (producer.get(source) != number)
+            if producer.get(source) != number:
+                needed_at.setdefault(source, number)
     ordered: list[Stage] = []
     for group in groups:
         if group[1:]:
@@ -69,12 +70,12 @@ def _with_fills_beside_scatters(stages: Sequence[Stage], late: Collection[Buffer
             yield [*fills.pop(stage.results, ()), stage]
 
 
-def _urgent_first(links: Sequence[Stage], needed_at: Mapping[Buffer, Sequence[int]]) -> list[Stage]:
+def _urgent_first(links: Sequence[Stage], needed_at: Mapping[Buffer, int]) -> list[Stage]:
     """A router's choice, which the next loads wait for, comes before the weights that only later stages need."""
     due: dict[Buffer, float] = {}
     for link in reversed(links):
         (target,) = link.results
-        due[target] = min([due.get(target, inf), *needed_at.get(target, ())])
+        due[target] = min(due.get(target, inf), needed_at.get(target, inf))
         due |= {source: min(due.get(source, inf), due[target]) for source in buffers(*link.exprs)}
     return sorted(links, key=lambda link: due[link.results[0]])
 

@@ -244,9 +244,9 @@ def _reduces(expr: Expr) -> bool:
 
 
 def _needs_a_warp(reduce: Reduce) -> bool:
-    """Unrolling common terms would save no reads, and its code would take longer to fetch than to run."""
     if _points(reduce) < _THREAD_POINTS or not is_short(reduce):
         return True
+    # Unrolling common terms would save no reads, and its code would take longer to fetch than to run.
     return has_common_terms(reduce) and capacity(reduce.var.extent) > FEW_READS and _points(reduce) < COMPUTE_THREADS
 
 
