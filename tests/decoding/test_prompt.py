@@ -19,6 +19,7 @@ from vdc_compiler.decoding.packing import Chunk, Prompts, chunks
 from vdc_compiler.decoding.pages import Span
 from vdc_compiler.decoding.prompt_buffers import PromptBuffers
 from vdc_compiler.runtime import stream_capture, tape
+from vdc_compiler.runtime.nvrtc import compile_cuda
 
 SHOWN = {"return_dict_in_generate": True, "output_logits": True}
 
@@ -156,21 +157,23 @@ def test_a_few_padded_lengths_waste_little():
     assert [chunk.tokens for chunk in packed] == [64, 64, 52] and not any(chunk.padding for chunk in packed)
 
 
-def test_a_turn_and_its_past_are_merged_by_their_log_sums(monkeypatch):
-    """With FlashAttention's contract for a batch of one, in plain PyTorch."""
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_a_turn_and_its_past_are_merged_by_their_log_sums(dtype):
+    def attention(query, keys, values):
+        batch = (x.transpose(0, 1)[None] for x in (query, keys, values))
+        whole = torch.nn.functional.scaled_dot_product_attention(*batch, is_causal=True, enable_gqa=True)
+        return whole[0].transpose(0, 1)[30:]
 
-    def flash(query, keys, values, *_, is_causal=True):
-        keys, values = (x.repeat_interleave(query.shape[2] // x.shape[2], 2) for x in (keys, values))
-        scores = torch.einsum("bthd,bkhd->bhtk", query, keys) / 4
-        scores = scores + torch.full_like(scores, -torch.inf).triu(1) if is_causal else scores
-        return torch.einsum("bhtk,bkhd->bthd", scores.softmax(3), values), scores.logsumexp(3)
-
-    monkeypatch.setattr(prompt_attention, "_flash", flash)
-    monkeypatch.setattr(prompt_attention, "_takes_flash", lambda *_: True)
     turn = Prompts(np.zeros((2, 1, 16), np.int64), 30, [0])
     (chunk,) = chunks(turn, 48)
-    query, keys, values = (torch.randn(30 + chunk.padded_tokens, heads, 16) for heads in (6, 2, 2))
-    past = SimpleNamespace(read=lambda _: [x[:30].transpose(0, 1) for x in (keys, values)])
-    with PromptBuffers(query.device).stage(turn, chunk, [None], lambda _: past).attention:
-        merged = prompt_attention.prompt_attention(query[30:], keys[30:], values[30:], 0, None)
-    torch.testing.assert_close(merged, flash(query[None], keys[None], values[None])[0][0, 30:])
+    inputs = [torch.randn(30 + chunk.padded_tokens, heads, 40, device="cuda", dtype=dtype) for heads in (6, 2, 2)]
+    past = SimpleNamespace(read=lambda _: [x[:30].transpose(0, 1) for x in inputs[1:]])
+    with PromptBuffers(inputs[0].device).stage(turn, chunk, [None], lambda _: past).attention:
+        merged = prompt_attention.prompt_attention(*(x[30:] for x in inputs), 0, None)
+    verdict = judge(merged, attention(*inputs), attention(*(x.double() for x in inputs)))
+    assert verdict.passed, verdict
+
+
+def test_the_merge_compiles():
+    assert all(compile_cuda(kernel.cuda, 80).cubin for kernel in prompt_attention.MERGE_KERNELS.values())

@@ -129,6 +129,8 @@ def routines(launcher):
         (stacked, twos_complement, (3, 224, 7), "Lookup4<0", 32),
         (half_a_group_apart, with_long_zeros, (2, 320, 5), "UInt4<0>", 32),
         (stacked, from_a_table, (1, 256, 4), "UInt4<0>", None),
+        (high_first, from_a_table, (9, 1120, 35, torch.float16), "UInt4<1>", None),
+        (stacked, from_a_table, (2, 256, 16), "UInt4<0>", None),
     ],
 )
 def test_four_bits(device, launches, unpack, dequantize, sizes, form, span):

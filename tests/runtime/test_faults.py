@@ -234,4 +234,4 @@ def test_by_default_a_failed_launch_raises_at_the_read(tmp_path, result, line, g
 
 
 def test_the_end_of_a_call_compiles():
-    assert nvrtc.compile_cuda(call_end.cuda(), 80).cubin
+    assert nvrtc.compile_cuda(call_end.KERNEL.cuda, 80).cubin

@@ -23,8 +23,12 @@ def test_nothing_is_compiled_after_the_start(device, name, plans, monkeypatch, c
     expected = [alone(model, prompt, 4 + number) for number, prompt in enumerate(prompts)]
     with torch.device(device), Engine(model, rows=4 if device == "cpu" else 16, context=2048) as engine:
         compiled = len(plans), counters["stats"]["unique_graphs"]
-        streams = [engine.submit(x, max_tokens=4 + n, **SETTINGS[n % len(SETTINGS)]) for n, x in enumerate(prompts)]
-        assert list(map(ids_of, streams)) == expected and streams[-1].reused_tokens
+
+        def submit(number):
+            return engine.submit(prompts[number], max_tokens=4 + number, **SETTINGS[number % len(SETTINGS)])
+
+        assert list(map(ids_of, list(map(submit, range(len(prompts) - 1))))) == expected[:-1]
+        assert ids_of(last := submit(len(prompts) - 1)) == expected[-1] and last.reused_tokens
         assert (len(plans), counters["stats"]["unique_graphs"]) == compiled
     assert ("prompts run in eager mode" in caplog.text) == (name == "lfm2")
     assert not any(type(x) is SharedPool for x in gc.get_objects())

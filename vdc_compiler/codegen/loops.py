@@ -88,7 +88,8 @@ def _side_by_side(loops: Sequence[Loop]) -> list[str]:
 def _loop(loop: Loop, team: _Team) -> list[str]:
     """A guard on rows shortens the loop where it can. As a branch, it would make each point wait for its own reads."""
     outer = next((axis for axis in loop.axes if axis.extent != 1), Var("", 1))
-    on_rows = [guard for guard in loop.guards if varies(guard.limit)]
+    # One that reads data stays behind the others, which may be what makes that data valid.
+    on_rows = [guard for guard in loop.guards if varies(guard.limit) and not buffers(guard.index)]
     uniform = [guard for guard in on_rows if guard.index.free.isdisjoint(loop.axes)]
     cutting = [guard for guard in on_rows if (guard.index - outer).free.isdisjoint(loop.axes) and guard not in uniform]
 
@@ -144,7 +145,9 @@ def _width(loop: Loop, team: _Team) -> int:
     """The narrowest vectors with which one pass is enough. Width adds latency, but a second pass adds more."""
     most = _MAX_VECTOR_EXPRESSIONS // len(list(walk(loop.value)))
     enough = [width for width in _WIDTHS if typical(loop.points) <= width * team.threads]
-    preferred = *enough, *reversed([width for width in _WIDTHS if width not in enough])
+    # Where no trip to memory is saved, a vector of more than 16 bytes only meets in the banks with its neighbours'.
+    widest = _WIDTHS[-1] if buffers(*loop.exprs) else 16 // loop.target.dtype.itemsize
+    preferred = *enough, *reversed([width for width in _WIDTHS if width not in enough and width <= widest])
     return next(width for width in preferred if width == 1 or (width <= most and _can_vectorise(loop, width)))
 
 

@@ -11,6 +11,7 @@ from contextvars import ContextVar
 from enum import Enum, auto
 from functools import cache, partial
 from itertools import pairwise
+from struct import pack
 from typing import Any, Protocol
 
 import numpy as np
@@ -19,13 +20,22 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
+from ..ir.expr.index import ceil_div
 from ..ir.expr.scalar import HALF_TYPES
+from ..runtime.standalone import Standalone
 from ..runtime.stream_capture import Start
 from ..runtime.tape import HostOp
 from .packing import Chunk
 from .pages import Span
 
 _MAX_FLASH_HEAD_SIZE = 256
+_MERGE_THREADS = 256
+MERGE_KERNELS = {
+    dtype: Standalone(
+        "attention/merge_past.cuh", "merge_past", _MERGE_THREADS, IS_BFLOAT16=int(dtype == torch.bfloat16)
+    )
+    for dtype in HALF_TYPES
+}
 
 
 def _takes_flash(query: Tensor, values: Tensor) -> bool:
@@ -177,24 +187,20 @@ def _merging_past(query: Tensor, out: Tensor, log_sums: Tensor, groups: int, lay
 
     The past is read where it lies. It needs no mask, so the heads of a group count as more tokens, and share its keys.
     """
-
-    def by_group(x: Tensor) -> Tensor:
-        """From `[token, head, :]` to `[token, head of a group, group, :]`."""
-        return x.unflatten(1, (groups, -1)).transpose(1, 2)
-
-    own = by_group(out)
-    rows = _current.get().spare(query.shape[1:], query.dtype)[: len(query)].view(own.shape).copy_(by_group(query))
-    rows, own_log_sums = rows.flatten(0, 1)[None], by_group(log_sums.permute(2, 1, 0)).flatten(0, 1).permute(2, 1, 0)
-    shares = own_log_sums.new_empty(own_log_sums.shape, dtype=out.dtype)  # [1, group, row], as FlashAttention has them
-    share = shares.permute(2, 1, 0).unflatten(0, own.shape[:2])
+    tokens, heads, size = query.shape
+    by_group = query.unflatten(1, (groups, -1)).transpose(1, 2)
+    rows = _current.get().spare(query.shape[1:], query.dtype)[:tokens].view(by_group.shape).copy_(by_group)
+    rows, log_sums = rows.flatten(0, 1)[None], log_sums.contiguous()
+    kernel, blocks = MERGE_KERNELS[out.dtype], ceil_div(out.numel(), 8 * _MERGE_THREADS)
+    assert out.is_contiguous()
 
     def merge() -> None:
         keys, values = (x[None].transpose(1, 2) for x in _current.get().keys(None).past(layer, rows.dtype))
         lengths = rows.shape[1], keys.shape[1]
         past, past_log_sums = _flash(rows, keys, values, None, None, *lengths, scale, None, is_causal=False)
-        # The chunk's share is usually the smaller, so rounding it loses less than rounding the past's.
-        torch.sigmoid(torch.sub(own_log_sums, past_log_sums, out=past_log_sums), out=shares)
-        torch.lerp(past.view_as(own), own, share, out=own)
+        tensors = out, past.contiguous(), log_sums, past_log_sums.contiguous()
+        parameter = pack("4Q4I", *map(Tensor.data_ptr, tensors), tokens, groups, heads // groups, size)
+        kernel.launch(out.get_device(), blocks, parameter)
 
     return merge
 

@@ -41,9 +41,8 @@ def _formula(root: Expr) -> str:
 def _loop(loop: Loop) -> str:
     ranges = ", ".join(f"{axis} < {axis.extent}" for axis in loop.axes if axis.extent != 1)
     guards = "".join(f" if {guard.index} < {guard.limit}" for guard in loop.guards)
-    return (
-        f"{f'for {ranges}{guards}: ' if ranges else ''}{loop.target}[{_formula(loop.offset)}] = {_formula(loop.value)}"
-    )
+    head = f"for {ranges}{guards}" if ranges else guards.lstrip()
+    return f"{head and f'{head}: '}{loop.target}[{_formula(loop.offset)}] = {_formula(loop.value)}"
 
 
 def _node(node: Node) -> str:

@@ -13,26 +13,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..codegen import standalone
 from ..frontend.partition import Partition
 from ..frontend.stitch import Stitched
 from ..ir.expr.size import Values
 from ..ir.program import poison_of
-from . import driver
-from .nvrtc import compile_cuda
+from .standalone import Standalone
 
-_OUTPUTS, _THREADS = 160, 1024  # for each launch of `end_call`
+_OUTPUTS = 160  # for each launch
+KERNEL = Standalone("engine/call_end.cuh", "end_call", 1024, OUTPUTS=_OUTPUTS)
 _poison_of = cache(poison_of)
-
-
-def cuda() -> str:
-    return standalone("engine/call_end.cuh", OUTPUTS=_OUTPUTS)
-
-
-@cache
-def _function(index: int) -> driver.Function:
-    cubin = compile_cuda(cuda(), driver.target_of(index).arch).cubin
-    return driver.Function(driver.Module(cubin, index), "end_call", 1, _THREADS)
 
 
 def has_work_after_a_launch(partition: Partition) -> bool:
@@ -80,5 +69,4 @@ def _end(stop_word: Tensor, outputs: Sequence[Tensor]) -> None:
     storages = ((output.untyped_storage(), output.dtype) for output in outputs)
     table = ((storage.data_ptr(), storage.nbytes(), _poison_of(dtype)) for storage, dtype in storages)
     words = pack(f"{2 + 3 * len(outputs)}Q", stop_word.data_ptr(), len(outputs), *chain.from_iterable(table))
-    index = stop_word.device.index
-    _function(index).launch(torch._C._cuda_getCurrentRawStream(index), words.ljust(8 * (2 + 3 * _OUTPUTS), b"\0"))
+    KERNEL.launch(stop_word.device.index, 1, words.ljust(8 * (2 + 3 * _OUTPUTS), b"\0"))

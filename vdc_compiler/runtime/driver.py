@@ -145,6 +145,11 @@ class Function:
         parameters = c_char_p(parameter)  # an array of one pointer
         _checked(self._launch(_stream(stream), addressof(parameters)))
 
+    def launch_blocks(self, blocks: int, stream: int, parameter: bytes) -> None:
+        """Any number of them, which must not wait for each other."""
+        parameters, shape = c_char_p(parameter), (blocks, 1, 1, self.threads, 1, 1, self.smem_bytes)
+        _checked(driver.cuLaunchKernel(self.handle, *shape, _stream(stream), addressof(parameters), 0))
+
 
 class Launch(NamedTuple):
     """A memset of some memory to all ones, then a kernel that needs an SM for each block."""

@@ -33,8 +33,10 @@ def _scales(shape: Size, group: int, mean: float, dtype: torch.dtype = torch.flo
 
 
 def _int4(shape: Size, spread: float, has_zeros: bool = False) -> PackedWeight:
-    zeros = _bytes(shape, _INT4_GROUP, 10, 6) if has_zeros else torch.tensor([8], device="cpu")
-    return ScaledWeight(_TYPE, _bytes(shape, 2), zeros, scales=_scales(shape, _INT4_GROUP, spread / _NIBBLE_DEVIATION))
+    """The codes lie evenly around their zero point. A mean would amplify rounding errors sevenfold in each matmul."""
+    zeros = _bytes(shape, _INT4_GROUP, 10, 7) if has_zeros else torch.tensor([8], device="cpu")
+    codes = _bytes(shape, 2, 16, 1).mul_(16).add_(_bytes(shape, 2, 16, 1))
+    return ScaledWeight(_TYPE, codes, zeros, scales=_scales(shape, _INT4_GROUP, spread / _NIBBLE_DEVIATION))
 
 
 def _q4_k(shape: Size, spread: float) -> PackedWeight:

@@ -16,6 +16,8 @@ from ..transform import memories
 from .base import ComputeRoutine, CudaWriter, Effects, Estimate, SimulatedSm, Steps
 from .digits import Digits
 
+_TABLE_RUN = 32  # the values of one step in `matmul/table.cuh`
+
 
 def pairs_us(tiling: WeightTiling) -> float:
     """The time to multiply a work item's tiles, a pair at a time."""
@@ -25,6 +27,12 @@ def pairs_us(tiling: WeightTiling) -> float:
 def empty_weight(tiling: WeightTiling, work_item: int) -> np.ndarray:
     """Room for the bytes that a simulated work item pops."""
     return np.empty((len(tiling.columns_of(work_item)), tiling.depth_bytes), np.uint8)
+
+
+def _rounded(table: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """To that type's precision, as multiples of a power of two near its greatest entry."""
+    unit = 2.0 ** (int(table.abs().max().frexp().exponent) - 1)
+    return (table / unit).to(dtype).float() * unit
 
 
 @dataclass(frozen=True)
@@ -53,11 +61,10 @@ class Mma(ComputeRoutine):
 
     @property
     def scales_sums(self) -> bool:
-        """Whether a weight of eight bits or more has only a factor, which a whole sweep shares."""
-        is_shared = (
-            self.group % self.format.sweep_values == 0 or self.format.bytes_of(self.group) >= self.tiling.depth_bytes
-        )
-        return self.format.bits >= 8 and len(self.scales) == 1 and is_shared
+        """Whether a widened weight has only a factor, which is shared widely enough to be applied to the sums."""
+        run = _TABLE_RUN if self.table else self.format.sweep_values
+        is_shared = self.group % run == 0 or self.format.bytes_of(self.group) >= self.tiling.depth_bytes
+        return (self.format.bits >= 8 or bool(self.table)) and len(self.scales) == 1 and is_shared
 
     @property
     def needs_most_registers(self) -> bool:
@@ -90,6 +97,9 @@ class Mma(ComputeRoutine):
         )
         x, sums, partials = map(cuda.pointer, (self.x, self.sums, self.partials))
         accumulator = f", DigitAccumulator<{parameters}>" if self.digits else ""
+        if self.table and self.scales_sums:
+            cuda.include("matmul/table.cuh")
+            accumulator = f", TableAccumulator<{parameters}>"
         cuda.line(f"Mma<{parameters}{accumulator}>{{engine, ptx::shared_address({x}), {sums}, {partials}}}.run();")
 
     def _optional_parameters(self) -> dict[str, View | int]:
@@ -109,7 +119,8 @@ class Mma(ComputeRoutine):
         weight = self.format.widen(torch.from_numpy(stored), self.x.dtype)
         columns, depth = weight.shape
         if self.table:
-            weight = sm.tabulate(self.table)[weight.int()]
+            table = sm.tabulate(self.table)
+            weight = (_rounded(table, self.x.dtype) if self.scales_sums else table)[weight.int()]
         if self.scales:
             factor, *offset = (sm.tabulate(x)[:columns, torch.arange(depth) // self.group] for x in self.scales)
             weight = (weight.double() * factor + sum(offset)).float()

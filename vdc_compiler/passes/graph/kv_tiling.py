@@ -40,14 +40,20 @@ def _tiling(node: Attention, block_rows: int, target: Target) -> KvTiling:
     in_one_page = bool(node.pages and node.pages.keys >= PIECES * even_keys and _has_adjacent_rows(node.key))
     piece_keys = even_keys if in_one_page else piece_keys
 
-    merge_us = MERGE_US + L2_READ_US * (merge_rounds(min(rows, block_rows), node.result_size) - 1)
-    whole_blocks = _MIN_SPLIT_BLOCKS + int(merge_us / KEY_BLOCK_US)
+    whole_blocks = _MIN_SPLIT_BLOCKS + _blocks_in_a_merge(min(rows, block_rows), node.result_size)
     worthwhile = _worthwhile_splits(node, PIECES * piece_keys, whole_blocks)
     splits = max(min(target.sms // (requests * heads * row_blocks), worthwhile), 1)
     return KvTiling(
         heads, row_blocks, block_rows, row_bytes, piece_keys, _MIN_SPLIT_BLOCKS, whole_blocks, in_one_page, requests,
         splits, typical(node.keys),
     )  # fmt: skip
+
+
+def _blocks_in_a_merge(rows: int, size: int) -> int:
+    """How many an SM could take in the time of one. Where a merge has many rounds, three splits share them."""
+    rounds = merge_rounds(rows, size)
+    merge_us = MERGE_US + L2_READ_US * (min(rounds, 1 + ceil_div(rounds, 3)) - 1)
+    return int(merge_us / (KEY_BLOCK_US * ceil_div(rows, _MMA_ROWS)))
 
 
 def _worthwhile_splits(node: Attention, block_keys: int, whole_blocks: int) -> int:

@@ -61,7 +61,7 @@ def tile_recurrence(stage: Recurrence, awaited: Collection[Buffer], target: Targ
         turns.append((staging.take_sums(), readouts, updates))
     for number, (sums, readouts, updates) in enumerate(turns):  # all tokens' operands are fetched together
         for loops in (*in_levels([*staging.operands * (number == 0), *sums]), readouts, *([each] for each in updates)):
-            task.run_loops(loops)
+            task.run_loops(loops, reads_together=True)
     return task
 
 
@@ -118,5 +118,6 @@ class _Staging:
             self._staged[expr] = self._task.hoist(value, (), self._sums)
         else:
             self._staged[expr] = self._task.hoist(expr, (), self.operands)
-            self._kept = self._staged[expr] if has_state else self._kept
+            if has_state:
+                self._kept, self.operands[-1] = self._staged[expr], replace(self.operands[-1], in_background=True)
         return self._staged[expr]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import groupby
+from itertools import filterfalse, groupby
 from math import prod
 
 import torch
@@ -91,8 +91,8 @@ class Task:
     def run(self, routine: Routine, step: int = 0) -> None:
         self._steps.append((routine, step))
 
-    def run_loops(self, loops: Sequence[Loop], step: int = 0) -> None:
-        for routine in self.prepare(loops):
+    def run_loops(self, loops: Sequence[Loop], step: int = 0, reads_together: bool = False) -> None:
+        for routine in self.prepare(loops, reads_together):
             self.run(routine, step)
 
     def run_loops_if(self, condition: Local, loops: Sequence[Loop]) -> None:
@@ -108,8 +108,11 @@ class Task:
         local = self.local(value.dtype, prod(shape))
         return local, Loop(local, points, flatten(points, shape), value.element, tuple(limits)).with_constant_axes()
 
-    def prepare(self, loops: Sequence[Loop]) -> list[Loops]:
-        """The routines that compute these loops, apart from what has moved to the task's start."""
+    def prepare(self, loops: Sequence[Loop], reads_together: bool = False) -> list[Loops]:
+        """The routines that compute these loops, apart from what has moved to the task's start.
+
+        With `reads_together`, a loop that only fetches goes beside the first that reductions need, and saves a trip.
+        """
         loops = [replace(part, value=with_few_reads_unrolled(part.value)) for loop in loops for part in _parts(loop)]
         is_first = not self._steps and not any(_reductions(loop.value) for loop in loops)
         finals = []
@@ -121,6 +124,9 @@ class Task:
             else:
                 value = self._fetch_early(replace(loop, value=self._fetch_once(loop)))
                 finals.append(self._without_reductions(replace(loop, value=value)))
+        if reads_together and self._pending:
+            self._pending += filter(_only_fetches, finals)
+            finals = list(filterfalse(_only_fetches, finals))
         levels, self._pending = in_levels(self._pending), []
         return [routine for level in (*levels, finals) for routine in _side_by_side(level)]
 
@@ -189,7 +195,8 @@ class Task:
             for start, size, offsets in _windows(all_offsets):
                 element = Read(source, start + Var("element", size))
                 if (self._is_early(element) or not is_early) and self._reserve(element):
-                    limits = guards((element.offset, source.size))
+                    # A window may start at an index from data, which only a live row has.
+                    limits = (*(loop.guards if buffers(start) else ()), *guards((element.offset, source.size)))
                     copy = self.hoist(element, limits, self._early if is_early else self._pending)
                     copies |= {Read(source, offset): Read(copy.source, offset - start) for offset in offsets}
         return rewrite(value, copies.get)
@@ -219,7 +226,9 @@ class Task:
         """Templates reduce within one warp. A few long rows are divided among warps, and readers add up the pieces."""
         if not _needs_a_warp(reduce):
             return unrolled(reduce)
-        reduce = self._banded(reduce, limits)
+        if not isinstance(banded := self._banded(reduce, limits), Reduce):
+            return self.hoist(banded, limits, self._pending)
+        reduce = banded
         extent, rows = reduce.var.extent, _points(reduce)
         fitting = (n for n in range(1, COMPUTE_WARPS // rows + 1) if varies(extent) or extent % (8 * n) == 0)
         warps = max((n for n in fitting if ample(extent) // n >= _WARP_TERMS), default=1)
@@ -227,14 +236,15 @@ class Task:
         read = self.hoist(one_warps_terms(reduce, warp), limits, self._pending, warp)
         return folded(reduce.op, [substitute(read, {warp: fixed(n)}) for n in range(warps)])
 
-    def _banded(self, reduce: Reduce, limits: Sequence[Guard]) -> Reduce:
+    def _banded(self, reduce: Reduce, limits: Sequence[Guard]) -> Scalar:
         """Down a column, a warp's reads would be scattered. So a map first folds a few whole rows at a time."""
         if not runs_down_columns(reduce):
             return reduce
         band, value = in_bands(reduce)
         if not self._reserve(value):
             return reduce
-        return Reduce(reduce.op, band, self.hoist(value, limits, self._pending))
+        bands = Reduce(reduce.op, band, self.hoist(value, limits, self._pending))
+        return unrolled(bands) if is_short(bands) else bands
 
     def _reserve(self, value: Scalar) -> bool:
         """Takes room for an optional copy of a value, if there is enough left."""
@@ -265,6 +275,10 @@ def _parts(loop: Loop) -> list[Loop]:
                     for side, var, start in sides
                 ]
     return [loop]
+
+
+def _only_fetches(loop: Loop) -> bool:
+    return isinstance(loop.target, Local) and all(isinstance(read.source, Buffer) for read in reads(*loop.exprs))
 
 
 def _reductions(value: Scalar) -> list[Reduce]:

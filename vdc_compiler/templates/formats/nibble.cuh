@@ -8,6 +8,16 @@
 #pragma once
 #include "matmul/sweep.cuh"
 
+// The two mmas of 32 k, for one eight of the input's rows. `a` and `b` are the lane's weights in its two columns.
+template <class P>
+DEVICE void multiply_step(float (&first)[4], float (&second)[4], uint4 a, uint4 b, Sweep<P> sweep, u32 x, int eight,
+                          int step) {
+  const int row = min(8 * eight + lane() / 4, P::ROWS - 1);
+  const uint4 values = *ptx::shared_pointer<uint4>(sweep.of_x(x + lane() % 4 * 16, row, 16 * step));
+  ptx::mma<typename P::Type>(first, {a.x, b.x, a.y, b.y}, {values.x, values.y});
+  ptx::mma<typename P::Type>(second, {a.z, b.z, a.w, b.w}, {values.z, values.w});
+}
+
 template <class P> struct NibbleAccumulator : TensorCoreSums<P> {
   using TensorCoreSums<P>::EIGHTS;
   using T = typename P::Type;
@@ -39,12 +49,7 @@ template <class P> struct NibbleAccumulator : TensorCoreSums<P> {
       const uint4 a = widened(words.at[step].x, {column + lane() / 4, group});
       const uint4 b = widened(words.at[step].y, {column + lane() / 4 + 8, group});
 #pragma unroll
-      for (int i = 0; i < EIGHTS; i++) {
-        const int row = min(8 * i + lane() / 4, P::ROWS - 1);
-        const uint4 eight = *ptx::shared_pointer<uint4>(sweep.of_x(x + lane() % 4 * 16, row, 16 * step));
-        ptx::mma<T>(this->sums[i][0], {a.x, b.x, a.y, b.y}, {eight.x, eight.y});
-        ptx::mma<T>(this->sums[i][1], {a.z, b.z, a.w, b.w}, {eight.z, eight.w});
-      }
+      for (int i = 0; i < EIGHTS; i++) multiply_step(this->sums[i][0], this->sums[i][1], a, b, sweep, x, i, step);
     }
   }
 };

@@ -7,45 +7,76 @@
 #pragma once
 #include "matmul/sweep.cuh"
 
-// Each thread converts eight values in place: their low digits, and then their high ones, in the format's order.
-template <class P> DEVICE void to_digits(typename P::Type* x, float* units) {
+// Eight values of the input, which one thread converts in place: to their low digits, and then their high ones, in the
+// format's order. The lanes of a span are neighbours.
+template <class P> struct Eight {
   using T = typename P::Type;
-  constexpr int LANES = P::SPAN / 8, EIGHTS = ceil_div(P::DEPTH, P::SPAN) * LANES, GREATEST = 127 * 256 + 127;
+  static constexpr int LANES = P::SPAN / 8, IN_A_ROW = ceil_div(P::DEPTH, P::SPAN) * LANES, GREATEST = 127 * 256 + 127;
   // Added to this, a multiple is rounded into the last two bytes. The 128 makes the low digit a signed one.
-  constexpr float ROUNDER = 0x1.8p23f + 128;
-#pragma unroll 4
-  for (int first = 0; first < P::ROWS * EIGHTS; first += COMPUTE_THREADS) {
-    const u32 row = (first + thread_number()) / EIGHTS, eight = (first + thread_number()) % EIGHTS;
-    const bool exists = row < P::ROWS && 8 * eight < P::DEPTH;
-    u32* const place = reinterpret_cast<u32*>(x + row * P::PITCH + 8 * eight);
-    const Pack<u32, 4> pairs = exists ? read<4>(place) : Pack<u32, 4>{};
+  static constexpr float ROUNDER = 0x1.8p23f + 128;
 
-    // Sizes order like their bits, with NaN as the greatest. An infinity makes the unit NaN too.
+  u32 row, number;
+  Pack<u32, 4> words;  // pairs of values, and later the digits
+  float unit;
+  int total;  // of the span's multiples
+
+  DEVICE bool exists() const { return row < P::ROWS && 8 * number < P::DEPTH; }
+  DEVICE u32* place(T* x) const { return reinterpret_cast<u32*>(x + row * P::PITCH + 8 * number); }
+
+  DEVICE void load(T* x, u32 index) {
+    row = index / IN_A_ROW, number = index % IN_A_ROW;
+    words = exists() ? read<4>(place(x)) : Pack<u32, 4>{};
+  }
+
+  // Sizes order like their bits, with NaN as the greatest. An infinity makes the unit NaN too.
+  DEVICE void find_unit() {
     u32 tops = 0;
 #pragma unroll
-    for (const u32 pair : pairs.at) tops = __vmaxu2(tops, pair & 0x7fff7fff);
+    for (const u32 pair : words.at) tops = __vmaxu2(tops, pair & 0x7fff7fff);
     const u16 bits = fold_lanes<LANES>(max(tops >> 16, tops & 0xffff), [](u32 a, u32 b) { return max(a, b); });
     const float top = maximum(ptx::widen(T{bits}), 0x1p-110f);
-    const float unit = top * (1.0f / GREATEST) + (top - top), per_unit = __fdividef(1, unit);
+    unit = top * (1.0f / GREATEST) + (top - top);
+  }
 
+  DEVICE void convert() {
+    const float per_unit = __fdividef(1, unit);
     u32 multiples[8], sum = 0;
 #pragma unroll
     for (int k = 0; k < 8; k++) {
-      const float value = ptx::widen(T{u16(pairs.at[k / 2] >> k % 2 * 16)});
+      const float value = ptx::widen(T{u16(words.at[k / 2] >> k % 2 * 16)});
       sum += multiples[P::Format::place(k)] = __float_as_int(fmaf(value, per_unit, ROUNDER));
     }
-    const int total = fold_lanes<LANES>(sum - 8u * __float_as_int(ROUNDER), [](u32 a, u32 b) { return a + b; });
-
-    Pack<u32, 4> digits;
+    total = fold_lanes<LANES>(sum - 8u * __float_as_int(ROUNDER), [](u32 a, u32 b) { return a + b; });
 #pragma unroll
     for (int half = 0; half < 2; half++) {
       const u32* four = multiples + 4 * half;
       const u32 a = __byte_perm(four[0], four[1], 0x5140), b = __byte_perm(four[2], four[3], 0x5140);
-      digits.at[half] = __byte_perm(a, b, 0x5410) ^ 0x80808080, digits.at[2 + half] = __byte_perm(a, b, 0x7632);
+      words.at[half] = __byte_perm(a, b, 0x5410) ^ 0x80808080, words.at[2 + half] = __byte_perm(a, b, 0x7632);
     }
-    if (exists) write(place, digits);
-    if (exists && eight % LANES == 0)
-      write(units + 2 * (row * P::UNITS_PITCH + eight / LANES), Pack<float, 2>{unit, unit * total});
+  }
+
+  DEVICE void store(T* x, float* units) const {
+    if (exists()) write(place(x), words);
+    if (exists() && number % LANES == 0)
+      write(units + 2 * (row * P::UNITS_PITCH + number / LANES), Pack<float, 2>{unit, unit * total});
+  }
+};
+
+// Each step is taken for several eights at once, since one alone would mostly wait for its shuffles.
+template <class P> DEVICE void to_digits(typename P::Type* x, float* units) {
+  constexpr int EIGHTS = P::ROWS * Eight<P>::IN_A_ROW, ROUNDS = ceil_div(EIGHTS, COMPUTE_THREADS);
+  constexpr int AT_ONCE = ceil_div(ROUNDS, ceil_div(ROUNDS, 4));
+#pragma unroll 1
+  for (int first = 0; first < EIGHTS; first += AT_ONCE * COMPUTE_THREADS) {
+    Eight<P> eights[AT_ONCE];
+#pragma unroll
+    for (int i = 0; i < AT_ONCE; i++) eights[i].load(x, first + i * COMPUTE_THREADS + thread_number());
+#pragma unroll
+    for (auto& eight : eights) eight.find_unit();
+#pragma unroll
+    for (auto& eight : eights) eight.convert();
+#pragma unroll
+    for (const auto& eight : eights) eight.store(x, units);
   }
 }
 

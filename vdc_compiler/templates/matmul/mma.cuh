@@ -16,6 +16,7 @@ template <class P, class Sums = typename P::Format::template Accumulator<P>> str
   u32 x;
   float *sums, *partials;
   typename Sums::Input kept[KEEPS_X ? DEPTH_PIECES : 1][SWEEPS];  // x stays in registers if it is small
+  const Sums blank = Sums();                                      // made once, since it may hold a table
 
   DEVICE void run() {
     const int start = engine.instruction->work_item() % ceil_div(P::COLUMNS, P::ITEM_COLUMNS) * P::ITEM_COLUMNS;
@@ -37,7 +38,7 @@ template <class P, class Sums = typename P::Format::template Accumulator<P>> str
   // If the last pair has only one tile, that tile is used twice, and nobody reads the second one's sums.
   DEVICE Sums multiply_pair(int column, bool paired) {
     constexpr int UNROLL = KEEPS_X ? DEPTH_PIECES : 1;
-    Sums pair_sums;
+    Sums pair_sums = blank;
 #pragma unroll UNROLL
     for (int piece = 0; piece < DEPTH_PIECES; piece++) {
       const u32 first = engine.pop_tile(), second = paired ? engine.pop_tile() : first;

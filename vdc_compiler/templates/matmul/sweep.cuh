@@ -12,12 +12,14 @@
 template <class P> struct Sweep {
   static constexpr int BITS = P::Format::BITS, THIRDS = BITS % 3 ? 1 : 3, WARP_BYTES = BITS % 3 ? 64 : 96;
   static constexpr int BYTES = COMPUTE_WARPS * WARP_BYTES, EACH_PIECE = ceil_div(P::PIECE_BYTES, BYTES);
-  static constexpr bool RAGGED = P::PIECE_BYTES % BYTES || P::DEPTH_BYTES % P::PIECE_BYTES;
+  static constexpr int LAST_PIECE_BYTES = (P::DEPTH_BYTES - 1) % P::PIECE_BYTES + 1;
   int piece, number;
+
+  DEVICE bool may_be_ragged() const { return number >= LAST_PIECE_BYTES / BYTES; }
 
   DEVICE int byte(int offset) const { return number * BYTES + warp() * WARP_BYTES + offset; }  // within the piece
   DEVICE u32 unless_past_end(int offset, u32 address) const {
-    const bool exists = !RAGGED || byte(offset) < min(P::PIECE_BYTES, P::DEPTH_BYTES - piece * P::PIECE_BYTES);
+    const bool exists = !may_be_ragged() || byte(offset) < min(P::PIECE_BYTES, P::DEPTH_BYTES - piece * P::PIECE_BYTES);
     return exists ? address : ptx::shared_address(&control().zeros);
   }
   DEVICE u32 at(u32 piece_start, int offset) const { return unless_past_end(offset, piece_start + byte(offset)); }
@@ -33,7 +35,7 @@ template <class P> struct Sweep {
     constexpr int DEPTH = P::DEPTH_BYTES * 8 / BITS, VALUES = WARP_BYTES * 8 / BITS;
     if constexpr (P::GROUP >= DEPTH) return 0;
     const int at = depth_of(P::GROUP % VALUES ? k : 0);
-    return u32(RAGGED ? min(at, DEPTH - 1) : at) / P::GROUP;
+    return u32(may_be_ragged() ? min(at, DEPTH - 1) : at) / P::GROUP;
   }
 };
 
