@@ -21,6 +21,8 @@ from vdc_compiler.cli.static_step import forward
 from vdc_compiler.cli.workloads import meta_step
 from vdc_compiler.frontend import levels
 from vdc_compiler.frontend.patterns import experts
+from vdc_compiler.ir.loop import shuffled
+from vdc_compiler.ir.routines.loops import Loops
 from vdc_compiler.ir.routines.mma import Mma
 
 
@@ -57,6 +59,15 @@ def test_each_form_is_streamed(device, launches, form, rows, depth):
     assert_matches_eager(linear, torch.randn(rows, depth).bfloat16(), device=device)
     (plan,) = (variant.plan for variant in launches[0]._variants.values())
     assert {mma.format.bits for mma in mmas(plan)} == {8 if form == "fp8" else 4} and not plan.slow_paths
+
+
+@pytest.mark.emulated
+def test_a_short_row_is_reordered_in_the_arena(device, launches):
+    layers = torch.nn.Sequential(layer("int4", 512, 128), layer("act-order", 72, 512))
+    assert_matches_eager(layers, torch.randn(2, 128).bfloat16(), device=device)
+    (plan,) = (variant.plan for variant in launches[0]._variants.values())
+    fills = [op.routine for op in plan.schedule.ops if op.stage == 1 and isinstance(op.routine, Loops)]
+    assert len(plan.fused.stages) == 2 and not any(shuffled(loop) for fill in fills for loop in fill.loops)
 
 
 class Experts(torch.nn.Module):

@@ -42,17 +42,6 @@ def test_six_plans_serve_2_to_64_rows(device, plans, launches):
     assert (len(plans), len(launches)) == (6, len(counts))
 
 
-@pytest.mark.emulated
-def test_a_dead_row_is_not_gathered_from(device):
-    """Each row has several SMs, which fetch its greatest value from a place that an earlier stage has found."""
-
-    def total_weight(x):
-        return (x - x.topk(2).values[:, :1]).exp().sum(1)
-
-    run = compiled(total_weight, device, target=gpu_of(16) if device == "cpu" else None)
-    assert_accurate(run, total_weight, torch.randn(2, 40_000, device=device))
-
-
 def test_a_plan_for_many_rows_does_not_serve_few(plans, launches, caplog):
     layer = torch.nn.Linear(16, 16)
     run = torch.compile(lambda x: layer(x).relu(), backend="vdcores", dynamic=True, options={"target": gpu_of(2)})

@@ -94,7 +94,7 @@ def test_nothing_is_prefetched_where_loads_wait_for_a_router():
     def routed(x, ids, router, experts):
         return given(x, (x @ router.T).argmax(1) % len(experts), router, experts)
 
-    shapes = [1, 256], [256, 256], [4, 64, 256]
+    shapes = [1, 4096], [4096, 4096], [4, 8192, 4096]
     x, router, experts = (torch.empty(shape, device="meta").bfloat16() for shape in shapes)
     plans = (plan_of(f, x, x[:, 0].long(), router, experts) for f in (given, routed))
     assert [bool(plan.schedule.ring.prefetch) for plan in plans] == [True, False]

@@ -80,11 +80,15 @@ def test_scratch_that_is_reused_too_soon_is_refused():
 
 @pytest.mark.parametrize("optimization", STEP_OPTIMIZATIONS)
 def test_each_optimization_changes_the_plan_and_not_the_result(device, optimization):
-    model, x = nn.Sequential(nn.Linear(64, 640), nn.RMSNorm(640), nn.GELU(), nn.Linear(640, 64)), torch.randn(2, 64)
+    def block(outer, inner):
+        return nn.Sequential(nn.Linear(outer, inner), nn.RMSNorm(inner), nn.GELU(), nn.Linear(inner, outer))
+
+    with torch.device("meta"):  # so wide that prefetching pays
+        wide = block(4096, 4096), torch.empty(2, 4096)
     with ablated(optimization):
-        without = plan_of(model, x).schedule
-        assert_matches_eager(model, x, device=device)
-    assert without != plan_of(model, x).schedule
+        without = plan_of(*wide).schedule
+        assert_matches_eager(block(64, 640), torch.randn(2, 64), device=device)
+    assert without != plan_of(*wide).schedule
 
 
 @pytest.mark.emulated
@@ -118,3 +122,17 @@ def test_plans_that_differ_have_different_keys():
     assert fingerprint(plans[0]) == fingerprint(plans.pop())
     plans += [replace(plans[0], target=plans[0].target.within(5, None)), replace(plans[0], traced=True)]
     assert len(set(map(fingerprint, plans))) == 4
+
+
+def test_few_tiles_are_in_flight_where_hops_matter_most():
+    def ring(columns, depth, dtype):
+        x, weight = (
+            torch.empty(1, depth, device="meta").bfloat16(),
+            torch.empty(columns, depth, device="meta").to(dtype),
+        )
+        found = plan_of(lambda x, weight: x @ weight.bfloat16().T, x, weight).schedule.ring
+        return found.in_flight, bool(found.prefetch)
+
+    assert ring(16384, 4096, torch.bfloat16) == (3, True)
+    assert ring(1024, 1024, torch.bfloat16) == ring(16384, 4096, torch.int8) == (2, False)
+    assert ring(65536, 1024, torch.int8) == (3, False)  # two of its half tiles would not keep the memory busy

@@ -5,7 +5,7 @@ from math import inf, log
 import pytest
 import torch
 import transformers as hf
-from support import assert_follows
+from support import assert_follows, gpu_of
 
 from vdc_compiler.runtime.options import Options
 from vdc_compiler.serving.code import Code
@@ -29,9 +29,9 @@ CASES = [
 ]
 
 
-def draws(logits, cases, steps, form=None):
+def draws(logits, cases, steps, form=None, target=None):
     """`[row, step]`. Each row has a seed of its own."""
-    vocabulary, code, chosen = len(logits), Code(Options().for_decoding(logits.device.type)), []
+    vocabulary, code, chosen = len(logits), Code(Options(target=target).for_decoding(logits.device.type)), []
     sampler = Sampler(len(cases), 1, 1 + steps, vocabulary, logits.device, code)
     requests = [Request([0], Settings(max_tokens=steps, seed=n, **case), None, None) for n, case in enumerate(cases)]
     for row, request in enumerate(requests):
@@ -70,3 +70,12 @@ def test_the_backend_draws_as_eager_mode_does(device):
         with torch.compiler.set_stance("force_eager"):
             assert torch.equal(ours, draws(logits, cases, 4))
             assert torch.equal(ours, draws(logits, cases, 4, Form.SORTED))
+
+
+@pytest.mark.emulated
+def test_a_dead_row_is_not_gathered_from(device):
+    """Each row has several SMs, which fetch its best score from a place that an earlier stage has found."""
+    logits, cases = 2 * torch.randn(151_936, device=device), CASES[1:3]
+    ours = draws(logits, cases, 1, target=gpu_of(12) if device == "cpu" else None)
+    with torch.compiler.set_stance("force_eager"):
+        assert torch.equal(ours, draws(logits, cases, 1))

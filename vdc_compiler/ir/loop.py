@@ -4,10 +4,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from .expr.index import Index, Var, axes, flatten, volume
+from .expr.index import Checked, Index, Var, axes, flatten, volume
 from .expr.scalar import Buffer, Local, Reduce, Scalar, reads
 from .expr.size import Extent, capacity, is_bounded, typical, varies
-from .expr.tree import Expr, substitute
+from .expr.tree import Expr, substitute, walk
 from .expr.view import View
 
 WORK_ITEM = "work_item"
@@ -89,3 +89,13 @@ class Loop:
     @property
     def work(self) -> int:
         return typical(self.terms)
+
+
+def shuffled(loop: Loop) -> list[Buffer]:
+    """The buffers of which neighbouring points read unrelated elements, as an index from data names them."""
+
+    def is_shuffle(offset: Index) -> bool:
+        return any(isinstance(part, Checked) and loop.axes[-1] in part.free for part in walk(offset))
+
+    found = (read.source for read in reads(loop.value) if loop.axes and is_shuffle(read.offset))
+    return [source for source in dict.fromkeys(found) if isinstance(source, Buffer)]

@@ -30,7 +30,7 @@ from .base import (
 MAX_QUERY_REGISTERS = 40
 """Of each thread. They hold the queries for the whole split."""
 
-_FEW_SPLITS = 8  # A thread reads the sums of this many at once.
+FEW_SPLITS = 8  # A thread reads the sums of this many at once.
 _FEW_ROUNDS = 2  # Sharing a merge takes one more trip to L2, which pays where it saves more.
 
 
@@ -172,7 +172,7 @@ class Attend(ComputeRoutine):
             has_sinks=self.sinks is not None,
             in_one_page=self.tiling.in_one_page,
             max_splits=self.max_splits,
-            few_splits=_FEW_SPLITS,
+            few_splits=FEW_SPLITS,
             has_many_sums=self.has_many_sums,
             key_warps=key_warps,
             depth_warps=depth_warps,
@@ -240,7 +240,7 @@ class Attend(ComputeRoutine):
             tickets = sm.elements(self.tickets)
             tickets[leader] += 1
             in_one_wave = {leader, leader + (splits - 1) * tiling.items_per_split} <= set(sm.wave)
-            if in_one_wave and (splits > _FEW_SPLITS or self.has_many_sums):
+            if in_one_wave and (splits > FEW_SPLITS or self.has_many_sums):
                 yield from sm.await_data(lambda: bool(tickets[leader] == splits - 1))
                 share = slice(split, None, splits)
             elif tickets[leader] != splits - 1:

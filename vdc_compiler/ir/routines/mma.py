@@ -16,8 +16,6 @@ from ..transform import memories
 from .base import ComputeRoutine, CudaWriter, Effects, Estimate, SimulatedSm, Steps
 from .digits import Digits
 
-_TABLE_RUN = 32  # the values of one step in `matmul/table.cuh`
-
 
 def pairs_us(tiling: WeightTiling) -> float:
     """The time to multiply a work item's tiles, a pair at a time."""
@@ -49,6 +47,7 @@ class Mma(ComputeRoutine):
     group: int  # values along the depth that share their scales
     scales: tuple[View, ...] = ()  # the factor and perhaps the offset, each `[column, group]`, from the arena
     table: View | None = None  # what each stored value stands for, from the arena
+    pairs: Local | None = None  # [byte, copy] of int32: room for that table's pairs, if the factor goes to the sums
     digits: Digits | None = None  # which has turned `x` into integers, if the weight is not to be widened
     has_rows: Local | None = None  # an int32: where it is zero, no tiles come
 
@@ -57,14 +56,16 @@ class Mma(ComputeRoutine):
     def declare_effects(self) -> Effects:
         read = self.x, self.scales, self.table, self.digits, self.sums if self.accumulate else None, self.has_rows
         sources = tuple(dict.fromkeys(local for local in memories(read) if isinstance(local, Local)))
-        return Effects(arena_reads=sources, arena_writes=(self.sums, self.partials), tiling=self.tiling)
+        written = self.sums, self.partials, *filter(None, [self.pairs])
+        return Effects(arena_reads=sources, arena_writes=written, tiling=self.tiling)
 
     @property
     def scales_sums(self) -> bool:
         """Whether a widened weight has only a factor, which is shared widely enough to be applied to the sums."""
-        run = _TABLE_RUN if self.table else self.format.sweep_values
-        is_shared = self.group % run == 0 or self.format.bytes_of(self.group) >= self.tiling.depth_bytes
-        return (self.format.bits >= 8 or bool(self.table)) and len(self.scales) == 1 and is_shared
+        is_shared = (
+            self.group % self.format.sweep_values == 0 or self.format.bytes_of(self.group) >= self.tiling.depth_bytes
+        )
+        return bool(self.pairs) or (self.format.bits >= 8 and len(self.scales) == 1 and is_shared)
 
     @property
     def needs_most_registers(self) -> bool:
@@ -97,7 +98,7 @@ class Mma(ComputeRoutine):
         )
         x, sums, partials = map(cuda.pointer, (self.x, self.sums, self.partials))
         accumulator = f", DigitAccumulator<{parameters}>" if self.digits else ""
-        if self.table and self.scales_sums:
+        if self.pairs:
             cuda.include("matmul/table.cuh")
             accumulator = f", TableAccumulator<{parameters}>"
         cuda.line(f"Mma<{parameters}{accumulator}>{{engine, ptx::shared_address({x}), {sums}, {partials}}}.run();")
@@ -106,6 +107,8 @@ class Mma(ComputeRoutine):
         found: dict[str, View | int] = dict(zip(("factor", "offset"), self.scales, strict=False))
         if self.table:
             found["table"] = self.table
+        if self.pairs:
+            found |= {"pairs_start": self.pairs.start_bytes, "pair_copies": self.pairs.size // 256}
         if digits := self.digits:
             found |= {"span": digits.span, "units_start": digits.units.start_bytes, "units_pitch": digits.units_pitch}
         return found
@@ -120,7 +123,7 @@ class Mma(ComputeRoutine):
         columns, depth = weight.shape
         if self.table:
             table = sm.tabulate(self.table)
-            weight = (_rounded(table, self.x.dtype) if self.scales_sums else table)[weight.int()]
+            weight = (_rounded(table, self.x.dtype) if self.pairs else table)[weight.int()]
         if self.scales:
             factor, *offset = (sm.tabulate(x)[:columns, torch.arange(depth) // self.group] for x in self.scales)
             weight = (weight.double() * factor + sum(offset)).float()

@@ -25,7 +25,7 @@ _MAX_GATHERS = 64  # A gathered value that a reduction reads this often is store
 _MAX_PAIR_OPERATIONS = 4  # So is one of more operations, if it reads its elements in pairs.
 _BROADCAST, _MAX_BROADCAST_OPERATIONS = 1 << 15, 16  # So is a costly one that a map repeats this often.
 _LARGE_ELEMENTS = 1 << 15
-_MAX_SHUFFLED = 2048  # Reading more single elements through L2 takes one SM longer than a hop.
+_MAX_SHUFFLED = 8192  # elements, that an SM copies to its arena and gathers from there
 
 
 class _Reader(NamedTuple):
@@ -170,18 +170,14 @@ class Inliner:
                 self._expanded.clear()
 
     def store_shuffles(self, x: View) -> None:
-        """Stores a gather along the rows, for which every SM would read each element of them on its own.
+        """Stores a gather along long rows, for which every SM would read each element of them on its own.
 
         One that follows a norm finds its row in the arena.
         """
         for read in (read for read in reads(x.element) if read.source in self._costs):
             parts = list(walk(self.expand(read, takes_whole_rows=True)))
             shuffles = any(isinstance(part, Checked) and axes(x.shape)[-1] in part.free for part in parts)
-            if (
-                shuffles
-                and capacity(x.shape[-1]) > _MAX_SHUFFLED
-                and not any(isinstance(part, Reduce) for part in parts)
-            ):
+            if shuffles and capacity(x.size) > _MAX_SHUFFLED and not any(isinstance(part, Reduce) for part in parts):
                 self.stored.add(self._maps[read.source].result)
                 self._expanded.clear()
 

@@ -15,7 +15,9 @@ from ...ir.expr.scalar import Scalar, apply, as_int32, below, const
 from ...ir.expr.size import Extent, capacity, greater, planned, varies
 from ...ir.expr.view import View
 from ...ir.graph import Attention, KvSplit, KvSplits, is_live
+from ...ir.routines.attend import FEW_SPLITS
 from ...ir.tiles import KvTiling
+from .kv_tiling import SHORTEST_SPLIT
 
 _MIN_BLOCKS_TO_BALANCE = 8  # Below this many blocks for each split, a balanced table costs more than it saves.
 _LENGTH_CHOICES = 16  # Balancing tries this many lengths for a split.
@@ -46,8 +48,9 @@ def split_keys(
         return KvSplits(table, capacity(count - spans.requests) + 1, balanced=True, live=count)
 
     def entry(request: Index, split: Index, field: Index) -> Scalar:
-        fair = _ceil_div(_live_blocks(spans, tiling, request), tiling.splits)
-        length = apply("maximum", fair, tiling.min_split_blocks)
+        blocks = _live_blocks(spans, tiling, request)
+        few = apply("minimum", _ceil_div(blocks, FEW_SPLITS), tiling.min_split_blocks)  # which merge in one trip
+        length = apply("maximum", _ceil_div(blocks, tiling.splits), apply("maximum", few, SHORTEST_SPLIT))
         return _entry(spans, tiling, request, as_int32(split), _split_count(spans, tiling, request, length), field)
 
     table = builder.define(View.of((requests, tiling.splits, len(KvSplit)), entry))

@@ -14,7 +14,8 @@ _MMA_ROWS = 16
 _MAX_SUMS, _MAX_SCORES = 64, 32  # in the registers of a thread
 _ROWS_SMEM = 0.4  # the most of shared memory that a block's queries, scores and new KV rows may take
 _MIN_SLOTS = HELD_TILES + 1  # that they must leave to the ring
-_MIN_SPLIT_BLOCKS = 3  # With shorter splits, more of them take longer to merge than the blocks that they save.
+SHORTEST_SPLIT = 2  # blocks, while the splits are few
+_MIN_SPLIT_BLOCKS = 3  # With many splits, shorter ones take longer to merge than the blocks that they save.
 
 
 def kv_tiling(node: Attention, target: Target) -> KvTiling:
@@ -40,7 +41,7 @@ def _tiling(node: Attention, block_rows: int, target: Target) -> KvTiling:
     in_one_page = bool(node.pages and node.pages.keys >= PIECES * even_keys and _has_adjacent_rows(node.key))
     piece_keys = even_keys if in_one_page else piece_keys
 
-    whole_blocks = _MIN_SPLIT_BLOCKS + _blocks_in_a_merge(min(rows, block_rows), node.result_size)
+    whole_blocks = SHORTEST_SPLIT + _blocks_in_a_merge(min(rows, block_rows), node.result_size)
     worthwhile = _worthwhile_splits(node, PIECES * piece_keys, whole_blocks)
     splits = max(min(target.sms // (requests * heads * row_blocks), worthwhile), 1)
     return KvTiling(

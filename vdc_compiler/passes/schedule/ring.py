@@ -8,15 +8,17 @@ from ...ir.errors import CompileError
 from ...ir.expr.index import round_up
 from ...ir.expr.scalar import Buffer
 from ...ir.routines.base import LoadRoutine
-from ...ir.routines.loads import WeightLoad
+from ...ir.routines.loads import LoadStrip, WeightLoad
+from ...ir.routines.mma import Mma
 from ...ir.schedule import MicroOp, Ring
 from ...ir.target import CONTROL_BYTES, HELD_TILES, MAX_SLOTS, PIECE_BYTES, PIECES, SLOT_BYTES, Target
 from ..optimizations import Optimizations
-from .cost import pool_of
+from .cost import loaded_bytes, pool_of
 
 _PREFETCH_L2 = 1 / 2  # the fraction of L2 for prefetched tiles; with more, they are evicted before they are used
 _MAX_PREFETCH_TILES = 16  # the tiler's list holds 24
 _PREFETCH_PACE = 0.92  # of a tile's time at the SM's fair share; any quicker, and hops wait in the memory's queues
+_LATENCY_MARGIN = 1.25  # for the time that it takes to see a tile land, and to ask for the next
 _TILE_BYTES = PIECES * PIECE_BYTES
 
 
@@ -32,7 +34,7 @@ def allocate_ring(ops: Sequence[MicroOp], target: Target, physical_sms: int, ena
         )
     slots = bool(loads) * min((target.smem_bytes - start_bytes) // SLOT_BYTES, MAX_SLOTS)
     rings_bytes = target.sms * slots * SLOT_BYTES
-    two_loaders = any(not target.has_bulk_copies or load.needs_two_loaders(rings_bytes) for load in loads)
+    slow_to_issue = [load for load in loads if not target.has_bulk_copies or load.needs_two_loaders(rings_bytes)]
 
     # What follows is passed at launch, so it may depend on the budget without changing the kernel's source.
     target = replace(target, sms=physical_sms) if target.sm_budget else target
@@ -40,15 +42,46 @@ def allocate_ring(ops: Sequence[MicroOp], target: Target, physical_sms: int, ena
     # Just enough requests to cover the latency, and one that is being issued. A deeper queue slows the stream, and
     # every hop that waits behind it.
     cap = ceil(target.memory_latency_us / tile_us) + 1 if enabled.cap else slots
+    has_pools, favours_hops = any(map(pool_of, ops)), _favours_hops(ops, slots, target)
+    is_tuned = target.has_bulk_copies and not (has_pools or target.high_bandwidth)
+    if favours_hops and enabled.cap and is_tuned and all(isinstance(load, LoadStrip) for load in slow_to_issue):
+        cap -= _has_short_stages(ops, slots, target) or _covers_latency(ops, cap - 1, target)
     pace_cycles = round(tile_us * target.clock_mhz * _PREFETCH_PACE)
-    if two_loaders:
+    if slow_to_issue:
         slots -= slots % 2
         return Ring(start_bytes, slots, min(round_up(cap, 2), slots), 0, pace_cycles, enabled.run_ahead, loaders=2)
     # A prefetched tile from a pool might cross its link twice. And L2 is no quicker than a high-bandwidth memory.
-    # Where loads wait for a router, the memory idles anyway, and prefetches only delay the hops that lead to it.
-    prefetches = enabled.prefetch and not (any(map(pool_of, ops)) or target.high_bandwidth or _is_routed(ops))
+    prefetches = enabled.prefetch and not (has_pools or target.high_bandwidth or favours_hops)
     prefetch = min(int(target.l2_bytes * _PREFETCH_L2) // (target.sms * _TILE_BYTES), _MAX_PREFETCH_TILES)
     return Ring(start_bytes, slots, min(cap, slots), prefetch * prefetches, pace_cycles, enabled.run_ahead)
+
+
+def _favours_hops(ops: Sequence[MicroOp], slots: int, target: Target) -> bool:
+    """Whether requests beyond the fewest cost more in slower hops than a lead over the compute engine can gain.
+
+    There is no lead to gain behind a router, or where the ring holds whole stages. And weights that must be widened
+    are multiplied hardly faster than they arrive, so a lead is never used up.
+    """
+    matmuls = [op.routine for op in ops if op.engine == "compute" and op.effects.tiling]
+    widened = sum(isinstance(routine, Mma) and routine.format.bits <= 8 for routine in matmuls)
+    return _is_routed(ops) or _has_short_stages(ops, slots, target) or 2 * widened > len(matmuls)
+
+
+def _weight_loads(ops: Sequence[MicroOp]) -> list[MicroOp]:
+    return [op for op in ops if isinstance(op.routine, WeightLoad)]
+
+
+def _has_short_stages(ops: Sequence[MicroOp], slots: int, target: Target) -> bool:
+    """Whether the rings hold the weights of an average stage."""
+    loads = _weight_loads(ops)
+    return sum(map(loaded_bytes, loads)) < len({op.stage for op in loads}) * target.sms * slots * _TILE_BYTES
+
+
+def _covers_latency(ops: Sequence[MicroOp], tiles: int, target: Target) -> bool:
+    """Whether so many in flight keep the memory busy. Those of a short or ragged depth are not full."""
+    sizes = [(loaded_bytes(op), tiling.tile_bytes) for op in _weight_loads(ops) if (tiling := op.effects.tiling)]
+    mean_bytes = sum(total for total, _ in sizes) / sum(total / tile for total, tile in sizes)
+    return tiles * mean_bytes >= _LATENCY_MARGIN * target.memory_latency_us * target.sm_bytes_per_us
 
 
 def _is_routed(ops: Sequence[MicroOp]) -> bool:

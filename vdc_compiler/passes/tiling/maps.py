@@ -8,7 +8,7 @@ from ...ir.expr.index import Var, axes, ceil_div, round_up, unflatten
 from ...ir.expr.scalar import DTYPES, Buffer, Local, Read, Reduce, buffers
 from ...ir.expr.size import Extent, ample, capacity, is_bounded, typical, varies
 from ...ir.expr.tree import walk
-from ...ir.loop import WORK_ITEM, Loop, is_long
+from ...ir.loop import WORK_ITEM, Loop, is_long, shuffled
 from ...ir.stages import MapChain
 from ...ir.target import COMPUTE_THREADS, COMPUTE_WARPS, Target
 from ...ir.transform import rewrite_reads
@@ -27,6 +27,8 @@ def tile_map(
     `peers` maps run side by side, and share the SMs equally.
     """
     loop = loop.with_constant_axes()
+    if not set(shuffled(loop)).isdisjoint(awaited):  # A thread would poll the elements of its vector one by one.
+        item_work = min(item_work, COMPUTE_THREADS)
     shape = [typical(axis.extent) for axis in loop.axes]
     inner_reductions = [inner for inner in walk(*loop.value.children) if isinstance(inner, Reduce)]
     repeated = max((ample(inner.var.extent) for inner in inner_reductions), default=0)  # by every work item

@@ -29,7 +29,7 @@ from ...ir.expr.size import Size, ample, capacity, is_bounded, varies
 from ...ir.expr.tree import E, Expr, rewrite, substitute, walk
 from ...ir.expr.view import View
 from ...ir.instructions import MAX_OPERANDS
-from ...ir.loop import STEP, WORK_ITEM, Guard, Loop, guards, has_common_terms
+from ...ir.loop import STEP, WORK_ITEM, Guard, Loop, guards, has_common_terms, shuffled
 from ...ir.routines.base import Routine
 from ...ir.routines.loops import Loops
 from ...ir.target import COMPUTE_THREADS, COMPUTE_WARPS, CONTROL_BYTES, Target
@@ -114,7 +114,7 @@ class Task:
         With `reads_together`, a loop that only fetches goes beside the first that reductions need, and saves a trip.
         """
         loops = [replace(part, value=with_few_reads_unrolled(part.value)) for loop in loops for part in _parts(loop)]
-        is_first = not self._steps and not any(_reductions(loop.value) for loop in loops)
+        is_first = not self._steps and not any(_reductions(loop.value) or self._shuffled(loop) for loop in loops)
         finals = []
         for loop in loops:
             if is_first:
@@ -185,9 +185,10 @@ class Task:
         return Reduce(reduce.op, reduce.var, fetched(body.args[0]) * fetched(body.args[1]))
 
     def _fetch_once(self, loop: Loop) -> Scalar:
-        """Copies into the arena what a reduction reads of an awaited buffer, or of another that a norm reads again."""
+        """Copies into the arena what is reduced or shuffled of an awaited buffer, or what a norm reads twice."""
         value, copies = loop.value, dict[Expr, Read]()
-        for source in sorted(buffers(*_reductions(value)), key=lambda source: source not in self.awaited):
+        sources = dict.fromkeys([*buffers(*_reductions(value)), *self._shuffled(loop)])
+        for source in sorted(sources, key=lambda source: source not in self.awaited):
             all_offsets = [read.offset for read in reads(value) if read.source == source]
             is_early = bool(self.awaited) and source not in (*self.awaited, loop.target) and len(all_offsets) > 1
             if not (is_early or source in self.awaited) or not is_bounded(source.size):
@@ -200,6 +201,15 @@ class Task:
                     copy = self.hoist(element, limits, self._early if is_early else self._pending)
                     copies |= {Read(source, offset): Read(copy.source, offset - start) for offset in offsets}
         return rewrite(value, copies.get)
+
+    def _shuffled(self, loop: Loop) -> list[Buffer]:
+        """The awaited buffers of which a fill of the arena gathers most elements, one at a time."""
+        sources = shuffled(loop) if isinstance(loop.target, Local) else ()
+        return [
+            x
+            for x in sources
+            if x in self.awaited and is_bounded(x.size) and capacity(x.size) <= 2 * capacity(loop.points)
+        ]
 
     def _without_reductions(self, loop: Loop) -> Loop:
         """Hoists a loop's reductions. One that is the whole loop stays, if it has a result for every warp."""

@@ -31,7 +31,7 @@ struct Compute : Engine {
     return !failed;
   }
 
-  // Every warp pops and frees every tile, in the order of the load stream. A tile is named by its slot.
+  // Every thread pops and frees every tile, in the order of the load stream. A tile is named by its slot.
   DEVICE u32 pop_tile() {
     const u32 tile = ring.slot;
     const u64 start = TRACED ? ptx::nanoseconds() : 0;
@@ -41,8 +41,8 @@ struct Compute : Engine {
     return tile;
   }
   DEVICE void free_tiles(u32 first, u32 second) {
-    __syncwarp();  // every lane has read them
-    if (lane() < 1 + (second != first)) control().freed[lane() ? second : first].arrive();
+    control().freed[first].arrive();
+    if (second != first) control().freed[second].arrive();
   }
 
   // Checks an index that is data. A bad one stops the launch, and is replaced by zero while the launch winds down.

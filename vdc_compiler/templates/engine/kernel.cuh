@@ -12,7 +12,7 @@ template <int N> DEVICE void init(int by_warp, ptx::Barrier (&barriers)[N], u32 
 
 extern "C" __global__ __launch_bounds__(THREADS, 1) void vdcores(const __grid_constant__ Launch launch) {
   constexpr int LOAD_THREADS = WARP_LOADS ? 32 : 1;  // each thread arrives for its own accesses
-  init(1, control().landed, LOAD_THREADS), init(2, control().freed, COMPUTE_WARPS);
+  init(1, control().landed, LOAD_THREADS), init(2, control().freed, COMPUTE_THREADS);
   init(3, control().listed, 1), init(4, control().taken, LOADERS * LOAD_THREADS + bool(launch.prefetch));
   init(5, control().decoded, 32), init(6, control().finished, COMPUTE_THREADS);
   if (threadIdx.x == 0) {

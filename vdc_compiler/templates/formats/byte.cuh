@@ -26,10 +26,8 @@ template <class P> struct ByteAccumulator : TensorCoreSums<P> {
   // Two of a word's four weights, scaled and rounded to the input's type.
   DEVICE static u32 widened(u32 four, int pair, Scale<P> scaled) {
     const float2 two = P::Format::widen(four, pair);
-    if constexpr (P::SCALES && !P::SCALES_SUMS) return ptx::narrow_pair<T>(scaled(two.x), scaled(two.y));
-    // Eight bits are exact in a bfloat16, so the floats' upper halves serve. A conversion would take twice as long.
-    if constexpr (same_type<T, bf16>) return __byte_perm(__float_as_int(two.x), __float_as_int(two.y), 0x7632);
-    return ptx::narrow_pair<T>(two.x, two.y);
+    if constexpr (P::SCALES_SUMS) return ptx::narrow_pair<T>(two.x, two.y);
+    return ptx::narrow_pair<T>(scaled(two.x), scaled(two.y));
   }
 
   DEVICE void add(Sweep<P> sweep, u32 weights, const Input& x, int column) {

@@ -30,6 +30,7 @@ from .tiling import MatmulTiling
 _INPUT_SMEM = 1 / 7  # for the input, or a chunk of it
 _MAX_INPUT_SMEM = 0.3  # what one piece of a many-rowed input may take, before pieces are made shorter
 _SUMS_SMEM = 1 / 14
+_PAIRS_SMEM = 1 / 14  # for the pairs of a table's entries
 _MIN_SLOTS = 6  # Scales may take half of what is left beside these.
 
 _MAX_SUMS, _MAX_COLUMNS = 2048, 256  # a work item may have this many sums, or this many columns if that is more
@@ -38,6 +39,7 @@ _WARP_SUMS, _WARP_COLUMNS = 128, 32  # what a warp holds before the warps' sums 
 _HIGH_BANDWIDTH_SHARE = 0.9  # what tiles of eight separate rows reach, where the bandwidth for each SM is high
 _ROW_US = 0.03  # what each further row of the input adds to a pair of tiles
 _MAX_K_SPLITS = 4  # With eight, adding up the splits takes longer than the shorter input saves.
+_TABLE_STEP = 32  # values
 _PAIR = HELD_TILES * PIECES
 
 
@@ -80,6 +82,16 @@ class MmaTiling(MatmulTiling):
         common = gcd(*(group for group in groups if group < self.chunk_and_piece[0]))
         return next((span for span, rows in SPAN_ROWS.items() if common % span == 0 and self.rows <= rows), None)
 
+    @cached_property
+    def pair_copies(self) -> int:
+        """Of a table's pairs in the arena, if `matmul/table.cuh` serves the weights."""
+        weights = self.stage.weights
+        only_factors = all(x.table and x.scales and len(x.scales.values) == 1 for x in weights)
+        groups = (scales.group for scales in map(self.chunk_scales, weights) if scales)
+        if not only_factors or any(group % _TABLE_STEP for group in groups):
+            return 0
+        return next((n for n in (32, 16, 8, 4) if 4 * 256 * n <= self.target.smem_bytes * _PAIRS_SMEM), 0)
+
     @property
     def max_columns(self) -> int:
         smem_bytes = self.target.smem_bytes
@@ -107,6 +119,7 @@ class MmaTiling(MatmulTiling):
         rows, (chunk, piece), span = self.rows, self.chunk_and_piece, self.digit_span
         staged, has_rows, fills = self.staged_input(task, branch, columns)
         units = task.local(torch.float32, 2 * rows * ceil_div(chunk, span)) if span else None
+        pairs = task.local(torch.int32, 256 * self.pair_copies) if self.pair_copies else None
         decodings = [self._staged_decoding(task, branch, weight, columns, fills) for weight in branch.weights]
         outliers = [self._staged_outliers(task, branch, weight, columns, fills) for weight in branch.weights]
         prologue = task.prepare(fills)  # before the sums, so that its place in the arena is the same for every branch
@@ -121,7 +134,7 @@ class MmaTiling(MatmulTiling):
                 stored = self.stored(weight, split * self.depth + number * chunk, depth)
                 task.run(LoadWeights(tiling, stored, self.load_index))
                 mma = Mma(tiling, rows, staged, its_sums, partials, number > 0, self.format, *decoding)
-                task.run(replace(mma, digits=digits, has_rows=has_rows), step)
+                task.run(replace(mma, pairs=pairs, digits=digits, has_rows=has_rows), step)
             if any(outliers):
                 start = self.step[0] * self.depth + self.step[1] * chunk
                 x = View.of((rows, chunk), lambda row, k: Read(staged, row * (staged.size // rows) + k))
