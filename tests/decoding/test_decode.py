@@ -31,7 +31,7 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from vdc_compiler import LaunchError, passes
 from vdc_compiler.cli.models import randomised
 from vdc_compiler.decoding import compiled
-from vdc_compiler.decoding.hf import shared, stepper
+from vdc_compiler.decoding.hf import prefill, shared, stepper
 
 STRICT = with_options(fallback="error")
 
@@ -242,7 +242,8 @@ def test_a_forward_with_side_effects_runs_for_each_token(traces, caplog):
     assert len(calls) == 4 * 5 and not traces and "changes Python state" in warnings_in(caplog)[-1]
 
 
-def test_an_encoder_and_a_decoder(device, caplog, traces):
+def test_an_encoder_and_a_decoder(device, caplog, traces, monkeypatch):
+    monkeypatch.setattr(prefill, "PACKING_DEVICES", (device,))  # so that packing is refused, as on a GPU
     config = transformers.T5Config(vocab_size=VOCABULARY, decoder_start_token_id=0, **ENCODER_DECODERS["t5"])
     model = randomised(transformers.T5ForConditionalGeneration(config).eval().requires_grad_(False)).to(device)
     for lengths in ((9, 4), (6, 11)):

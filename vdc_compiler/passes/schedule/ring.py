@@ -17,7 +17,7 @@ from .cost import loaded_bytes, pool_of
 
 _PREFETCH_L2 = 1 / 2  # the fraction of L2 for prefetched tiles; with more, they are evicted before they are used
 _MAX_PREFETCH_TILES = 16  # the tiler's list holds 24
-_PREFETCH_PACE = 0.92  # of a tile's time at the SM's fair share; any quicker, and hops wait in the memory's queues
+_PREFETCH_PACE = 0.78  # of a tile's time at the SM's fair share; any quicker, and hops wait in the memory's queues
 _LATENCY_MARGIN = 1.25  # for the time that it takes to see a tile land, and to ask for the next
 _TILE_BYTES = PIECES * PIECE_BYTES
 

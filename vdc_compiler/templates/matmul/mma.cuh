@@ -8,7 +8,7 @@
 template <class P, class Sums = typename P::Format::template Accumulator<P>> struct Mma {
   static constexpr int PAIR = 2 * PIECES, DEPTH_PIECES = ceil_div(P::DEPTH_BYTES, P::PIECE_BYTES);
   static constexpr int SWEEPS = Sweep<P>::EACH_PIECE, WARP_SUMS = P::ROWS * P::BATCHED;
-  static constexpr bool KEEPS_X = P::ITEM_COLUMNS > PAIR&& DEPTH_PIECES <= 2 &&
+  static constexpr bool KEEPS_X = !P::HAS_TABLE && P::ITEM_COLUMNS > PAIR&& DEPTH_PIECES <= 2 &&
                                   sizeof(typename Sums::Input) <= (DEPTH_PIECES == 1 ? 64 : 16);
   static_assert(P::PIECE_BYTES <= PIECE_BYTES && P::ITEM_COLUMNS % PIECES == 0 && P::BATCHED % PAIR == 0);
 
@@ -38,12 +38,13 @@ template <class P, class Sums = typename P::Format::template Accumulator<P>> str
   // If the last pair has only one tile, that tile is used twice, and nobody reads the second one's sums.
   DEVICE Sums multiply_pair(int column, bool paired) {
     constexpr int UNROLL = KEEPS_X ? DEPTH_PIECES : 1;
+    constexpr int UNROLLED_SWEEPS = P::HAS_TABLE ? 1 : SWEEPS;  // a sweep of lookups is long code
     Sums pair_sums = blank;
 #pragma unroll UNROLL
     for (int piece = 0; piece < DEPTH_PIECES; piece++) {
       const u32 first = engine.pop_tile(), second = paired ? engine.pop_tile() : first;
       const u32 weights = engine.slot(lane() & 8 ? second : first) + lane() % 8 * pitch_bytes(P::ALIGNED);
-#pragma unroll
+#pragma unroll UNROLLED_SWEEPS
       for (int i = 0; i < SWEEPS; i++)
         pair_sums.add({piece, i}, weights, KEEPS_X ? kept[piece][i] : Sums::input({piece, i}, x), column);
       engine.free_tiles(first, second);
