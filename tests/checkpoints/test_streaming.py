@@ -63,7 +63,8 @@ def test_each_form_is_streamed(device, launches, form, rows, depth):
 
 @pytest.mark.emulated
 def test_a_short_row_is_reordered_in_the_arena(device, launches):
-    layers = torch.nn.Sequential(layer("int4", 512, 128), layer("act-order", 72, 512))
+    layers = torch.nn.Sequential(layer("int4", 512, 128), torch.nn.RMSNorm(512).bfloat16(), layer("act-order", 72, 512))
+    layers[1].weight.normal_()
     assert_matches_eager(layers, torch.randn(2, 128).bfloat16(), device=device)
     (plan,) = (variant.plan for variant in launches[0]._variants.values())
     fills = [op.routine for op in plan.schedule.ops if op.stage == 1 and isinstance(op.routine, Loops)]

@@ -132,3 +132,15 @@ def test_work_items_own_an_element_only_if_its_offset_tells_them_apart():
     assert not is_owned(head * 128 + row * 16 + block * 3 + column)
     assert not is_owned(head * 128 + row * 16 + column)
     assert not is_owned(apart, apart + 4) and not is_owned(apart, apart + column)
+
+
+def test_large_states_leave_less_of_l2_to_prefetches():
+    def prefetched_tiles(rows):
+        def step(weight, *inputs):
+            return delta_rule(*inputs).flatten(1).bfloat16() @ weight.T
+
+        shapes = (rows, 32, 128, 128), *[(rows, 32, 128)] * 3, (rows, 32, 1)
+        inputs = [torch.empty(shape, device="meta") for shape in shapes]
+        return plan_of(step, torch.empty(8192, 4096, device="meta").bfloat16(), *inputs).schedule.ring.prefetch
+
+    assert (prefetched_tiles(1), prefetched_tiles(8)) == (12, 8)

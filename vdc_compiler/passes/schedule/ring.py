@@ -1,6 +1,7 @@
 """Divides shared memory between the arena and the ring, and sets how hard the ring pulls on memory."""
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from math import ceil
 
@@ -9,6 +10,7 @@ from ...ir.expr.index import round_up
 from ...ir.expr.scalar import Buffer
 from ...ir.routines.base import LoadRoutine
 from ...ir.routines.loads import LoadStrip, WeightLoad
+from ...ir.routines.loops import Loops
 from ...ir.routines.mma import Mma
 from ...ir.schedule import MicroOp, Ring
 from ...ir.target import CONTROL_BYTES, HELD_TILES, MAX_SLOTS, PIECE_BYTES, PIECES, SLOT_BYTES, Target
@@ -22,7 +24,9 @@ _LATENCY_MARGIN = 1.25  # for the time that it takes to see a tile land, and to 
 _TILE_BYTES = PIECES * PIECE_BYTES
 
 
-def allocate_ring(ops: Sequence[MicroOp], target: Target, physical_sms: int, enabled: Optimizations) -> Ring:
+def allocate_ring(
+    ops: Sequence[MicroOp], inputs: Collection[Buffer], target: Target, physical_sms: int, enabled: Optimizations
+) -> Ring:
     arena_bytes = max((local.stop_bytes for op in ops for local in op.effects.arena_writes), default=0)
     start_bytes = round_up(CONTROL_BYTES + arena_bytes, 128)
     loads = [op.routine for op in ops if isinstance(op.routine, LoadRoutine)]
@@ -39,21 +43,32 @@ def allocate_ring(ops: Sequence[MicroOp], target: Target, physical_sms: int, ena
     # What follows is passed at launch, so it may depend on the budget without changing the kernel's source.
     target = replace(target, sms=physical_sms) if target.sm_budget else target
     tile_us = _TILE_BYTES / target.sm_bytes_per_us
+    favours_hops, has_pools = _favours_hops(ops, slots, target), any(map(pool_of, ops))
+    # A prefetched tile from a pool might cross its link twice. And L2 is no quicker than a high-bandwidth memory.
+    has_slack = target.has_bulk_copies and not (has_pools or target.high_bandwidth)
+
     # Just enough requests to cover the latency, and one that is being issued. A deeper queue slows the stream, and
     # every hop that waits behind it.
-    cap = ceil(target.memory_latency_us / tile_us) + 1 if enabled.cap else slots
-    has_pools, favours_hops = any(map(pool_of, ops)), _favours_hops(ops, slots, target)
-    is_tuned = target.has_bulk_copies and not (has_pools or target.high_bandwidth)
-    if favours_hops and enabled.cap and is_tuned and all(isinstance(load, LoadStrip) for load in slow_to_issue):
+    cap = ceil(target.memory_latency_us / tile_us) + 1
+    if favours_hops and has_slack and all(isinstance(load, LoadStrip) for load in slow_to_issue):
         cap -= _has_short_stages(ops, slots, target) or _covers_latency(ops, cap - 1, target)
-    pace_cycles = round(tile_us * target.clock_mhz * _PREFETCH_PACE)
+    cap, pace_cycles = cap if enabled.cap else slots, round(tile_us * target.clock_mhz * _PREFETCH_PACE)
     if slow_to_issue:
         slots -= slots % 2
         return Ring(start_bytes, slots, min(round_up(cap, 2), slots), 0, pace_cycles, enabled.run_ahead, loaders=2)
-    # A prefetched tile from a pool might cross its link twice. And L2 is no quicker than a high-bandwidth memory.
-    prefetches = enabled.prefetch and not (has_pools or target.high_bandwidth or favours_hops)
-    prefetch = min(int(target.l2_bytes * _PREFETCH_L2) // (target.sms * _TILE_BYTES), _MAX_PREFETCH_TILES)
-    return Ring(start_bytes, slots, min(cap, slots), prefetch * prefetches, pace_cycles, enabled.run_ahead)
+    prefetch = _prefetched_tiles(ops, inputs, target) if enabled.prefetch and has_slack and not favours_hops else 0
+    return Ring(start_bytes, slots, min(cap, slots), prefetch, pace_cycles, enabled.run_ahead)
+
+
+def _prefetched_tiles(ops: Sequence[MicroOp], inputs: Collection[Buffer], target: Target) -> int:
+    """By each SM. They share L2 with what a stage updates in place, such as a batch's recurrent states."""
+    updated_bytes = Counter[int]()
+    for op in ops:
+        for loop in op.routine.loops if isinstance(op.routine, Loops) else ():
+            if isinstance(loop.target, Buffer) and loop.target in inputs:
+                updated_bytes[op.stage] += len(op.work_items) * loop.work * loop.target.dtype.itemsize
+    room_bytes = max(target.l2_bytes - max(updated_bytes.values(), default=0), 0) * _PREFETCH_L2
+    return min(round(room_bytes / (target.sms * _TILE_BYTES)), _MAX_PREFETCH_TILES)
 
 
 def _favours_hops(ops: Sequence[MicroOp], slots: int, target: Target) -> bool:

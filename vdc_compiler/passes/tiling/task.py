@@ -185,12 +185,13 @@ class Task:
         return Reduce(reduce.op, reduce.var, fetched(body.args[0]) * fetched(body.args[1]))
 
     def _fetch_once(self, loop: Loop) -> Scalar:
-        """Copies into the arena what is reduced or shuffled of an awaited buffer, or what a norm reads twice."""
+        """Copies into the arena what is shuffled, reduced from an awaited buffer, or read again by a norm."""
         value, copies = loop.value, dict[Expr, Read]()
-        sources = dict.fromkeys([*buffers(*_reductions(value)), *self._shuffled(loop)])
+        sources = dict.fromkeys([*buffers(*_reductions(value)), *(gathered := self._shuffled(loop))])
         for source in sorted(sources, key=lambda source: source not in self.awaited):
             all_offsets = [read.offset for read in reads(value) if read.source == source]
-            is_early = bool(self.awaited) and source not in (*self.awaited, loop.target) and len(all_offsets) > 1
+            is_reread = len(all_offsets) > 1 or source in gathered
+            is_early = bool(self.awaited) and source not in (*self.awaited, loop.target) and is_reread
             if not (is_early or source in self.awaited) or not is_bounded(source.size):
                 continue
             for start, size, offsets in _windows(all_offsets):
@@ -203,13 +204,9 @@ class Task:
         return rewrite(value, copies.get)
 
     def _shuffled(self, loop: Loop) -> list[Buffer]:
-        """The awaited buffers of which a fill of the arena gathers most elements, one at a time."""
-        sources = shuffled(loop) if isinstance(loop.target, Local) else ()
-        return [
-            x
-            for x in sources
-            if x in self.awaited and is_bounded(x.size) and capacity(x.size) <= 2 * capacity(loop.points)
-        ]
+        """The buffers of which a fill of the arena, after a hop, gathers most elements one at a time."""
+        sources = shuffled(loop) if self.awaited and isinstance(loop.target, Local) else ()
+        return [x for x in sources if is_bounded(x.size) and capacity(x.size) <= 2 * capacity(loop.points)]
 
     def _without_reductions(self, loop: Loop) -> Loop:
         """Hoists a loop's reductions. One that is the whole loop stays, if it has a result for every warp."""
