@@ -3,7 +3,7 @@
 import pytest
 import torch
 from static_steps import Decoding
-from support import LLAMA, assert_matches_eager, compiled, decoder
+from support import LLAMA, assert_matches_eager, compiled, decoder, plan_of
 from torch.nn import functional as F
 
 from vdc_compiler import explain
@@ -129,7 +129,7 @@ def routines(launcher):
         (stacked, twos_complement, (3, 224, 7), "Lookup4<0", 32),
         (half_a_group_apart, with_long_zeros, (2, 320, 5), "UInt4<0>", 32),
         (stacked, from_a_table, (1, 256, 4), "UInt4<0>", None),
-        (high_first, from_a_table, (9, 1120, 35, torch.float16), "UInt4<1>", None),
+        (high_first, from_a_table, (9, 1120, 35), "UInt4<1>", None),
         (stacked, from_a_table, (2, 256, 16), "UInt4<0>", None),
     ],
 )
@@ -155,6 +155,19 @@ def test_a_difference_that_wraps_is_a_table(launches):
 def test_what_only_looks_like_four_bits(launches, unpack, dequantize, word):
     assert_matches_eager(in_groups(unpack, dequantize), *packed_inputs(1, 64, 2, word=word))
     assert not any("4<" in variant.plan.cuda for variant in launches[0]._variants.values())
+
+
+def test_a_tables_unused_entry_costs_float16_no_precision():
+    x, packed, scales, zeros, table = packed_inputs(1, 256, 4, torch.float16)
+    table[15] = 1e9
+    assert_matches_eager(in_groups(stacked, from_a_table), x, packed & 0x77, scales, zeros, table)
+
+
+def test_a_tables_pairs_leave_the_ring_its_room():
+    inputs = [x.to("meta") for x in packed_inputs(16, 4096, 64)]
+    for smem, has_pairs in ((None, True), (64 * 1024, False)):
+        ops = plan_of(in_groups(stacked, from_a_table), *inputs, smem=smem).schedule.ops
+        assert {bool(op.routine.pairs) for op in ops if isinstance(op.routine, Mma)} == {has_pairs}
 
 
 def test_a_short_table_is_not_read_past_its_end():

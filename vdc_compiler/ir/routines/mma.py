@@ -27,12 +27,6 @@ def empty_weight(tiling: WeightTiling, work_item: int) -> np.ndarray:
     return np.empty((len(tiling.columns_of(work_item)), tiling.depth_bytes), np.uint8)
 
 
-def _rounded(table: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    """To that type's precision, as multiples of a power of two near its greatest entry."""
-    unit = 2.0 ** (int(table.abs().max().frexp().exponent) - 1)
-    return (table / unit).to(dtype).float() * unit
-
-
 @dataclass(frozen=True)
 class Mma(ComputeRoutine):
     """`sums[row, column] (+)= x[row, :] @ weight[column, :]`, with the weight popped from the ring."""
@@ -123,7 +117,7 @@ class Mma(ComputeRoutine):
         columns, depth = weight.shape
         if self.table:
             table = sm.tabulate(self.table)
-            weight = (_rounded(table, self.x.dtype) if self.pairs else table)[weight.int()]
+            weight = (table.bfloat16().float() if self.pairs else table)[weight.int()]
         if self.scales:
             factor, *offset = (sm.tabulate(x)[:columns, torch.arange(depth) // self.group] for x in self.scales)
             weight = (weight.double() * factor + sum(offset)).float()

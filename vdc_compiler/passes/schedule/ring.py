@@ -50,7 +50,7 @@ def allocate_ring(
     # Just enough requests to cover the latency, and one that is being issued. A deeper queue slows the stream, and
     # every hop that waits behind it.
     cap = ceil(target.memory_latency_us / tile_us) + 1
-    if favours_hops and has_slack and all(isinstance(load, LoadStrip) for load in slow_to_issue):
+    if cap > 2 and favours_hops and has_slack and all(isinstance(load, LoadStrip) for load in slow_to_issue):
         cap -= _has_short_stages(ops, slots, target) or _covers_latency(ops, cap - 1, target)
     cap, pace_cycles = cap if enabled.cap else slots, round(tile_us * target.clock_mhz * _PREFETCH_PACE)
     if slow_to_issue:

@@ -1,17 +1,44 @@
-"""Ways to restructure a reduction: unrolled for one thread, folded in bands of rows, or divided among warps."""
+"""Who computes a reduction, and how: unrolled for one thread, folded in bands of rows, or divided among warps."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from math import prod
 
 from ...ir.expr.index import Index, Quotient, Var, ceil_div, fixed
 from ...ir.expr.scalar import Read, Reduce, Scalar, apply, below, folded, neutral, reads, uncast
-from ...ir.expr.size import varies
+from ...ir.expr.size import capacity, varies
 from ...ir.expr.tree import E, Expr, rewrite, substitute, walk
-from ...ir.loop import Guard
+from ...ir.loop import STEP, WORK_ITEM, Guard, has_common_terms
+from ...ir.target import COMPUTE_THREADS
 
 FEW_READS = 8
 _SHORT_TERMS, _SHORT_EXPRESSIONS = 64, 2048
 _LIGHT_EXPRESSIONS = 12  # in a term, such as a product of two casts
 _BAND_ROWS = 8
+_THREAD_POINTS = 64  # a short reduction with at least this many results is left to one thread for each
+
+
+def warp_reductions(value: Scalar) -> list[Reduce]:
+    return [expr for expr in walk(value) if isinstance(expr, Reduce) and needs_a_warp(expr)]
+
+
+def reduces(expr: Expr) -> bool:
+    return any(isinstance(inner, Reduce) for inner in walk(expr))
+
+
+def needs_a_warp(reduce: Reduce) -> bool:
+    if points_of(reduce) < _THREAD_POINTS or not is_short(reduce):
+        return True
+    # Unrolling common terms would save no reads, and its code would take longer to fetch than to run.
+    return has_common_terms(reduce) and capacity(reduce.var.extent) > FEW_READS and points_of(reduce) < COMPUTE_THREADS
+
+
+def loop_vars(variables: Collection[Var]) -> list[Var]:
+    return sorted((var for var in variables if var.name not in (WORK_ITEM, STEP)), key=lambda var: var.name)
+
+
+def points_of(value: Expr) -> int:
+    """How many distinct values it may have within one work item."""
+    return prod(capacity(var.extent) for var in loop_vars(value.free))
 
 
 def unrolled(reduce: Reduce) -> Scalar:

@@ -9,7 +9,7 @@ from math import prod
 
 import torch
 
-from ...ir.expr.index import Index, Var, affine, axes, fixed, flatten, padded, round_up
+from ...ir.expr.index import Index, Var, axes, fixed, flatten, padded, round_up
 from ...ir.expr.scalar import (
     Apply,
     Buffer,
@@ -29,23 +29,27 @@ from ...ir.expr.size import Size, ample, capacity, is_bounded, varies
 from ...ir.expr.tree import E, Expr, rewrite, substitute, walk
 from ...ir.expr.view import View
 from ...ir.instructions import MAX_OPERANDS
-from ...ir.loop import STEP, WORK_ITEM, Guard, Loop, guards, has_common_terms, shuffled
+from ...ir.loop import STEP, Guard, Loop, guards, shuffled
 from ...ir.routines.base import Routine
 from ...ir.routines.loops import Loops
 from ...ir.target import COMPUTE_THREADS, COMPUTE_WARPS, CONTROL_BYTES, Target
 from .reductions import (
-    FEW_READS,
     by_group,
     in_bands,
     is_short,
+    loop_vars,
+    needs_a_warp,
     one_warps_terms,
+    points_of,
+    reduces,
     runs_down_columns,
     unrolled,
+    warp_reductions,
     with_few_reads_unrolled,
 )
+from .windows import windows
 
 _WARP_TERMS = 256  # the fewest terms of a reduction that are worth another warp
-_THREAD_POINTS = 64  # a short reduction with at least this many results is left to one thread for each
 _PASS_POINTS = 8 * COMPUTE_THREADS  # what the compute engine takes in one pass of the widest vectors
 SPARE_SMEM = 1 / 9  # the fraction of shared memory that optional copies may take
 
@@ -83,6 +87,11 @@ class Task:
         levels = [self._early, first.loops] if needs_them else [[*self._early, *first.loops]]
         return [*((loops, step) for level in levels for loops in _side_by_side(level)), *rest]
 
+    @property
+    def most_bytes(self) -> int:
+        """Of shared memory beside the ring, if it gets no further locals but optional copies."""
+        return round_up(CONTROL_BYTES + self._used_bytes + self.spare_bytes, 128)
+
     def local(self, dtype: torch.dtype, size: int, alignment_bytes: int = 16) -> Local:
         local = Local(round_up(CONTROL_BYTES + self._used_bytes, alignment_bytes) - CONTROL_BYTES, dtype, size)
         self._used_bytes = round_up(local.stop_bytes, 16)
@@ -114,7 +123,7 @@ class Task:
         With `reads_together`, a loop that only fetches goes beside the first that reductions need, and saves a trip.
         """
         loops = [replace(part, value=with_few_reads_unrolled(part.value)) for loop in loops for part in _parts(loop)]
-        is_first = not self._steps and not any(_reductions(loop.value) or self._shuffled(loop) for loop in loops)
+        is_first = not self._steps and not any(warp_reductions(loop.value) or self._shuffled(loop) for loop in loops)
         finals = []
         for loop in loops:
             if is_first:
@@ -132,12 +141,12 @@ class Task:
 
     def hoist(self, value: Scalar, limits: Sequence[Guard], into: list[Loop], *inner: Var) -> Read:
         """Computes a value into the arena, once for each point of the loop variables that it depends on."""
-        points = (*_loop_vars(value.free - set(inner)), *inner)
+        points = (*loop_vars(value.free - set(inner)), *inner)
         if isinstance(value, Read) and set(points) <= (strides := dict(value.offset.terms)).keys():  # in memory order
             points = tuple(sorted(points, key=lambda var: -strides[var]))
         shape = padded([var.extent for var in points])
         local, offset = self.local(value.dtype, prod(shape)), flatten(points, shape)
-        kept = tuple(guard for guard in limits if set(_loop_vars(guard.index.free)) <= set(points))
+        kept = tuple(guard for guard in limits if set(loop_vars(guard.index.free)) <= set(points))
         into.append(Loop(local, points, offset, value, kept))
         return Read(local, offset)
 
@@ -168,7 +177,7 @@ class Task:
 
     def _fetch_factors(self, reduce: Reduce, limits: Sequence[Guard]) -> Reduce:
         """For a small matmul: fetches the weight early if warps sum it, and the input just once if threads do."""
-        body, by_warps = reduce.body, _needs_a_warp(reduce)
+        body, by_warps = reduce.body, needs_a_warp(reduce)
         if not (isinstance(body, Apply) and body.op == "mul" and len(set(body.args)) > 1):
             return reduce
 
@@ -177,7 +186,7 @@ class Task:
             if by_warps:
                 pays = isinstance(value, Read) and self._is_early(value)
             else:
-                pays = _points(value) < _points(body) and bool(buffers(value)) and not _reduces(value)
+                pays = points_of(value) < points_of(body) and bool(buffers(value)) and not reduces(value)
             if value not in self._hoisted and pays and self._reserve(value):
                 self._hoisted[value] = self.hoist(value, limits, self._early if by_warps else self._pending)
             return self._hoisted.get(value, value).to(factor.dtype)
@@ -187,14 +196,14 @@ class Task:
     def _fetch_once(self, loop: Loop) -> Scalar:
         """Copies into the arena what is shuffled, reduced from an awaited buffer, or read again by a norm."""
         value, copies = loop.value, dict[Expr, Read]()
-        sources = dict.fromkeys([*buffers(*_reductions(value)), *(gathered := self._shuffled(loop))])
+        sources = dict.fromkeys([*buffers(*warp_reductions(value)), *(gathered := self._shuffled(loop))])
         for source in sorted(sources, key=lambda source: source not in self.awaited):
             all_offsets = [read.offset for read in reads(value) if read.source == source]
             is_reread = len(all_offsets) > 1 or source in gathered
             is_early = bool(self.awaited) and source not in (*self.awaited, loop.target) and is_reread
             if not (is_early or source in self.awaited) or not is_bounded(source.size):
                 continue
-            for start, size, offsets in _windows(all_offsets):
+            for start, size, offsets in windows(all_offsets):
                 element = Read(source, start + Var("element", size))
                 if (self._is_early(element) or not is_early) and self._reserve(element):
                     # A window may start at an index from data, which only a live row has.
@@ -224,19 +233,19 @@ class Task:
             return rewrite(expr, rule)
 
         value = loop.value
-        if isinstance(value, Reduce) and _needs_a_warp(value) and capacity(loop.points) >= COMPUTE_WARPS:
+        if isinstance(value, Reduce) and needs_a_warp(value) and capacity(loop.points) >= COMPUTE_WARPS:
             whole = self._banded(Reduce(value.op, value.var, hoisted(value.body)), loop.guards)
             return replace(loop, offset=hoisted(loop.offset), value=whole)
         return replace(loop, offset=hoisted(loop.offset), value=hoisted(value))
 
     def _reduce(self, reduce: Reduce, limits: Sequence[Guard]) -> Scalar:
         """Templates reduce within one warp. A few long rows are divided among warps, and readers add up the pieces."""
-        if not _needs_a_warp(reduce):
+        if not needs_a_warp(reduce):
             return unrolled(reduce)
         if not isinstance(banded := self._banded(reduce, limits), Reduce):
             return self.hoist(banded, limits, self._pending)
         reduce = banded
-        extent, rows = reduce.var.extent, _points(reduce)
+        extent, rows = reduce.var.extent, points_of(reduce)
         fitting = (n for n in range(1, COMPUTE_WARPS // rows + 1) if varies(extent) or extent % (8 * n) == 0)
         warps = max((n for n in fitting if ample(extent) // n >= _WARP_TERMS), default=1)
         warp = Var("way", warps)
@@ -255,7 +264,7 @@ class Task:
 
     def _reserve(self, value: Scalar) -> bool:
         """Takes room for an optional copy of a value, if there is enough left."""
-        size_bytes = _points(value) * value.dtype.itemsize
+        size_bytes = points_of(value) * value.dtype.itemsize
         fits = size_bytes <= self.spare_bytes
         self.spare_bytes -= fits * size_bytes
         return fits
@@ -286,51 +295,6 @@ def _parts(loop: Loop) -> list[Loop]:
 
 def _only_fetches(loop: Loop) -> bool:
     return isinstance(loop.target, Local) and all(isinstance(read.source, Buffer) for read in reads(*loop.exprs))
-
-
-def _reductions(value: Scalar) -> list[Reduce]:
-    return [expr for expr in walk(value) if isinstance(expr, Reduce) and _needs_a_warp(expr)]
-
-
-def _reduces(expr: Expr) -> bool:
-    return any(isinstance(inner, Reduce) for inner in walk(expr))
-
-
-def _needs_a_warp(reduce: Reduce) -> bool:
-    if _points(reduce) < _THREAD_POINTS or not is_short(reduce):
-        return True
-    # Unrolling common terms would save no reads, and its code would take longer to fetch than to run.
-    return has_common_terms(reduce) and capacity(reduce.var.extent) > FEW_READS and _points(reduce) < COMPUTE_THREADS
-
-
-def _windows(offsets: Sequence[Index]) -> list[tuple[Index, int, Sequence[Index]]]:
-    """Runs of elements that cover a work item's offsets: each run's start and length, and the offsets in it."""
-
-    def window(base: Index, inside: Sequence[Index]) -> tuple[Index, int, Sequence[Index]]:
-        lows, highs = zip(*((offset - base).bounds for offset in inside), strict=True)
-        if base.bounds[0] + min(lows) < 0:  # the bounds are too loose to place the run
-            return fixed(0), max(offset.bounds[1] for offset in inside) + 1, inside
-        return base + min(lows), max(highs) + 1 - min(lows), inside
-
-    by_base: dict[Index, list[Index]] = {}
-    for offset in offsets:
-        base = affine((atom, factor) for atom, factor in offset.terms if factor > 0 and _is_fixed_in_work_item(atom))
-        by_base.setdefault(base, []).append(offset)
-    choices = [window(*group) for group in by_base.items()], [window(fixed(0), offsets)]
-    return min(choices, key=lambda windows: sum(size for _, size, _ in windows))
-
-
-def _is_fixed_in_work_item(index: Index) -> bool:
-    return all(var.name == WORK_ITEM for var in index.free) and not _reduces(index)
-
-
-def _loop_vars(variables: Collection[Var]) -> list[Var]:
-    return sorted((var for var in variables if var.name not in (WORK_ITEM, STEP)), key=lambda var: var.name)
-
-
-def _points(value: Expr) -> int:
-    """How many distinct values it may have within one work item."""
-    return prod(capacity(var.extent) for var in _loop_vars(value.free))
 
 
 def _side_by_side(loops: Sequence[Loop]) -> Iterator[Loops]:

@@ -1,5 +1,5 @@
 // The accumulator for 4-bit codes of any sixteen values, such as NF4's, where 32 or more weights share their factor.
-// Each byte looks up its pair of weights in the arena, in the input's type, and the factor is applied to the sums.
+// Each byte looks up its pair of weights in the arena, in bfloat16, and the factor is applied to the sums.
 //
 // As in `formats/nibble.cuh`, a lane has eight consecutive k of every 32.
 #pragma once
@@ -7,22 +7,15 @@
 
 template <class P> struct TableAccumulator : TensorCoreSums<P> {
   using TensorCoreSums<P>::EIGHTS;
-  using T = typename P::Type;
   static constexpr int GROUP_STEPS = P::GROUP % 128 == 0 ? 4 : P::GROUP % 64 == 0 ? 2 : 1;
   static constexpr int COPIES = P::PAIR_COPIES;  // of each pair, side by side, so that lanes seldom meet in a bank
-  static_assert(COMPUTE_THREADS == 256 && COPIES % 4 == 0);
-
-  float unit;  // a power of two that the entries have been divided by, so that a float16 holds them
+  static_assert(COMPUTE_THREADS == 256 && COPIES % 4 == 0 && same_type<typename P::Type, bf16>);
 
   // Each thread fills in the pair for one value of a byte.
   DEVICE TableAccumulator() {
-    float top = 0x1p-126f;
-#pragma unroll
-    for (int code = 0; code < 16; code++) top = fmaxf(top, absolute(P::table(code)));
-    unit = same_type<T, f16> ? __int_as_float(__float_as_int(top) & 0x7f800000) : 1;
     const u32 byte = thread_number();
-    const auto entry = [&](int k) { return P::table(byte >> P::Format::place(k) & 15) * __fdividef(1, unit); };
-    const u32 pair = ptx::narrow_pair<T>(entry(0), entry(1));
+    const auto entry = [&](int k) { return P::table(byte >> P::Format::place(k) & 15); };
+    const u32 pair = ptx::narrow_pair<bf16>(entry(0), entry(1));
 #pragma unroll
     for (int four = 0; four < COPIES / 4; four++)
       write(arena<u32>(P::PAIRS_START) + byte * COPIES + 4 * (byte + four) % COPIES,
@@ -56,9 +49,5 @@ template <class P> struct TableAccumulator : TensorCoreSums<P> {
       }
       this->add_scaled(dots, column, sweep.group_of(32 * first));
     }
-  }
-
-  template <class Visit> DEVICE void for_sums(Visit visit) const {
-    TensorCoreSums<P>::for_sums([&](int row, int column, float sum) { visit(row, column, sum * unit); });
   }
 };

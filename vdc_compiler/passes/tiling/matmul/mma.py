@@ -82,16 +82,6 @@ class MmaTiling(MatmulTiling):
         common = gcd(*(group for group in groups if group < self.chunk_and_piece[0]))
         return next((span for span, rows in SPAN_ROWS.items() if common % span == 0 and self.rows <= rows), None)
 
-    @cached_property
-    def pair_copies(self) -> int:
-        """Of a table's pairs in the arena, if `matmul/table.cuh` serves the weights."""
-        weights = self.stage.weights
-        only_factors = all(x.table and x.scales and len(x.scales.values) == 1 for x in weights)
-        groups = (scales.group for scales in map(self.chunk_scales, weights) if scales)
-        if not only_factors or any(group % _TABLE_STEP for group in groups):
-            return 0
-        return next((n for n in (32, 16, 8, 4) if 4 * 256 * n <= self.target.smem_bytes * _PAIRS_SMEM), 0)
-
     @property
     def max_columns(self) -> int:
         smem_bytes = self.target.smem_bytes
@@ -119,13 +109,13 @@ class MmaTiling(MatmulTiling):
         rows, (chunk, piece), span = self.rows, self.chunk_and_piece, self.digit_span
         staged, has_rows, fills = self.staged_input(task, branch, columns)
         units = task.local(torch.float32, 2 * rows * ceil_div(chunk, span)) if span else None
-        pairs = task.local(torch.int32, 256 * self.pair_copies) if self.pair_copies else None
         decodings = [self._staged_decoding(task, branch, weight, columns, fills) for weight in branch.weights]
         outliers = [self._staged_outliers(task, branch, weight, columns, fills) for weight in branch.weights]
         prologue = task.prepare(fills)  # before the sums, so that its place in the arena is the same for every branch
         sums = [task.local(torch.float32, rows * columns) for _ in branch.weights]
         batched = round_up(min(columns, _WARP_COLUMNS, _WARP_SUMS // rows), _PAIR)
         partials = task.local(torch.float32, COMPUTE_WARPS * rows * batched)
+        pairs = self._room_for_pairs(task)
         for number, depth, step in self.filled_chunks(task, fills, prologue, split):
             tiling = WeightTiling(branch.columns, columns, self.format.bytes_of(depth), self.format.bytes_of(piece))
             if digits := Digits(staged, rows, depth, span, units, self.format) if span and units else None:
@@ -142,6 +132,17 @@ class MmaTiling(MatmulTiling):
                     [add_outliers(to, x, start, depth, *its) for to, its in zip(sums, outliers, strict=True)], step
                 )
         return sums, columns
+
+    def _room_for_pairs(self, task: Task) -> Local | None:
+        """If `matmul/table.cuh` serves the weights. Without their scales, a table's entries might not fit a float16."""
+        weights, smem_bytes = self.stage.weights, self.target.smem_bytes
+        only_factors = all(x.table and x.scales and len(x.scales.values) == 1 for x in weights)
+        groups = (scales.group for scales in map(self.chunk_scales, weights) if scales)
+        if self.stage.x.dtype != torch.bfloat16 or not only_factors or any(group % _TABLE_STEP for group in groups):
+            return None
+        room = min(smem_bytes * _PAIRS_SMEM, smem_bytes - task.most_bytes - HELD_TILES * SLOT_BYTES)
+        copies = next((n for n in (32, 16, 8, 4) if 4 * 256 * n <= room), 0)
+        return task.local(torch.int32, 256 * copies) if copies else None
 
     def staged_input(self, task: Task, branch: Branch, columns: int) -> tuple[Local, Local | None, list[Loop]]:
         """Room for a chunk of the input and, if rows are grouped, for whether there are any; and loops to fill them."""
