@@ -130,6 +130,9 @@ def test_bench_runs_together_what_fits_in_memory(tmp_path):
         replace(TINY, vocab_size=vocabulary).config().save_pretrained(tmp_path / name)
     large, small = ([Case(str(tmp_path / name), batch) for batch in (1, 2)] for name in ("large", "small"))
     assert list(processes.groups_that_fit(large + small, 45e9)) == [[large[0], *small], [large[1]]]
+    replace(TINY, intermediate_size=8_000_000, num_hidden_layers=10).config().save_pretrained(tmp_path / "deep")
+    deep = [Case(str(tmp_path / "deep"), batch) for batch in (1, 2)]  # the floor reads a buffer of its 15 GB too
+    assert [len(list(processes.groups_that_fit(deep, size))) for size in (45e9, 55e9)] == [2, 1]
 
 
 @pytest.mark.parametrize(

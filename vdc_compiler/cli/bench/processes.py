@@ -11,6 +11,7 @@ from ..gate import precise_type
 from ..workloads import meta_step
 from .case import Case
 from .decoder import random_model
+from .floor import step_bytes
 from .timing import require_gpu
 
 T = TypeVar("T")
@@ -48,11 +49,12 @@ def groups_that_fit(cases: Sequence[Case], memory_bytes: int) -> Iterator[list[C
 
 
 def _bytes_needed(case: Case) -> tuple[int, int]:
-    """What a case holds while it waits, and how much more it takes for the gate's reference while it has the GPU."""
+    """What a case holds while it waits, and how much more the floor or the gate takes while it has the GPU."""
     model = random_model(case, "meta")
     step = meta_step(model, case.batch, case.capacity)
     weights = sum(weight.nbytes for weight in (*model.parameters(), *model.buffers()))
     widest = max(weight.nbytes for weight in model.parameters() if weight.dim() == 2)
     cache = sum(tensor.nbytes for tensor in (*step.rows, *step.states))
     widening = precise_type(model).itemsize // 2
-    return weights + cache + _PROCESS_BYTES, widest * widening + cache * widening + 2 * _PROCESS_BYTES
+    for_gate = widest * widening + cache * widening + 2 * _PROCESS_BYTES
+    return weights + cache + _PROCESS_BYTES, max(for_gate, step_bytes(case))
