@@ -91,11 +91,12 @@ class Loop:
         return typical(self.terms)
 
 
+def gathers_along(expr: Expr, axis: Var) -> bool:
+    """Whether neighbouring points of the axis read unrelated elements, as an index from data names them."""
+    return any(isinstance(part, Checked) and axis in part.free for part in walk(expr))
+
+
 def shuffled(loop: Loop) -> list[Buffer]:
-    """The buffers of which neighbouring points read unrelated elements, as an index from data names them."""
-
-    def is_shuffle(offset: Index) -> bool:
-        return any(isinstance(part, Checked) and loop.axes[-1] in part.free for part in walk(offset))
-
-    found = (read.source for read in reads(loop.value) if loop.axes and is_shuffle(read.offset))
+    """The buffers that a loop gathers from along its innermost axis."""
+    found = (read.source for read in reads(loop.value) if loop.axes and gathers_along(read.offset, loop.axes[-1]))
     return [source for source in dict.fromkeys(found) if isinstance(source, Buffer)]

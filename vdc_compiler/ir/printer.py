@@ -42,7 +42,8 @@ def _loop(loop: Loop) -> str:
     ranges = ", ".join(f"{axis} < {axis.extent}" for axis in loop.axes if axis.extent != 1)
     guards = "".join(f" if {guard.index} < {guard.limit}" for guard in loop.guards)
     head = f"for {ranges}{guards}" if ranges else guards.lstrip()
-    return f"{head and f'{head}: '}{loop.target}[{_formula(loop.offset)}] = {_formula(loop.value)}"
+    assignment = f"{loop.target}[{_formula(loop.offset)}] = {_formula(loop.value)}"
+    return f"{head}: {assignment}" if head else assignment
 
 
 def _node(node: Node) -> str:

@@ -167,8 +167,9 @@ def check_packing(model: Any, modules: Iterable[Module], layers: Sequence[Any]) 
 def _windows(request: Request) -> list[int | None]:
     """Of each layer's attention. `generate` makes its cache from the same settings as it makes its masks."""
     config = request.model.config
-    check_packing(request.model, request.modules, self_attention_cache(request.cache).layers)
-    kept = list(map(window_of, request.cache.layers))
+    layers = self_attention_cache(request.cache).layers
+    check_packing(request.model, request.modules, layers)
+    kept = list(map(window_of, layers))
     windows = list(map(window_of, DynamicCache(config=config).layers)) if request.has_callers_cache else kept
     if any(ours and ours != theirs for ours, theirs in zip(kept, windows, strict=False)):
         raise NotServed("a cache with another sliding window than the model's")

@@ -12,7 +12,8 @@ from ...ir.expr.size import Extent, capacity, typical
 from ...ir.expr.tree import E, Expr, rewrite, walk
 from ...ir.expr.view import View
 from ...ir.graph import Map, Node
-from ..tiling.reductions import by_group, is_short
+from ...ir.loop import gathers_along
+from ..tiling.reductions import by_group, is_short, reduces
 
 MAX_SOURCES = 8
 """The buffers that one inlined value may read."""
@@ -157,7 +158,7 @@ class Inliner:
         """Stores the values that these expressions read, if recomputing them would take a reduction."""
         for read in reads(*exprs):
             recomputed = read.source in self._costs and not self.short_sums(read.source.size, read) & but
-            if recomputed and any(isinstance(expr, Reduce) for expr in walk(self.expand(read, takes_whole_rows=True))):
+            if recomputed and reduces(self.expand(read, takes_whole_rows=True)):
                 self.stored.add(self._maps[read.source].result)
                 self._expanded.clear()
 
@@ -174,10 +175,11 @@ class Inliner:
 
         One that follows a norm finds its row in the arena.
         """
+        if capacity(x.size) <= _MAX_SHUFFLED:
+            return
         for read in (read for read in reads(x.element) if read.source in self._costs):
-            parts = list(walk(self.expand(read, takes_whole_rows=True)))
-            shuffles = any(isinstance(part, Checked) and axes(x.shape)[-1] in part.free for part in parts)
-            if shuffles and capacity(x.size) > _MAX_SHUFFLED and not any(isinstance(part, Reduce) for part in parts):
+            value = self.expand(read, takes_whole_rows=True)
+            if gathers_along(value, axes(x.shape)[-1]) and not reduces(value):
                 self.stored.add(self._maps[read.source].result)
                 self._expanded.clear()
 

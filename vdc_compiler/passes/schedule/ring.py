@@ -43,15 +43,19 @@ def allocate_ring(
     # What follows is passed at launch, so it may depend on the budget without changing the kernel's source.
     target = replace(target, sms=physical_sms) if target.sm_budget else target
     tile_us = _TILE_BYTES / target.sm_bytes_per_us
-    favours_hops, has_pools = _favours_hops(ops, slots, target), any(map(pool_of, ops))
+    has_short_stages = _has_short_stages(ops, slots, target)
+    # Requests beyond the fewest slow the hops, and there may be no lead over the compute engine to gain by them: not
+    # where the ring holds whole stages, nor behind a router, nor where the compute engine would never use it up.
+    favours_hops = has_short_stages or _is_routed(ops) or _mostly_widens(ops)
     # A prefetched tile from a pool might cross its link twice. And L2 is no quicker than a high-bandwidth memory.
-    has_slack = target.has_bulk_copies and not (has_pools or target.high_bandwidth)
+    has_slack = target.has_bulk_copies and not (any(map(pool_of, ops)) or target.high_bandwidth)
 
     # Just enough requests to cover the latency, and one that is being issued. A deeper queue slows the stream, and
     # every hop that waits behind it.
     cap = ceil(target.memory_latency_us / tile_us) + 1
-    if cap > 2 and favours_hops and has_slack and all(isinstance(load, LoadStrip) for load in slow_to_issue):
-        cap -= _has_short_stages(ops, slots, target) or _covers_latency(ops, cap - 1, target)
+    may_lower_cap = favours_hops and has_slack and all(isinstance(load, LoadStrip) for load in slow_to_issue)
+    if cap > 2 and may_lower_cap and (has_short_stages or _covers_latency(ops, cap - 1, target)):
+        cap -= 1
     cap, pace_cycles = cap if enabled.cap else slots, round(tile_us * target.clock_mhz * _PREFETCH_PACE)
     if slow_to_issue:
         slots -= slots % 2
@@ -71,15 +75,11 @@ def _prefetched_tiles(ops: Sequence[MicroOp], inputs: Collection[Buffer], target
     return min(round(room_bytes / (target.sms * _TILE_BYTES)), _MAX_PREFETCH_TILES)
 
 
-def _favours_hops(ops: Sequence[MicroOp], slots: int, target: Target) -> bool:
-    """Whether requests beyond the fewest cost more in slower hops than a lead over the compute engine can gain.
-
-    There is no lead to gain behind a router, or where the ring holds whole stages. And weights that must be widened
-    are multiplied hardly faster than they arrive, so a lead is never used up.
-    """
+def _mostly_widens(ops: Sequence[MicroOp]) -> bool:
+    """Whether most matmuls must widen their weights, and so multiply them hardly faster than they arrive."""
     matmuls = [op.routine for op in ops if op.engine == "compute" and op.effects.tiling]
     widened = sum(isinstance(routine, Mma) and routine.format.bits <= 8 for routine in matmuls)
-    return _is_routed(ops) or _has_short_stages(ops, slots, target) or 2 * widened > len(matmuls)
+    return 2 * widened > len(matmuls)
 
 
 def _weight_loads(ops: Sequence[MicroOp]) -> list[MicroOp]:
