@@ -46,7 +46,7 @@ def fake(monkeypatch):
 
 
 def graph_of(*parameters, blocks):
-    function = driver.Function(driver.Module(b"", 0), "kernel", blocks, 32, 512)
+    function = driver.CooperativeFunction(driver.Module(b"", 0), "kernel", blocks, 32, 512)
     return driver.Graph([driver.Launch(function, parameter, 4096, 128) for parameter in parameters])
 
 

@@ -132,18 +132,12 @@ def _release(release: Callable[[Any], Any], handle: Any, index: int) -> None:
 class Function:
     """A kernel on one GPU, which must be the current one at a launch. It takes one parameter, by value."""
 
-    def __init__(self, module: Module, name: str, blocks: int, threads: int, smem_bytes: int = 0) -> None:
+    def __init__(self, module: Module, name: str, threads: int, smem_bytes: int = 0) -> None:
         with _on(module.index):
             self.handle = _checked(driver.cuModuleGetFunction(module.handle, name.encode()))
             limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
             _checked(driver.cuFuncSetAttribute(self.handle, limit, target_of(module.index).smem_bytes))
-        self.module, self.blocks, self.threads, self.smem_bytes = module, blocks, threads, smem_bytes
-        self._launch = partial(driver.cuLaunchCooperativeKernel, self.handle, blocks, 1, 1, threads, 1, 1, smem_bytes)
-
-    def launch(self, stream: int, parameter: bytes) -> None:
-        """The launch is cooperative: every block is resident, or the driver refuses it."""
-        parameters = c_char_p(parameter)  # an array of one pointer
-        _checked(self._launch(_stream(stream), addressof(parameters)))
+        self.module, self.threads, self.smem_bytes = module, threads, smem_bytes
 
     def launch_blocks(self, blocks: int, stream: int, parameter: bytes) -> None:
         """Any number of them, which must not wait for each other."""
@@ -151,10 +145,23 @@ class Function:
         _checked(driver.cuLaunchKernel(self.handle, *shape, _stream(stream), addressof(parameters), 0))
 
 
+class CooperativeFunction(Function):
+    """Its blocks may wait for each other: all are resident, or the driver refuses the launch."""
+
+    def __init__(self, module: Module, name: str, blocks: int, threads: int, smem_bytes: int) -> None:
+        super().__init__(module, name, threads, smem_bytes)
+        self.blocks = blocks
+        self._launch = partial(driver.cuLaunchCooperativeKernel, self.handle, blocks, 1, 1, threads, 1, 1, smem_bytes)
+
+    def launch(self, stream: int, parameter: bytes) -> None:
+        parameters = c_char_p(parameter)  # an array of one pointer
+        _checked(self._launch(_stream(stream), addressof(parameters)))
+
+
 class Launch(NamedTuple):
     """A memset of some memory to all ones, then a kernel that needs an SM for each block."""
 
-    function: Function
+    function: CooperativeFunction
     parameter: bytes
     reset_address: int
     reset_bytes: int

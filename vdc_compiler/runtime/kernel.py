@@ -73,7 +73,7 @@ class Kernel:
         program, self.origins, self.traps = image.program, image.origins, traps
         self._index, self._reset_bytes = device.index, program.reset_bytes
         module = lifetime.load(image.cubin, device.index)
-        self._function = driver.Function(module, "vdcores", program.sms, THREADS, program.ring.stop_bytes)
+        self._function = driver.CooperativeFunction(module, "vdcores", program.sms, THREADS, program.ring.stop_bytes)
         self._scratch_bytes = evaluator([program.scratch_bytes])
         self._recent = _RecentCalls(device.index)
         tables = upload(program, device)

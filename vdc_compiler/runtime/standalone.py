@@ -22,7 +22,7 @@ class Standalone:
 
     def _load(self, index: int) -> driver.Function:
         cubin = compile_cuda(self.cuda, driver.target_of(index).arch).cubin
-        return driver.Function(driver.Module(cubin, index), self._name, 1, self._threads)
+        return driver.Function(driver.Module(cubin, index), self._name, self._threads)
 
     def launch(self, index: int, blocks: int, parameter: bytes) -> None:
         """On the current stream of that GPU, which must be the current one."""

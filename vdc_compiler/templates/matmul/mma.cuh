@@ -16,7 +16,7 @@ template <class P, class Sums = typename P::Format::template Accumulator<P>> str
   u32 x;
   float *sums, *partials;
   typename Sums::Input kept[KEEPS_X ? DEPTH_PIECES : 1][SWEEPS];  // x stays in registers if it is small
-  const Sums blank = Sums();                                      // made once, since it may hold a table
+  const Sums blank = Sums();                                      // made once, since that may fill a table in the arena
 
   DEVICE void run() {
     const int start = engine.instruction->work_item() % ceil_div(P::COLUMNS, P::ITEM_COLUMNS) * P::ITEM_COLUMNS;
