@@ -15,8 +15,10 @@ from tuning import tune_process
 
 from vdc_compiler import passes
 from vdc_compiler.decoding.compiled import on_a_roomy_stack
-from vdc_compiler.runtime import nvrtc
+from vdc_compiler.ir.fingerprint import fingerprint
+from vdc_compiler.runtime import ahead, nvrtc
 from vdc_compiler.runtime.launcher import Launcher, Variant
+from vdc_compiler.serving.hf import warm_up
 
 TWINS = pytest.StashKey()
 
@@ -131,3 +133,20 @@ def simulated_kernels_compile(monkeypatch):
         simulate(self, *args)
 
     monkeypatch.setattr(Variant, "simulate", compile_and_simulate)
+
+
+@pytest.fixture
+def warmed_as_on_a_gpu(device, plans, monkeypatch):
+    """An engine packs its prompts, and a dry run must find every kernel that its steps take."""
+    monkeypatch.setattr(warm_up, "PACKING_DEVICES", (device,))
+    monkeypatch.setattr(warm_up, "COMPILING_DEVICES", (device,))
+    if device == "cpu":
+        monkeypatch.setattr(ahead, "compile_cuda", lambda *_: None)
+    prove = warm_up._WarmUp._prove_step
+
+    def prove_without_planning(*args):
+        planned = len(plans)
+        prove(*args)
+        assert all(fingerprint(plan) in map(fingerprint, plans[:planned]) for plan in plans[planned:])
+
+    monkeypatch.setattr(warm_up._WarmUp, "_prove_step", prove_without_planning)

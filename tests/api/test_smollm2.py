@@ -72,7 +72,7 @@ def test_openais_client(server):
     chunks = [chunk.choices[0] for chunk in stream]
     assert ("".join(chunk.delta.content or "" for chunk in chunks), chunks[-1].finish_reason) == ("The capita", "stop")
     assert process.wait(60) == 0
-    assert "Compiling the step" in started and log.read_text() == started
+    assert "the step for 1 row(s)" in started and log.read_text() == started
 
 
 def test_mistakes_are_reported_before_the_model_is_read(capsys):

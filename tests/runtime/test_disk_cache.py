@@ -5,14 +5,14 @@ import os
 import pickle
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from threading import current_thread
+from threading import active_count, current_thread
 
 import pytest
 import torch
 from support import compiled, plan_of
 
 from vdc_compiler.runtime import disk_cache, nvrtc
-from vdc_compiler.runtime.plan import compile_side_by_side
+from vdc_compiler.runtime.ahead import Kernels, dry_run
 
 
 @pytest.fixture(autouse=True)
@@ -98,11 +98,21 @@ def test_a_calls_kernels_compile_once_each_and_off_its_thread(monkeypatch):
     threads, compile_one = [], nvrtc._compile
     monkeypatch.setattr(nvrtc, "_compile", lambda *args: threads.append(current_thread()) or compile_one(*args))
     first, second = (plan_of(op, torch.ones(4321)) for op in (torch.sin, torch.cos))
-    compile_side_by_side([first, replace(first), second])
+    with Kernels() as kernels:
+        list(map(kernels.start, [first, replace(first), second]))
     assert first.image.cubin != second.image.cubin
     assert len(threads) == 2 and current_thread() not in threads
-    compile_side_by_side([again := replace(first)])
+    with Kernels() as kernels:
+        kernels.start(again := replace(first))
     assert "_planned" not in vars(again)
+
+
+def test_a_dry_run_compiles_and_changes_nothing(device, plans):
+    function, x, threads = compiled(lambda x: x.add_(1) * 3, device), torch.ones(77, device=device), active_count()
+    with dry_run():
+        assert not function(x).any()
+    assert (x == 1).all() and len(plans) == 1 and active_count() == threads
+    assert (function(x) == 6).all() and len(plans) == 1
 
 
 def test_a_models_names_reach_no_source_and_no_path(root):

@@ -62,8 +62,7 @@ def with_head(tmp_path_factory):
     return model
 
 
-def test_a_draft_model_on_the_backend(device, assisted, plans, monkeypatch):
-    monkeypatch.setattr(warm_up, "PACKING_DEVICES", (device,))
+def test_a_draft_model_on_the_backend(device, assisted, plans, warmed_as_on_a_gpu):
     model = tiny("mistral", device)
     drafting = {"assistant_model": model, "num_assistant_tokens": 2}
     accepted, drafted = assisted(model, drafting, **prompts(model, 6))
@@ -73,7 +72,7 @@ def test_a_draft_model_on_the_backend(device, assisted, plans, monkeypatch):
     assert (len(plans), counters["stats"]["unique_graphs"]) == compiled
 
 
-def test_lookup_for_a_recurrent_model_on_the_backend(device, assisted):
+def test_lookup_for_a_recurrent_model_on_the_backend(device, assisted, warmed_as_on_a_gpu):
     model = tiny("lfm2", device)
     batch = prompts(model, *([40, 3] if device == "cuda" else [40])) | {"suppress_tokens": list(range(3, VOCABULARY))}
     accepted, drafted = assisted(model, {"prompt_lookup_num_tokens": 2}, **batch, repetition_penalty=1.1)

@@ -9,15 +9,13 @@ from torch._dynamo.utils import counters
 
 from vdc_compiler import Engine
 from vdc_compiler.decoding.pages import MIN_TABLE_PAGES, PAGE_TOKENS
-from vdc_compiler.serving.hf import warm_up
 from vdc_compiler.serving.prefixes import SharedPool
 
 SETTINGS = [{}, {"temperature": 2.0, "top_k": 1}, {"temperature": 2.0, "top_p": 0.0}, {"logprobs": 2}]
 
 
 @pytest.mark.parametrize("name", ["wide-window", "lfm2"])
-def test_nothing_is_compiled_after_the_start(device, name, plans, monkeypatch, caplog):
-    monkeypatch.setattr(warm_up, "PACKING_DEVICES", (device,))
+def test_nothing_is_compiled_after_the_start(device, name, plans, warmed_as_on_a_gpu, caplog):
     model, text = tiny(name, device), random_ids(MIN_TABLE_PAGES * PAGE_TOKENS - 2)
     prompts = [text[:5], text[:270], text[3:129], text[:280], text[7:8], text[9:30], text]
     expected = [alone(model, prompt, 4 + number) for number, prompt in enumerate(prompts)]

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, UntypedStorage
 
+from ..runtime import ahead
 from ..runtime.replay import Replay, record
 from .compiled import Call, watching
 
@@ -31,6 +32,8 @@ class ReplayedCall:
 
     def __call__(self, function: Callable[[], Tensor]) -> Tensor:
         """The next call may overwrite the result."""
+        if ahead.dry.get():
+            return function()
         if self._checked is None:
             return self._check(function)
         if self._graph:

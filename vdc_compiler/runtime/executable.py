@@ -19,12 +19,12 @@ from ..frontend.stitch import Launch, Stitched, stitch
 from ..ir.errors import CompileError
 from ..ir.expr.size import Values
 from ..passes.slow_paths import SlowPath
+from . import ahead
 from .call_end import has_work_after_a_launch, poisoning_at_its_end
 from .launcher import Launcher
 from .notices import given_to_model
 from .options import FALLBACKS, Options
 from .overlap import refusing_overlaps
-from .plan import compile_side_by_side
 from .pools import pools_of
 from .replay import unreplayable
 
@@ -77,8 +77,10 @@ class Executable:
 
         stitched = stitch(partition, launch_of, _inductor if self._options.fallback == "inductor" else None)
         tensors = [arg for arg in args if isinstance(arg, torch.Tensor) and arg.layout == torch.strided]
-        if launchers[1:] and partition.device.type == "cuda" and not pools_of(tensors):
-            compile_side_by_side(launcher.variant().plan for launcher in launchers)  # if their inputs are aligned
+        if launchers[1:] and partition.device.type == "cuda" and not pools_of(tensors) and not ahead.dry.get():
+            with ahead.Kernels() as kernels:
+                for launcher in launchers:
+                    kernels.start(launcher.variant().plan)  # if its inputs are aligned
         return stitched
 
     def partition(self, args: Sequence[Any]) -> Partition:

@@ -19,7 +19,7 @@ from ..ir.program import check_arguments
 from ..ir.target import TARGETS, Target
 from ..passes.slow_paths import SlowPath
 from ..sim import simulate
-from . import ablation, driver, replay, trace
+from . import ablation, ahead, driver, replay, trace
 from .faults import raise_pending_fault
 from .kernel import Kernel
 from .notices import warn_once_per_model
@@ -120,16 +120,19 @@ class Launcher:
             self._variants[key] = Variant(plan, self._device, traps=self._options.on_fault == "assert")
         return self._variants[key]
 
+    def _variant_for(self, inputs: Sequence[Tensor], pointers: bytes) -> Variant:
+        misaligned = (np.frombuffer(pointers, np.int64) & 15).nonzero()[0]
+        return self.variant(tuple(misaligned.tolist()), pools_of(inputs))
+
     def _checked_variant(self, inputs: Sequence[Tensor], pointers: bytes, values: Values) -> Variant:
         """Remembers the addresses that have passed. Weights stay put and the allocator reuses blocks, so most recur."""
         values = values if self._overlaps_vary else ()
         if (variant := self._checked.get(key := (pointers, values, ablation.optimizations.get()))) is None:
-            addresses = np.frombuffer(pointers, np.int64)
-            variant = self.variant(tuple((addresses & 15).nonzero()[0].tolist()), pools_of(inputs))
+            variant = self._variant_for(inputs, pointers)
             if slow_paths := variant.plan.image.slow_paths if self._on_gpu else variant.plan.slow_paths:
                 self._warn(slow_paths, inputs)
             if self._segment.mutated:
-                self._overlaps(values).check(addresses)
+                self._overlaps(values).check(np.frombuffer(pointers, np.int64))
             if len(self._checked) >= _MAX_CHECKED:
                 self._checked.clear()
             self._checked[key] = variant
@@ -147,6 +150,9 @@ class Launcher:
         if device.type == "meta":
             return outputs
         pointers = self._pack_inputs(*map(Tensor.data_ptr, inputs))
+        if kernels := ahead.dry.get():
+            kernels.start(self._variant_for(inputs, pointers).plan)
+            return [output.zero_() for output in outputs]
         variant = self._checked_variant(inputs, pointers, values)
         if self._on_gpu:
             variant.launch(pointers + self._pack_outputs(*map(Tensor.data_ptr, outputs)), values, stop)

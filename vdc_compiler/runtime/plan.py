@@ -1,8 +1,6 @@
 """The compiler, from one segment's tensor graph to everything that is needed to run it or to read it."""
 
 import logging
-from collections.abc import Iterable
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cached_property
 from hashlib import sha256
@@ -107,14 +105,3 @@ class Plan:
                 (folder / "5-nvrtc.log").write_text(self.binary.log, encoding="utf-8")
         except OSError as error:
             raise CompileError(f"The option `dump` needs a folder that can be written: {error}") from error
-
-
-def compile_side_by_side(plans: Iterable[Plan]) -> None:
-    """Runs NVRTC, which releases the GIL, for all of a call's launches at once. Their `binary` then finds the result.
-
-    If NVRTC refuses a kernel, it is `binary` that raises.
-    """
-    new = [plan for key, plan in {plan.key: plan for plan in plans}.items() if disk_cache.read(key) is None]
-    with ThreadPoolExecutor() as threads:
-        for cuda, arch in {(plan.cuda, plan.target.arch) for plan in new}:
-            threads.submit(compile_cuda, cuda, arch)

@@ -2,7 +2,7 @@
 
 import gc
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from itertools import accumulate, pairwise
@@ -16,6 +16,7 @@ from ...decoding.hf.prefill import PACKING_DEVICES
 from ...decoding.packing import CHUNK_TOKENS
 from ...decoding.pages import PagedCache, free_bytes
 from ...frontend.rows import row_counts_to_plan
+from ...runtime.ahead import dry_run
 from ...runtime.faults import finish
 from ..code import Code
 from ..loop import Loop
@@ -34,6 +35,9 @@ from .prompts import EagerPrompts, PackedPrompts
 from .steps import Steps, state_versions
 
 log = logging.getLogger("vdc_compiler")
+
+COMPILING_DEVICES = ("cuda",)
+"""The simulator needs no kernel."""
 
 _SPARE_SHARE = 0.1  # of a GPU's memory, for the activations of prompts and the logits of steps
 _CPU_CACHE_BYTES = 1 << 30
@@ -88,11 +92,13 @@ class _WarmUp:
         if draft := self._models.draft:
             prompts = BothPrompts(prompts, self._prompts_of(draft))
         runner = Runner(prompts, self._steps, self._sampler, drafter)
-        for tokens in self._sizes.all:
-            for count in row_counts_to_plan(self._rows):
-                if fits(count, tokens) and (count, tokens) not in self._code.findings:
-                    self._warm_step(runner, count, tokens)
-                    self._code.findings[count, tokens] = True
+        sizes = [(count, tokens) for tokens in self._sizes.all for count in row_counts_to_plan(self._rows)]
+        sizes = [size for size in sizes if fits(*size) and size not in self._code.findings]
+        if sizes and self._device.type in COMPILING_DEVICES:
+            self._compile_side_by_side(runner, sizes)
+        for size in sizes:
+            self._prove_step(runner, *size)
+            self._code.findings[size] = True
         pace = self._pacing(runner) if is_paced else lambda *_: CHUNK_TOKENS
         self._rehearsal.clear(runner)
         return Loop(self._scheduler, runner, pace, self._sizes)
@@ -137,24 +143,47 @@ class _WarmUp:
             self._rehearsal.clear()
             prompts.prepare()  # or its buffers would hold the cache
 
-    def _warm_step(self, runner: Runner, count: int, tokens: int) -> None:
-        log.info("Compiling the step for %d row(s) of %d, with %d token(s) each", count, self._rows, tokens)
+    def _compile_side_by_side(self, runner: Runner, sizes: Sequence[tuple[int, int]]) -> None:
+        self._rehearsal.fill(runner, max(count for count, _ in sizes))
+        rows = self._scheduler.next_step(self._sizes.all[-1])
+        with dry_run():
+            for count, tokens in sizes:
+                log.info("Compiling the step for %d row(s) of %d, with %d token(s) each", count, self._rows, tokens)
+                runner.batch = rows[:count]
+                self._choose_in_each_form(runner, runner.step(tokens))
+                if self._catches_up(tokens):
+                    rows[0].lag = 1
+                    runner.step(tokens)
+                for row in rows:
+                    row.lag = 0
+            log.info("Waiting for NVRTC")
+
+    def _prove_step(self, runner: Runner, count: int, tokens: int) -> None:
+        log.info("Checking the step for %d row(s) of %d, with %d token(s) each", count, self._rows, tokens)
         self._rehearsal.fill(runner, count)
         state = self._sampler.of_step(count, tokens)
         self._scheduler.next_step(tokens)
         logits = runner.step(tokens)
         finish(self._device)
-        lengths = state.lengths.clone()
-        if not _agree(self._target, logits[-1], state.history[-1, : int(lengths[-1])].tolist()):
+        if not _agree(self._target, logits[-1], state.history[-1, : int(state.lengths[-1])].tolist()):
             raise NotServed("a compiled step whose logits differ from those of the model's own forward")
-        for form in Form:
-            runner.choose(logits, form)
-            state.lengths.copy_(lengths)
-        if self._models.draft and self._models.draft.catches_up and tokens > 1:
+        self._choose_in_each_form(runner, logits)
+        if self._catches_up(tokens):
             self._rehearsal.fill(runner, count)
-            runner.batch[0].lag = 1  # so that the draft catches up
+            runner.batch[0].lag = 1
             self._scheduler.next_step(CATCH_UP_TOKENS)
             runner.step(tokens)
+
+    def _choose_in_each_form(self, runner: Runner, logits: Tensor) -> None:
+        lengths = self._sampler.of_step(*logits.shape[:2]).lengths
+        before = lengths.clone()
+        for form in Form:
+            runner.choose(logits, form)
+            lengths.copy_(before)
+
+    def _catches_up(self, tokens: int) -> bool:
+        """Whether a row that lags gives the draft another size of step."""
+        return bool(self._models.draft and self._models.draft.catches_up) and tokens > 1
 
     def _pacing(self, runner: Runner) -> Pacing:
         log.info("Running prompts of each length")
