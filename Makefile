@@ -10,12 +10,12 @@ BORROW := $(shell command -v nvidia-smi >/dev/null && \
 	$(PYTHON) -c 'import importlib.util as u; assert all(map(u.find_spec, $(NEEDS)))' 2>/dev/null && echo -borrowed)
 VENV := .venv$(BORROW)
 
-.PHONY: run test test-gpu test-ops test-programs test-formats lint browser
+.PHONY: run test test-gpu test-ops test-programs test-formats lint programs
 
 run: $(VENV)/.ready
 	$(VENV)/bin/python examples/2_decode.py
 
-test: $(VENV)/.ready $(if $(BORROW),,.venv/for-tests/torchao browser)
+test: $(VENV)/.ready $(if $(BORROW),,.venv/for-tests/torchao programs)
 	PYTHONPATH=$(CURDIR)/.venv/for-tests $(VENV)/bin/python -m pytest -n $(JOBS) $(ARGS)
 
 test-gpu: $(VENV)/.ready
@@ -46,9 +46,11 @@ lint: .venv/.ready
 		.venv/bin/python -m pip install --quiet '$(TORCH)' --editable '.[dev,serve,nvrtc]'
 	touch $@
 
-browser:
-	@command -v chromium >/dev/null || command -v google-chrome >/dev/null || \
-		{ $(SUDO) apt-get -qq update && $(SUDO) apt-get -qq install --no-install-recommends chromium >/dev/null; }
+# The tests run kernels on the CPU with clang, and open pages in a browser.
+MISSING = $(if $(shell command -v clang++),,clang) $(if $(shell command -v chromium || command -v google-chrome),,chromium)
+programs:
+	@[ -z "$(strip $(MISSING))" ] || \
+		{ $(SUDO) apt-get -qq update && $(SUDO) apt-get -qq install --no-install-recommends $(MISSING) >/dev/null; }
 
 # Apart from the rest, because transformers imports it wherever it finds it, and it warns beside a CPU build of torch.
 .venv/for-tests/torchao: | .venv/.ready

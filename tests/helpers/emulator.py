@@ -21,14 +21,14 @@ from vdc_compiler.runtime import faults, kernel, trace
 
 HELPERS = Path(__file__).parent
 ENTRY = 'extern "C" void enter(void* words) { vdcores(*static_cast<Launch*>(words)); }'
-FLAGS = "-std=c++17 -pipe -fPIC -w -fno-strict-aliasing -ffp-contract=off -U_FORTIFY_SOURCE -fno-gnu-unique"
+FLAGS = "-std=c++17 -pipe -fPIC -w -fno-strict-aliasing -ffp-contract=off -U_FORTIFY_SOURCE"
 LESS_CODE = "-fno-exceptions -fno-rtti -fno-asynchronous-unwind-tables -fvisibility-inlines-hidden"
-CHECKS = "-fsanitize=alignment -fsanitize-undefined-trap-on-error"  # a misaligned access is an illegal instruction
+CHECKS = "-fsanitize=alignment -fsanitize-trap=alignment"  # a misaligned access is an illegal instruction
 DEADLINE_CYCLES = 1 << 24  # the emulator counts 1,000 for each turn that all threads take
 
 
-def _gxx(folder, arguments):
-    subprocess.run(f"g++ {FLAGS} {LESS_CODE} {CHECKS} {arguments}".split(), cwd=folder, check=True)
+def _clang(folder, arguments):
+    subprocess.run(f"clang++ {FLAGS} {LESS_CODE} {CHECKS} {arguments}".split(), cwd=folder, check=True)
 
 
 @cache
@@ -36,7 +36,7 @@ def _folder(prelude):
     """It has `host_cuda.h` as a precompiled header."""
     folder = TemporaryDirectory()
     Path(folder.name, "host.h").write_text(f'{prelude}\n#include "{HELPERS}/host_cuda.h"\n')
-    _gxx(folder.name, "host.h")
+    _clang(folder.name, "-x c++-header -fpch-instantiate-templates host.h -o host.pch")
     return folder
 
 
@@ -51,7 +51,7 @@ def engines_and_routines(cuda):
 def _object(folder, source):
     path = Path(folder, f"{sha256(source.encode()).hexdigest()}.cc")
     path.write_text(re.sub(r"extern __shared__ .*|DEVICE (?=void run_bundle)", "", source))
-    _gxx(folder, f"-c -include host.h {path}")
+    _clang(folder, f"-c -include-pch host.pch {path}")
     return path.with_suffix(".o")
 
 
@@ -61,11 +61,11 @@ def _library(cuda):
     prelude, body = re.split(r"namespace ptx \{.*\}  // namespace ptx", cuda, flags=re.DOTALL)
     folder, name = _folder(re.sub(r"//.*", "", prelude).strip()).name, sha256(cuda.encode()).hexdigest()
     if not hasattr(ctypes.pythonapi, "emulated_launch"):  # among the symbols of the process
-        _gxx(folder, f"-O1 -shared -include host.h {HELPERS}/host_cuda.cc -o host.so")
+        _clang(folder, f"-O2 -shared -Wl,-Bsymbolic -include host.h {HELPERS}/host_cuda.cc -o host.so")
         ctypes.CDLL(f"{folder}/host.so", ctypes.RTLD_GLOBAL)
     engines, routines = engines_and_routines(body)
-    objects = f"{_object(folder, engines + ENTRY)} {_object(folder, routines)}"
-    _gxx(folder, f"-shared -nostdlib -Wl,-Bsymbolic {objects} -o {name}.so")
+    objects = _object(folder, engines + ENTRY), _object(folder, routines)
+    subprocess.run(["ld", "-shared", "-Bsymbolic", *objects, "-o", f"{name}.so"], cwd=folder, check=True)
     return ctypes.CDLL(f"{folder}/{name}.so")
 
 

@@ -24,14 +24,16 @@ struct Block {
   Meeting<1024> everyone, named;
 };
 
+// Fibres outlive a launch, since making one takes system calls and page faults.
 struct Fibre : Thread {
+  Fibre();
+
   Block* sm;
-  static constexpr size_t STACK_BYTES = 1 << 16;
-  std::unique_ptr<char[]> stack{new char[STACK_BYTES]};  // not zeroed, so that its unused pages are never touched
-  jmp_buf place;
-  std::deque<std::vector<std::function<void()>>> copy_groups{1};  // the last is not yet committed
-  bool started = false, done = false;
-  const int *round = nullptr, *awaited = nullptr;  // asleep while these two are equal
+  jmp_buf start, place;
+  std::deque<std::vector<std::function<void()>>> copy_groups;  // the last is not yet committed
+  bool done;
+  const int *round, *awaited;  // asleep while these two are equal
+  alignas(16) char stack[1 << 16];
 };
 
 Thread* running;
@@ -46,6 +48,20 @@ static int block_threads;
 
 void yield() {
   if (!_setjmp(fibre->place)) _longjmp(scheduler, 1);
+}
+
+Fibre::Fibre() {
+  ucontext_t maker, context;
+  static ucontext_t* back;
+  fibre = this, back = &maker;
+  getcontext(&context);
+  context.uc_stack = {stack, 0, sizeof(stack)};
+  const auto body = [] {
+    if (!_setjmp(fibre->start)) setcontext(back);
+    kernel(), fibre->done = true, _longjmp(scheduler, 1);
+  };
+  makecontext(&context, body, 0);
+  swapcontext(&maker, &context);
 }
 
 template <int N> const auto& meet(Meeting<N>& meeting, int count, int member, std::array<u32, 6> value = {}) {
@@ -71,10 +87,14 @@ extern "C" int emulated_launch(void (*entry)(void*), void* words, int blocks, in
   kernel = [=] { entry(words); };
   block_threads = threads, grid.x = blocks, trapped = false, copies.clear();
   std::vector<Block> sms(blocks);
-  std::deque<Fibre> fibres(blocks * threads);
+  static std::deque<Fibre> made;
+  while (made.size() < blocks * threads) made.emplace_back();
+  std::vector<Fibre*> fibres;
   for (u32 i = 0; i < blocks * threads; i++) {
-    Block& block = sms[i / threads];
-    static_cast<Thread&>(fibres[i]) = {{i % threads}, {i / threads}, block.memory}, fibres[i].sm = &block;
+    Fibre& fresh = *fibres.emplace_back(&made[i]);
+    fresh.sm = &sms[i / threads], fresh.done = false, fresh.round = nullptr, fresh.copy_groups.assign(1, {});
+    static_cast<Thread&>(fresh) = {{i % threads}, {i / threads}, fresh.sm->memory};
+    memcpy(fresh.place, fresh.start, sizeof(jmp_buf));
   }
   for (Block& block : sms) memset(block.memory, 0xff, sizeof(Block::memory));
   static int turn;
@@ -82,16 +102,11 @@ extern "C" int emulated_launch(void (*entry)(void*), void* words, int blocks, in
   for (static size_t left, next; left = 0, true; cycles += 1000) {
     if (++turn == late_turns / 2) cycles += 1ll << 36;
     for (next = 0; next < fibres.size() && !trapped; next++) {
-      running = fibre = &fibres[next];
+      running = fibre = fibres[next];
       left += !fibre->done;
       if (turn < late_turns && next < threads) continue;
-      if (fibre->done || (fibre->round && *fibre->round == *fibre->awaited) || _setjmp(scheduler)) continue;
-      if (std::exchange(fibre->started, true)) _longjmp(fibre->place, 1);
-      ucontext_t context;
-      getcontext(&context);
-      context.uc_stack = {fibre->stack.get(), 0, Fibre::STACK_BYTES};
-      makecontext(&context, [] { kernel(), fibre->done = true, _longjmp(scheduler, 1); }, 0);
-      setcontext(&context);
+      if (fibre->done || (fibre->round && *fibre->round == *fibre->awaited)) continue;
+      if (!_setjmp(scheduler)) _longjmp(fibre->place, 1);
     }
     if (trapped) return true;
     for (; !copies.empty(); copies.pop_front()) copies.front()();
@@ -151,7 +166,10 @@ u32 permute(u32 low, u32 high, u32 picks) {
   return result;
 }
 float widen(bf16 value) { return __uint_as_float(u32(value.bits) << 16); }
-float widen(f16 value) { return host::bits<_Float16>(value); }
+float widen(f16 value) {
+  const u32 sign = u32(value.bits >> 15) << 31, rest = u32(value.bits & 0x7fff) << 13;
+  return rest >> 23 == 31 ? __uint_as_float(sign | 0x7f800000 | rest) : __uint_as_float(sign | rest) * 0x1p112f;
+}
 float2 widen_e4m3_pair(u16 pair) {
   const auto one = [](int bits) {
     const int exponent = bits >> 3 & 15, fraction = bits & 7;
@@ -160,10 +178,16 @@ float2 widen_e4m3_pair(u16 pair) {
   };
   return {one(pair), one(pair >> 8)};
 }
+static u16 half_bits(float size) {
+  if (size >= 65520) return 0x7c00;
+  const int exponent = ilogbf(max(size, 0x1p-14f));
+  return (exponent + 14 << 10) + int(rintf(ldexpf(size, 10 - exponent)));
+}
 template <class T> T narrow(float value) {
   const u32 word = host::bits<u32>(value);
   if (value != value) return {0x7fff};
-  return same_type<T, f16> ? host::bits<T>(_Float16(value)) : T{u16((word + 0x7fff + (word >> 16 & 1)) >> 16)};
+  if (same_type<T, f16>) return {u16(word >> 16 & 0x8000 | half_bits(fabs(value)))};
+  return {u16((word + 0x7fff + (word >> 16 & 1)) >> 16)};
 }
 template <class T> u32 narrow_pair(float low, float high) { return narrow<T>(low).bits | narrow<T>(high).bits << 16; }
 template bf16 narrow(float);

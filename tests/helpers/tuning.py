@@ -5,6 +5,7 @@ import logging
 
 import torch
 import torch._dynamo.guards
+import torch._dynamo.symbolic_convert
 
 
 def tune_process():
@@ -16,6 +17,14 @@ def tune_process():
     gc.freeze()
     gc.set_threshold(1_000_000, 10, 100)
     torch._dynamo.config.run_gc_after_compile = False
+
+    # Models of a layer or two repeat too few ops to pay for this cache's keys and entries.
+    torch._dynamo.config.fake_tensor_cache_enabled = False
+
+    # For its logs, Dynamo tokenizes each file that it traces, and describes every side effect. `decode` must find
+    # those all the same.
+    torch._dynamo.symbolic_convert.get_funcname = lambda *_: None
+    torch._dynamo.config.side_effect_replay_policy = "silent"
 
     # After each trace, Dynamo flushes the CPU's caches to log how long its guards take.
     torch._dynamo.guards.profile_guard_manager = lambda *_: 0.0

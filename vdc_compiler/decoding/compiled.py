@@ -21,8 +21,11 @@ GRAPH_BREAKS = torch._dynamo.exc.Unsupported, torch._dynamo.exc.UserError
 
 _MAX_TRACES = 256  # past its limit, which is 8 by default, Dynamo refuses to trace a function again
 
-
-_DYNAMO_SETTINGS = torch._dynamo.config.patch(recompile_limit=_MAX_TRACES, skip_nnmodule_hook_guards=False)
+_DYNAMO_SETTINGS = torch._dynamo.config.patch(
+    recompile_limit=_MAX_TRACES,
+    skip_nnmodule_hook_guards=False,
+    side_effect_replay_policy="info",  # under "silent", Dynamo keeps no record of whose code has a side effect
+)
 
 
 @contextmanager
