@@ -4,8 +4,10 @@ Those marked `emulated` also run the generated CUDA itself, compiled for the CPU
 """
 
 import gc
+from contextlib import contextmanager
 from functools import cache, partial
 from inspect import signature
+from unittest.mock import patch
 from zlib import crc32
 
 import emulator
@@ -18,7 +20,7 @@ from vdc_compiler.decoding.compiled import on_a_roomy_stack
 from vdc_compiler.ir.fingerprint import fingerprint
 from vdc_compiler.runtime import ahead, nvrtc
 from vdc_compiler.runtime.launcher import Launcher, Variant
-from vdc_compiler.serving.hf import warm_up
+from vdc_compiler.serving.hf import steps, warm_up
 
 TWINS = pytest.StashKey()
 
@@ -79,10 +81,24 @@ def plans(monkeypatch, tmp_path):
     return made
 
 
+@contextmanager
+def in_eager_mode():
+    """Eager mode gathers every page of a table, and has no kernels that a wider table would spare."""
+    with torch.compiler.set_stance("force_eager"), patch.object(steps, "MIN_TABLE_PAGES", 1):
+        yield
+
+
+@pytest.fixture
+def eager():
+    """Eager mode stands in for the backend, in tests of the engine's bookkeeping that take thousands of steps."""
+    with in_eager_mode():
+        yield
+
+
 @pytest.fixture(scope="module")
 def uncompiled():
-    """Eager mode stands in for the backend, in tests of the engine's bookkeeping that take thousands of steps."""
-    with torch.compiler.set_stance("force_eager"):
+    """The same, for tests that share an engine."""
+    with in_eager_mode():
         yield
 
 

@@ -128,7 +128,8 @@ def test_indexed_weights_in_a_pool(device):
     torch.testing.assert_close(ours, x @ holder[0][ids].mT, rtol=1e-4, atol=1e-4)
 
 
-@pytest.fixture
+@pytest.fixture(scope="module")
+@torch.no_grad()
 def keys_offloaded():
     """A model, its predicted time before that, and its report after."""
     model = decoder(replace(SHAPES["llama-3.1-8b"], num_hidden_layers=4, vocab_size=1024), "meta")

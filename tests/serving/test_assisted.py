@@ -24,12 +24,6 @@ from vdc_compiler.serving.hf import warm_up
 
 
 @pytest.fixture
-def eager():
-    with torch.compiler.set_stance("force_eager"):
-        yield
-
-
-@pytest.fixture
 def assisted(caplog):
     """Checks the tokens and the streamer against `generate` with no draft. It gives the tokens accepted and drafted."""
 

@@ -48,8 +48,9 @@ class ComputeEngine(StreamEngine):
         held = [self.sm.tile(self.tiles + number) for number in range(len(tiles))]
         yield from (slot.landed.passing(lap) for slot, lap in held)
         for tile, (slot, _) in zip(tiles, held, strict=True):
-            tile[:] = [slot.piece(number, tile.shape[1]) for number in range(len(tile))]
-            slot.pieces.fill(POISON)
+            for pieces, place in slot.places(tile):
+                pieces[:] = place
+            slot.lines.fill(POISON)
             slot.freed.phase += 1
         self.tiles += len(tiles)
 

@@ -5,6 +5,7 @@ from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
+from numpy.lib.stride_tricks import as_strided
 
 from ..ir.graph import KvSplit
 from ..ir.instructions import Opcode
@@ -13,8 +14,8 @@ from ..ir.tiles import StripTiling, WeightTiling
 from .engine import StreamEngine
 from .state import Slot, Steps
 
-Tile = list[list[np.ndarray]]
-"""A tile's pieces, each as the runs of memory that it is copied from."""
+Tile = np.ndarray | list[list[np.ndarray]]
+"""A tile's pieces: the rows of a view of memory, or each as the runs of memory that it is copied from."""
 
 
 class LoadEngine(StreamEngine):
@@ -59,9 +60,11 @@ class LoadEngine(StreamEngine):
         tiling = WeightTiling(load.columns, load.item_columns, load.depth_bytes, load.piece_bytes, load.tile_columns)
         if (weight := self._matrix(load, tiling.row_block_of(work_item))) is None:
             return
-        rows = [_exactly(weight, 16 * row * load.row_stride, load.depth_bytes) for row in tiling.columns_of(work_item)]
+        columns, pitch = tiling.columns_of(work_item), 16 * load.row_stride
+        span = _exactly(weight, columns.start * pitch, (len(columns) - 1) * pitch + load.depth_bytes)
+        rows = as_strided(span, (len(columns), load.depth_bytes), (pitch, 1))
         for group in tiling.tile_groups(work_item):
-            yield from ([[row[depth]] for row in rows[columns]] for columns, depth in group)
+            yield from (rows[tile] for tile in group)
 
     def _key_tiles(self, load: SimpleNamespace, work_item: int) -> Iterator[Tile]:
         split, head = divmod(work_item // load.row_blocks, load.heads)
@@ -94,6 +97,10 @@ def _exactly(source: np.ndarray, start: int, size_bytes: int) -> np.ndarray:
 
 
 def _land(slot: Slot, tile: Tile) -> None:
-    for number, piece in enumerate(map(np.concatenate, tile)):
-        slot.piece(number, len(piece))[:] = piece
+    if isinstance(tile, np.ndarray):
+        for pieces, place in slot.places(tile):
+            place[:] = pieces
+    else:
+        for line, piece in enumerate(map(np.concatenate, tile)):
+            slot.lines[line, : len(piece)] = piece
     slot.landed.phase += 1

@@ -95,13 +95,15 @@ class Barrier:
 
 @dataclass
 class Slot:
-    pieces: np.ndarray = field(default_factory=lambda: np.full((PIECES, PITCH_BYTES), POISON, np.uint8))
+    lines: np.ndarray = field(default_factory=lambda: np.full((PIECES, PITCH_BYTES), POISON, np.uint8))
     landed: Barrier = field(default_factory=Barrier)
     freed: Barrier = field(default_factory=Barrier)
 
-    def piece(self, number: int, size_bytes: int) -> np.ndarray:
-        beside, line = divmod(number, PIECES)
-        return self.pieces[line, beside * WGMMA_PIECE_BYTES :][:size_bytes]
+    def places(self, tile: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """A tile's pieces, eight at a time, and where they lie. Each further eight lie beside those before."""
+        for beside, first in enumerate(range(0, len(tile), PIECES)):
+            pieces, start = tile[first : first + PIECES], beside * WGMMA_PIECE_BYTES
+            yield pieces, self.lines[: len(pieces), start : start + tile.shape[1]]
 
 
 class Sm:
