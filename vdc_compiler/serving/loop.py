@@ -13,17 +13,15 @@ import torch
 
 from ..ir.errors import LaunchError
 from ..runtime.faults import finish, raise_pending_fault
+from .pacing import Pace, Turn
 from .request import Request, Row
-from .runner import Choice, Drafter, Drawn, Runner
+from .runner import Choice, Drafter, Drawn, Pause, Runner
 from .scheduler import Scheduler
 from .speculation.sizes import StepSizes
 
 log = logging.getLogger("vdc_compiler")
 
 _AHEAD = 1  # chunks or steps that are queued behind the one that the host waits for
-
-Pace = Callable[[int, int], int]
-"""The most tokens of a chunk that others wait for, from the length of its past and the bytes of keys in their step."""
 
 
 @dataclass
@@ -41,7 +39,7 @@ class Loop:
         self._device = scheduler.cache.device
         self.steps = 0
         self._unread = deque[_Work]()
-        self._queuing: _Work | None = None
+        self._queuing: list[_Work] = []  # a chunk, a step, or a step within a chunk
 
     @property
     def is_idle(self) -> bool:
@@ -67,23 +65,28 @@ class Loop:
 
     def _isolated(self, queue: Callable[[], bool]) -> bool:
         """While a request is suspect, nothing else is under way when a launch is queued."""
-        if any(request.is_suspect for request in self.scheduler.rows):
+        if self._has_suspect:
             self._read(keep=0)
         return queue()
+
+    @property
+    def _has_suspect(self) -> bool:
+        return any(request.is_suspect for request in self.scheduler.rows)
 
     def _chunk(self) -> bool:
         scheduler, runner = self.scheduler, self._runner
         others = scheduler.stepping
 
-        def room(past: int) -> int:
+        def turn(past: int) -> Turn:
             most = runner.prompts.most_tokens(past)
-            return min(most, self._pace(past, scheduler.cache.held_bytes)) if others else most
+            tokens, slices = self._pace(past, scheduler.cache.held_bytes) if others else Turn(most)
+            return Turn(min(most, tokens), slices)
 
-        if not (parts := scheduler.next_chunk(room, runner.prompts.most_parts)):
+        if not (parts := scheduler.next_chunk(lambda past: turn(past).tokens, runner.prompts.most_parts)):
             return False
         work = self._begin([part.row for part in parts])
-        logits, write = runner.prompts(parts)
-        runner.keep(others)
+        logits, write = runner.prompts(parts, self._stepping_between(turn(parts[0].tokens.start).slices))
+        runner.keep(scheduler.stepping)
         work.choices = [runner.choose_first(part.row, logits[n]) for n, part in enumerate(parts) if part.is_last]
         self._end(work)
         write()
@@ -92,6 +95,17 @@ class Loop:
             if part.is_last:
                 runner.enter(part.row)
         return True
+
+    def _stepping_between(self, slices: int) -> Pause:
+        passed = 0
+
+        def pause(progress: float) -> None:
+            nonlocal passed
+            if int(progress * slices) > passed and self.scheduler.can_step_in_chunk and not self._has_suspect:
+                passed = int(progress * slices)
+                self._step()
+
+        return pause
 
     def _step(self) -> bool:
         runner, scheduler = self._runner, self.scheduler
@@ -118,13 +132,12 @@ class Loop:
         return (tokens, reach) if reach <= room else (1, 1)
 
     def _begin(self, rows: Sequence[Row]) -> _Work:
-        self._queuing = _Work(rows)
-        return self._queuing
+        self._queuing.append(work := _Work(rows))
+        return work
 
     def _end(self, work: _Work) -> None:
         work.done = torch.cuda.current_stream().record_event() if self._device.type == "cuda" else None
-        self._unread.append(work)
-        self._queuing = None
+        self._unread.append(self._queuing.pop())
 
     def _read(self, keep: int) -> None:
         """Waits until no more than that is unread, and also reads whatever is there already."""
@@ -160,10 +173,10 @@ class Loop:
         If several launches were under way, it is not known which has failed. Their requests then go on with one launch
         at a time, so that a second failure ends only those in it.
         """
-        works, scheduler = [*self._unread, *filter(None, [self._queuing])], self.scheduler
+        works, scheduler = [*self._unread, *self._queuing], self.scheduler
         suspects: list[Request] = [row.request for work in works for row in work.rows] or list(scheduler.rows)
         self._unread.clear()
-        self._queuing = None
+        self._queuing.clear()
         log.error("vdcores: a step or a prompt has failed. %s: %s", type(error).__name__, error)
         with suppress(LaunchError):  # of a later launch, which has met what the first left behind
             finish(self._device)

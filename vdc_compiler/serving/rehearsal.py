@@ -34,7 +34,7 @@ class Rehearsal:
         self.scheduler.waiting.append(Request(ids, Settings(max_tokens=CHUNK_TOKENS), None, Stream()))
         while True:
             (part,) = self.scheduler.next_chunk(lambda past: last if past or not first else first, 1)
-            logits, write = prompts([part])
+            logits, write = prompts([part], lambda _: None)
             logits = logits[0].clone()
             write()
             self.scheduler.finish_part(part)

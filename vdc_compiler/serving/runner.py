@@ -17,6 +17,9 @@ from .scheduler import Part
 KEPT_GRAPHS = 32
 """Of steps, and of choices. Each holds its logits."""
 
+Pause = Callable[[float], None]
+"""A chunk may call it between its layers, with the share of them that is queued. It may queue a step of other rows."""
+
 
 class Prompts(Protocol):
     most_parts: int
@@ -24,7 +27,7 @@ class Prompts(Protocol):
     def most_tokens(self, past: int) -> int:
         """Of a chunk that follows so many."""
 
-    def __call__(self, parts: Sequence[Part]) -> tuple[Tensor, Callable[[], None]]:
+    def __call__(self, parts: Sequence[Part], pause: Pause) -> tuple[Tensor, Callable[[], None]]:
         """The logits after each part, and the rest of the work, for which a first token need not wait."""
 
     def prepare(self) -> None:

@@ -16,6 +16,7 @@ from ...decoding.packing import CHUNK_TOKENS, Chunk
 from ...decoding.pages import PAGE_TOKENS, PagedCache, Places, Span
 from ...decoding.prompt_buffers import PromptBuffers
 from ..code import Code
+from ..runner import Pause
 from ..sampler import upload
 from ..scheduler import Part
 from .model import Model
@@ -41,7 +42,7 @@ class PackedPrompts:
     def most_tokens(self, past: int) -> int:
         return CHUNK_TOKENS
 
-    def __call__(self, parts: Sequence[Part]) -> tuple[Tensor, Callable[[], None]]:
+    def __call__(self, parts: Sequence[Part], pause: Pause) -> tuple[Tensor, Callable[[], None]]:
         chunk = Chunk([Span(part.row.slot, part.tokens) for part in parts], [])
         source = _Tokens(parts, len(self._cache.lengths))
         staged = self._buffers.stage(source, chunk, self._windows, partial(Places, self._cache))
@@ -70,7 +71,7 @@ class EagerPrompts:
     def most_tokens(self, past: int) -> int:
         return min(max(_MAX_EAGER_SCORES // (past + CHUNK_TOKENS), PAGE_TOKENS), CHUNK_TOKENS)
 
-    def __call__(self, parts: Sequence[Part]) -> tuple[Tensor, Callable[[], None]]:
+    def __call__(self, parts: Sequence[Part], pause: Pause) -> tuple[Tensor, Callable[[], None]]:
         ((row, tokens),), model = parts, self._model
         past, new = (Places(self._cache, [Span(row.slot, each)]) for each in (range(tokens.start), tokens))
         if model.role not in row.state:
@@ -83,12 +84,28 @@ class EagerPrompts:
             for number, form in enumerate(model.formats)
         ]
         ids, positions = upload([[row.request.tokens[tokens.start : tokens.stop]], [tokens]], torch.int64, model.device)
-        inputs = {model.cache_name: Cache(layers=layers), "use_cache": True}
+        inputs = {model.cache_name: _PausingCache(layers, pause), "use_cache": True}
         inputs |= {"position_ids": positions} if "position_ids" in model.takes else {}
         return model.logits_after(parts[0], ids, **inputs), lambda: None
 
     def prepare(self) -> None:
         pass
+
+
+class _PausingCache(Cache):
+    """Each layer of an unmodified model comes to its cache, and so gives the others their turn."""
+
+    def __init__(self, layers: list[Any], pause: Pause) -> None:
+        super().__init__(layers=layers)
+        self._pause = pause
+
+    def update(self, key_states: Tensor, value_states: Tensor, layer_idx: int, *args: Any, **kwargs: Any) -> Any:
+        self._pause((layer_idx + 0.5) / len(self.layers))
+        return super().update(key_states, value_states, layer_idx, *args, **kwargs)
+
+    def update_conv_state(self, conv_states: Tensor, layer_idx: int, *args: Any, **kwargs: Any) -> Any:
+        self._pause((layer_idx + 0.5) / len(self.layers))
+        return super().update_conv_state(conv_states, layer_idx, *args, **kwargs)
 
 
 class _PagedLayer(ReadOnlyLayer):

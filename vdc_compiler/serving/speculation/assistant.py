@@ -15,7 +15,7 @@ from ...decoding.replay import ReplayedCall
 from .. import draws
 from ..code import Code
 from ..request import Row
-from ..runner import KEPT_GRAPHS, Prompts, Steps
+from ..runner import KEPT_GRAPHS, Pause, Prompts, Steps
 from ..sampler import Sampler
 from ..scheduler import Part
 from .sizes import fits
@@ -95,8 +95,8 @@ class BothPrompts:
     def most_tokens(self, past: int) -> int:
         return min(self._target.most_tokens(past), self._draft.most_tokens(past))
 
-    def __call__(self, parts: Sequence[Part]) -> tuple[Tensor, Callable[[], None]]:
-        logits, write = self._target(parts)
+    def __call__(self, parts: Sequence[Part], pause: Pause) -> tuple[Tensor, Callable[[], None]]:
+        logits, write = self._target(parts, pause)
 
         def rest() -> None:
             write()
@@ -104,7 +104,7 @@ class BothPrompts:
                 Part(part.row, tokens) for part in parts if (tokens := part.tokens[: -1 if part.is_last else None])
             ]
             for first in range(0, len(shorter), self._draft.most_parts):
-                self._draft(shorter[first : first + self._draft.most_parts])[1]()
+                self._draft(shorter[first : first + self._draft.most_parts], lambda _: None)[1]()
 
         return logits, rest
 
