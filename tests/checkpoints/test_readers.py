@@ -1,6 +1,7 @@
 """Each format loads with its weights' values kept, and a checkpoint that is not whole and known is refused."""
 
 import json
+import shutil
 
 import pytest
 import torch
@@ -76,6 +77,21 @@ def test_gguf(tmp_path, family, sizes, block_types, packed):
     assert_is(model, expected, packed)
     with pytest.raises(IndexError):
         model(-IDS)
+
+
+def test_gguf_in_several_files(tmp_path):
+    write_gguf(tmp_path / "model.gguf", expected := causal_model("qwen3", GROUPED).float(), ["Q8_0"], shard_tensors=5)
+    first, second, *_, last = sorted(tmp_path.glob("model-*-of-*.gguf"))
+    for source in (tmp_path, first, last):
+        assert_is(load(source, dtype=torch.float32, device="cpu"), expected, packed=9)
+    with pytest.raises(ValueError, match=r"one\.gguf: it is file 1 of 3, and its name says 1 of 1"):
+        load(shutil.copy(first, tmp_path / "one.gguf"))
+    last.replace(second)
+    with pytest.raises(ValueError, match=f"{second.name}: it is file 3 of 3"):
+        load(first)
+    second.unlink()
+    with pytest.raises(ValueError, match=f"no file .*{second.name}"):
+        load(first)
 
 
 def test_an_unquantized_checkpoint_keeps_its_type_and_its_settings(tmp_path):

@@ -182,13 +182,13 @@ def random_blocks(gguf, shape, block_type):
     return blocks.flatten(-2).numpy()
 
 
-def write_gguf(file, model, block_types, **metadata):
+def write_gguf(file, model, block_types, shard_tensors=0, **metadata):
     """Gives the model the values that the file means. Its matrices take the block types in turn."""
     import gguf  # here, because a GPU machine may lack it
 
     config = model.config
     family = config.model_type.replace("_", "")
-    writer = gguf.GGUFWriter(file, family)
+    writer = gguf.GGUFWriter(file, family, split_max_tensors=shard_tensors)
     sizes = {
         "block_count": config.num_hidden_layers, "context_length": config.max_position_embeddings,
         "embedding_length": config.hidden_size, "feed_forward_length": config.intermediate_size,

@@ -1,6 +1,7 @@
 """A reader for each format. Each finds its weights among a checkpoint's tensors, and repacks them exactly."""
 
 import json
+import re
 from collections.abc import Callable, Mapping
 from os import PathLike, fspath
 from os.path import expanduser
@@ -32,7 +33,7 @@ def open_checkpoint(name: str | PathLike[str]) -> Contents:
     if file := find_gguf(source):
         from .gguf_file import open_gguf
 
-        return open_gguf(file)
+        return open_gguf(gguf_shards(file))
     with reading(file := require_file(source, CONFIG_NAME)):
         config = read_config(file)
     settings = vars(config).pop("quantization_config", None) or vars(config.get_text_config()).pop(
@@ -60,20 +61,32 @@ def method_of(settings: Mapping[str, Any]) -> str:
 
 
 def find_gguf(source: str) -> Path | None:
-    """A file, `owner/repository/file` on the Hub, or the one in a folder that holds no other model."""
+    """A file, `owner/repository/file` on the Hub, or the one in a folder that holds no other model.
+
+    Of a model in several files it gives the first, which has the settings and the tokenizer.
+    """
     path = Path(source)
     if path.is_dir():
-        files = [] if (path / CONFIG_NAME).exists() else sorted(path.glob("*.gguf"))
+        files = [] if (path / CONFIG_NAME).exists() else sorted({gguf_shards(x)[0] for x in path.glob("*.gguf")})
         if len(files) > 1:
             raise Unreadable(f"{source} has several GGUF files. Name one: {', '.join(file.name for file in files)}")
         return files[0] if files else None
     if path.suffix.lower() != ".gguf":
         return None
     if path.is_file():
-        return path
+        return gguf_shards(path)[0]
     if path.is_absolute() or len(path.parts) < 3 or source.startswith(".") or path.parent.is_dir():
         raise Unreadable(f"there is no file {source}")
-    return require_file("/".join(path.parts[:2]), "/".join(path.parts[2:]))
+    first, *_ = (require_file("/".join(x.parts[:2]), "/".join(x.parts[2:])) for x in gguf_shards(path))
+    return first
+
+
+def gguf_shards(file: Path) -> list[Path]:
+    """All files of its model, as `llama-gguf-split` names them."""
+    if not (found := re.fullmatch(r"(.*)-\d{5}-of-((?!0{5})\d{5})(\.gguf)", file.name, re.IGNORECASE)):
+        return [file]
+    stem, count, suffix = found.groups()
+    return [file.with_name(f"{stem}-{number + 1:05}-of-{count}{suffix}") for number in range(int(count))]
 
 
 def _generation_config(source: str, config: Any) -> Any:

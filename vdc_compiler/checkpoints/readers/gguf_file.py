@@ -1,7 +1,7 @@
-"""A GGUF file of Llama's kind, as the configuration and the tensors that transformers would have saved."""
+"""A GGUF model of Llama's kind, as the configuration and the tensors that transformers would have saved."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,7 +12,7 @@ from torch import Tensor
 from transformers import AutoConfig, GenerationConfig
 
 from ..contents import Contents, Quantized, require
-from ..files import Tensors, reading
+from ..files import Tensors, Unreadable, reading
 from ..repack import Repacked, joined
 from .gguf_blocks import BLOCK_TYPES, repacked
 
@@ -52,14 +52,14 @@ _LAYER_MODULES = {
 _ROPE_DIVISORS = "rope_freqs.weight"  # Llama 3's scaling of the rotary frequencies
 
 
-def open_gguf(file: Path) -> Contents:
-    with reading(file):
-        try:
-            reader = GGUFReader(file)
-        except (ValueError, IndexError, KeyError) as error:
-            raise ValueError(f"it is cut short, damaged, or no GGUF file: {error}") from None
-        stored = {tensor.name: tensor for tensor in reader.tensors}
-        config = _config(reader, stored)
+def open_gguf(shards: Sequence[Path]) -> Contents:
+    readers = [_open_shard(file, number, len(shards)) for number, file in enumerate(shards)]
+    files = {tensor.name: file for file, reader in zip(shards, readers, strict=True) for tensor in reader.tensors}
+    with reading(file := shards[0]):
+        stored = {tensor.name: tensor for reader in readers for tensor in reader.tensors}
+        if len(stored) != sum(len(reader.tensors) for reader in readers):
+            raise ValueError("its files repeat a tensor, so they are not of one model")
+        config = _config(readers[0], stored)
         divisors = _bytes_of(stored.pop(_ROPE_DIVISORS)).view(torch.float32) if _ROPE_DIVISORS in stored else None
         if divisors is not None and divisors.shape != (config.head_dim // 2,):
             raise ValueError(f"{_ROPE_DIVISORS} has {len(divisors)} factors, and a head has {config.head_dim} values")
@@ -68,22 +68,35 @@ def open_gguf(file: Path) -> Contents:
             by_key.setdefault(_key(name), []).append(stored[name])
             require(f"the type of {name}", stored[name].tensor_type.name, *_PLAIN_TYPES, *BLOCK_TYPES)
 
-        tensors, quantized = Tensors(files=dict.fromkeys(by_key, file)), {}
+        tensors, quantized = Tensors(files={_key(name): shard for name, shard in files.items()}), {}
         for key, parts in by_key.items():
             reorder = _row_order(key, config)
             if all(part.tensor_type.name in _PLAIN_TYPES for part in parts):
                 values = [_bytes_of(part).view(_PLAIN_TYPES[part.tensor_type.name]) for part in parts]
                 tensors.left[key] = reorder(torch.cat(values, -2) if len(values) > 1 else values[0])
             else:
-                quantized[key] = Quantized(file, partial(_read, parts, reorder))
+                quantized[key] = Quantized(tensors.files[key], partial(_read, parts, reorder))
     return Contents(str(file), config, GenerationConfig.from_model_config(config), tensors, quantized, "gguf", divisors)
+
+
+def _open_shard(file: Path, number: int, count: int) -> GGUFReader:
+    with reading(file):
+        try:
+            reader = GGUFReader(file)
+        except FileNotFoundError:
+            raise Unreadable(f"there is no file {file}") from None
+        except (ValueError, IndexError, KeyError) as error:
+            raise ValueError(f"it is cut short, damaged, or no GGUF file: {error}") from None
+        place, total = (field.contents() if (field := reader.get_field(f"split.{x}")) else 0 for x in ("no", "count"))
+        if (place, total or 1) != (number, count):
+            raise ValueError(f"it is file {place + 1} of {total or 1}, and its name says {number + 1} of {count}")
+    return reader
 
 
 def _config(reader: GGUFReader, tensors: Mapping[str, Any]) -> Any:
     """transformers' own reading of it leaves out the scaling of RoPE and the experts' size."""
     metadata = {key: field.contents() for key, field in reader.fields.items() if len(field.types) == 1}
     family = require("general.architecture", metadata.get("general.architecture"), *_FAMILIES)
-    require("split.count", metadata.get("split.count") or 1, 1)
     own = {key.removeprefix(f"{family}."): value for key, value in metadata.items() if key.startswith(f"{family}.")}
     has_experts = _FAMILIES[family].endswith("moe")
     if not has_experts:
