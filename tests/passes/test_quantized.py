@@ -207,12 +207,13 @@ def test_experts_in_four_bits(device):
 
 
 @pytest.mark.emulated
-def test_quantized_experts(device):
+@pytest.mark.parametrize("dtype", [torch.int8, FP8])
+def test_quantized_experts(device, dtype):
     def experts(x, weights, scales, ids):
         chosen = weights[ids].to(x.dtype).unflatten(2, (4, -1)) * scales[ids][..., None]
         return x @ chosen.flatten(2).mT
 
-    weights, scales = torch.randint(-128, 128, (5, 72, 256), dtype=torch.int8), (torch.rand(5, 72, 4) / 300).bfloat16()
+    weights, scales = torch.randint(-128, 128, (5, 72, 256)).to(dtype), (torch.rand(5, 72, 4) / 300).bfloat16()
     inputs = torch.randn(3, 2, 256).bfloat16(), weights, scales, torch.tensor([4, 0, 3])
     facts = explain(experts, *inputs).to_dict()
     assert (facts["bytes_loaded"], facts["slow_paths"]) == (3 * weights[0].nbytes, [])
@@ -225,6 +226,14 @@ def test_every_float8_is_widened_exactly(device):
     torch.testing.assert_close(
         compiled(lambda x: x.float(), device)(values), values.float(), rtol=0, atol=0, equal_nan=True
     )
+
+
+@pytest.mark.emulated
+def test_rows_of_float8_are_gathered(device):
+    def rows(table, ids):
+        return table[ids].float(), table.index_select(1, ids)
+
+    assert_matches_eager(rows, torch.randn(9, 24).to(FP8), torch.tensor([8, 0, 3]), device=device)
 
 
 def test_a_decoder_in_int8(device, launches):

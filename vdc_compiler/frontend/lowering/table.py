@@ -31,6 +31,10 @@ MICRO_OPS: dict[str, Lowering] = {}
 SMALL_WORK = 1 << 22
 """Up to this many terms, scalar loops cost less than ending the launch for a library's kernel."""
 _MAX_PAIRS = 1 << 32
+_MOVES = (
+    *(aten._unsafe_view.default, aten.clone.default),
+    *(aten.embedding.default, aten.index.Tensor, aten.index_select.default),
+)
 
 
 class CannotLower(Exception):
@@ -71,8 +75,8 @@ class Context(Builder):
         return self.results[which] if isinstance(self.results, tuple) else self.results
 
     def lower(self, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any], results: Any) -> Any:
-        moves = op in (aten._unsafe_view.default, aten.clone.default) or getattr(op, "is_view", False)
-        check_supported(results, QUANTIZED_TYPES * moves)  # float8 is only ever read, and cast
+        moves = op in _MOVES or getattr(op, "is_view", False)
+        check_supported(results, QUANTIZED_TYPES * moves)  # float8 is only ever moved, and cast
         check_supported((args, kwargs), QUANTIZED_TYPES * (moves or op is aten._to_copy.default))
         if is_empty(results):
             return tree_map(lambda layout: View.empty(layout.shape, layout.dtype), results)
