@@ -32,10 +32,17 @@ def test_a_format_keeps_its_values(tmp_path, name):
     assert_is(load(folder, dtype=torch.float64, device="cpu"), expected, packed=7)
 
 
-@pytest.mark.parametrize("name", ["awq", "nvfp4", "fp8 in blocks"])
+@pytest.mark.parametrize("name", ["awq", "gptq in activation order", "w4a16", "nvfp4", "fp8 in blocks"])
 def test_experts_are_stacked(tmp_path, name):
-    expected, *stored = quantized(name, "qwen3_moe", MOE)
+    expected, *stored = quantized(name, "qwen3_moe", MOE | {"moe_intermediate_size": 96})
     assert_is(load(write(tmp_path, expected.config, *stored), dtype=torch.float64, device="cpu"), expected, packed=6)
+
+
+def test_an_experts_gate_and_up_must_share_their_order(tmp_path):
+    model, settings, tensors = quantized("w4a16", "qwen3_moe", MOE)
+    tensors = changed("model.layers.0.mlp.experts.1.up_proj.weight_g_idx", lambda groups: 1 - groups)(tensors)
+    with pytest.raises(ValueError, match=r"gate_up_proj: .*different activation orders"):
+        load(write(tmp_path, model.config, settings, tensors), device="cpu")
 
 
 def test_mxfp4_experts(tmp_path):

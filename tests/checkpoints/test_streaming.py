@@ -104,9 +104,10 @@ def test_real_widths_take_one_launch_and_no_slow_path(name, form, batch, monkeyp
     assert (facts["launches"], facts["fallbacks"], facts["slow_paths"]) == (1, [], [])
 
 
-def test_decode_runs_a_loaded_model_with_experts(device, tmp_path, caplog):
+@pytest.mark.parametrize("name", ["w4a16", "fp8 in blocks"])
+def test_decode_runs_a_loaded_model_with_experts(device, tmp_path, caplog, name):
     sizes = EXPERTS | {"hidden_size": 128, "num_experts": 2, "moe_intermediate_size": 128}
-    exact, *stored = quantized("awq", "qwen3_moe", sizes)
+    exact, *stored = quantized(name, "qwen3_moe", sizes)
     exact.config._experts_implementation = "eager"
     model = load(write(tmp_path, exact.config, *stored), dtype=torch.bfloat16, device=device)
     settings = with_options(fallback="error") | {"output_logits": True, "return_dict_in_generate": True}

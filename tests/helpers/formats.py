@@ -2,6 +2,7 @@
 
 import json
 from functools import partial
+from zlib import crc32
 
 import numpy as np
 import torch
@@ -10,6 +11,7 @@ from safetensors.torch import save_file
 
 FP8 = torch.float8_e4m3fn
 FP4 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
+ORDERS = torch.Generator()  # A module's matrices of one depth share their activation order.
 DENSE = GROUPED | {"intermediate_size": 160, "tie_word_embeddings": False}  # 160 is no multiple of a group of 64
 
 
@@ -23,7 +25,7 @@ def words(values, bits, order=None):
 def random_integers(shape, bits, group, shuffled=False):
     rows, depth = shape
     groups = torch.arange(depth) // (group if group > 0 else depth)
-    groups = groups[torch.randperm(depth, generator=torch.Generator().manual_seed(depth))] if shuffled else groups
+    groups = groups[torch.randperm(depth, generator=ORDERS)] if shuffled else groups
     codes, zeros = torch.randint(1 << bits, shape), torch.randint(1 << bits, (rows, groups.max() + 1))
     scales = ((torch.rand(zeros.shape) + 1) / (depth**0.5 * (1 << bits))).half()
     return codes, zeros, scales, groups
@@ -164,6 +166,7 @@ def quantized(name, family="llama", sizes=DENSE):
                     f"{layer}.{number}.{part}": x for part, x in zip(parts, expert.chunk(len(parts)), strict=True)
                 }
         for prefix, matrix in matrices.items():
+            ORDERS.manual_seed(crc32(f"{prefix.rpartition('.')[0]} {matrix.shape[1]}".encode()))
             stored, values = quantize(matrix.shape)
             matrix.copy_(values)
             tensors |= {

@@ -21,6 +21,7 @@ from transformers.utils.logging import tqdm
 
 from .classes import model_class
 from .contents import Contents
+from .experts import LAST_PROJECTION
 from .files import FLOATS, Unreadable, reading
 from .layers import holders, install, lies_transposed
 from .lossless import pack_model
@@ -64,7 +65,15 @@ def assemble(contents: Contents, dtype: torch.dtype | None, device: torch.device
     if packed or lossless:
         model.save_pretrained = _refuse_to_save
     model.name_or_path = model.config.name_or_path = contents.source
-    return model.to(device).eval()
+    return placed(model, device).eval()
+
+
+def placed(model: Any, device: torch.device | str) -> Any:
+    """On the CPU a weight would stay a view of its file, off the 16-byte boundary that a bulk copy needs."""
+    for parameter in model.to(device).parameters():
+        if parameter.data_ptr() % 16:
+            parameter.data = parameter.data.clone()
+    return model
 
 
 def _stored_type(contents: Contents) -> torch.dtype:
@@ -155,7 +164,7 @@ def _is_unused(key: str, tensor: Tensor, known: Mapping[str, Tensor]) -> bool:
 
 def _install_all(model: Any, packed: Mapping[str, _Packed]) -> None:
     orders: dict[bytes, Parameter] = {}  # Layers that share an input stay one stage if they share its order too.
-    for name, sharers in holders(model, packed).items():
+    for name, sharers in sorted(holders(model, packed).items(), key=lambda item: item[0].endswith(LAST_PROJECTION)):
         weight, order = packed[name]
         shared = None if order is None else orders.setdefault(order.numpy().tobytes(), Parameter(order, False))
         for holder in sharers:

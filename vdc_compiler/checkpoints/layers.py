@@ -9,13 +9,12 @@ import torch
 from torch import Tensor
 from torch.nn import Embedding, Linear, Module, Parameter
 from torch.nn.functional import linear
-from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 from transformers.pytorch_utils import Conv1D
 
-from ..ir.target import MAX_LAUNCH_ROWS, MAX_WIDENED_BYTES
-from .weights import PackedWeight
+from ..ir.target import MAX_WIDENED_BYTES
+from .experts import install_in_experts
+from .weights import PackedWeight, is_compiled_step
 
-_EXPERTS = "vdc_packed"
 _EAGER_BYTES = 24  # for each value: eager mode keeps several float32 steps of the widening
 _SMALL_VALUES = 1 << 22  # Widening so few for good, as a router's, costs too little to warn of.
 
@@ -40,7 +39,7 @@ class PackedLinear(Module):
         """A compiled step widens nothing, and a compiled prompt keeps only the result of the widening."""
         value_bytes = x.element_size() if torch.compiler.is_compiling() else _EAGER_BYTES
         rows = max(MAX_WIDENED_BYTES // (value_bytes * self.in_features), 1)
-        return self.out_features if rows < self.out_features and _is_compiled_step(x) else rows
+        return self.out_features if rows < self.out_features and is_compiled_step(x) else rows
 
 
 class PackedEmbedding(Module):
@@ -51,20 +50,6 @@ class PackedEmbedding(Module):
 
     def forward(self, ids: Tensor) -> Tensor:
         return self.weight[torch.where(ids < 0, self.num_embeddings, ids)]  # A negative id is an error, and no index.
-
-
-def _is_compiled_step(x: Tensor) -> bool:
-    return torch.compiler.is_compiling() and x.numel() <= MAX_LAUNCH_ROWS * x.shape[-1]
-
-
-def _experts_forward(experts: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    """Both of these forms only index the weights. The second takes one expert at a time, by the picks' values."""
-    if x.is_meta or _is_compiled_step(x):
-        return ALL_EXPERTS_FUNCTIONS["batched_mm"](experts, x, *args, **kwargs)
-    return type(experts).forward.__wrapped__(experts, x, *args, **kwargs)
-
-
-ALL_EXPERTS_FUNCTIONS.register(_EXPERTS, _experts_forward)
 
 
 def lies_transposed(module: Module) -> bool:
@@ -87,15 +72,15 @@ def install(model: Any, name: str, weight: PackedWeight, order: Parameter | None
     module = model.get_submodule(path)
     if type(module) in (Linear, Conv1D):
         return model.set_submodule(path, PackedLinear(weight, module.bias, order))
-    if order is not None:
-        raise ValueError(f"{name} is in activation order, which is read only for linear layers")
+    is_experts = len(weight.shape) == 3 and hasattr(module, "is_transposed")
+    if order is not None and not is_experts:
+        raise ValueError(f"{name} is in activation order, which is read only for linear layers and experts")
     if type(module) is Embedding and module.max_norm is None:
         return model.set_submodule(path, PackedEmbedding(weight))
     weight.is_transposed = lies_transposed(module)
     delattr(module, attribute)
-    if len(weight.shape) == 3 and hasattr(module, "is_transposed"):
-        module.config._experts_implementation_internal = _EXPERTS
-        return module.add_module(attribute, weight)
+    if is_experts:
+        return install_in_experts(module, attribute, weight, order)
     if weight.shape.numel() > _SMALL_VALUES:
         logging.getLogger("vdc_compiler").warning("%s is widened, because a %s holds it.", name, type(module).__name__)
     module.register_parameter(attribute, Parameter(weight[:].contiguous(), requires_grad=False))

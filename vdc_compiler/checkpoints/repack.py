@@ -36,11 +36,17 @@ def integers(
 
 def stacked(weights: Sequence[Repacked]) -> Repacked:
     """With a new first axis, of experts."""
-    return _combined(weights, lambda _, parts: torch.stack(parts))
+    found = _combined(weights, lambda _, parts: torch.stack(parts))
+    if (some := next((weight.order for weight in weights if weight.order is not None), None)) is None:
+        return found
+    plain = torch.arange(len(some), dtype=some.dtype)
+    return replace(found, order=torch.stack([plain if weight.order is None else weight.order for weight in weights]))
 
 
 def joined(weights: Sequence[Repacked]) -> Repacked:
-    """One's rows after another's."""
+    """One's rows after another's. They have one input, from which a quantizer finds the same order for each."""
+    if len({None if weight.order is None else weight.order.numpy().tobytes() for weight in weights}) > 1:
+        raise ValueError("its parts are in different activation orders")
 
     def join(name: str, parts: Sequence[Tensor]) -> Tensor:
         blocks = [weight.parts["codes"].shape[-2] // weight.parts[name].shape[-2] for weight in weights]
@@ -51,8 +57,6 @@ def joined(weights: Sequence[Repacked]) -> Repacked:
 
 def _combined(weights: Sequence[Repacked], combine: Callable[[str, list[Tensor]], Tensor]) -> Repacked:
     first = weights[0]
-    if any(weight.order is not None for weight in weights):
-        raise ValueError("activation order is read only for linear layers")
 
     def form(weight: Repacked) -> object:
         return weight.kind, {

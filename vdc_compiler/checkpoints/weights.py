@@ -11,6 +11,12 @@ from torch import Tensor
 from torch.nn import Module, Parameter
 
 from ..frontend.lowering.lossless import FORMAT, widen_lossless
+from ..ir.target import MAX_LAUNCH_ROWS
+
+
+def is_compiled_step(x: Tensor) -> bool:
+    """Whether the backend will stream a packed weight that multiplies `x`, and so widen none of it in memory."""
+    return torch.compiler.is_compiling() and x.numel() <= MAX_LAUNCH_ROWS * x.shape[-1]
 
 
 class PackedWeight(Module):

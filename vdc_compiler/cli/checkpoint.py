@@ -15,7 +15,7 @@ from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 from transformers.modeling_utils import get_state_dict_dtype, load_state_dict
 from transformers.utils import ADAPTER_CONFIG_NAME, CONFIG_NAME, GENERATION_CONFIG_NAME, find_adapter_config_file
 
-from ..checkpoints.assemble import assemble, listed
+from ..checkpoints.assemble import assemble, listed, placed
 from ..checkpoints.classes import model_class, named_class
 from ..checkpoints.files import read_json
 from ..checkpoints.readers import GPTQ_CONFIG_NAME, READERS, find_gguf, method_of, open_checkpoint, read_config
@@ -76,7 +76,7 @@ class Checkpoint:
             if self.adapter:
                 found = model.load_adapter(self.adapter, peft_config=deepcopy(self.adapter_config))
                 _require_match(self.adapter, kind, found.missing_keys, found.unexpected_keys)
-            return _aligned(model.to(device)).eval().requires_grad_(False)
+            return placed(model, device).eval().requires_grad_(False)
 
     def tokenizer(self) -> Any:
         """An adapter's folder may have its own. Given no files, transformers would make one with no vocabulary."""
@@ -195,14 +195,6 @@ def _without_adapter(source: str) -> Iterator[str]:
         for file in _files(source, ["*"]):
             (Path(folder) / file.name).symlink_to(file.absolute())
         yield folder
-
-
-def _aligned(model: Any) -> Any:
-    """On the CPU a weight is a view of its file, and may lie off the 16-byte boundary that a bulk copy needs."""
-    for parameter in model.parameters():
-        if parameter.data_ptr() % 16:
-            parameter.data = parameter.data.clone()
-    return model
 
 
 def _use_pytorch_kernels(config: Any) -> Iterator[str]:

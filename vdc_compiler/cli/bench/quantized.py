@@ -87,12 +87,13 @@ def random_packed(checkpoint: Checkpoint, form: str, device: str) -> Any:
     with register_module_parameter_registration_hook(leave_out):
         model = checkpoint.build(_TYPE, device)
     model, paths = model if device == "meta" else randomised(model), {x: path for path, x in model.named_modules()}
-    order = cache(lambda depth: Parameter(torch.randperm(depth, dtype=torch.int32), requires_grad=False))
+    order = cache(lambda *shape: Parameter(torch.rand(shape).argsort().int(), requires_grad=False))
     with torch.device(device):
         for (module, name), shape in shapes.items():
             shape = Size([*shape[:-2], shape[-1], shape[-2]]) if lies_transposed(module) else shape
             weight = FORMATS[form](shape, deviation(key := f"{paths[module]}.{name}", shape[-1]))
-            install(model, key, weight, order(shape[-1]) if form == "act-order" and len(shape) == 2 else None)
+            is_reordered = form == "act-order" and not getattr(module, "has_bias", False)  # as experts may have
+            install(model, key, weight, order(*shape[:-2], shape[-1]) if is_reordered else None)
     return model
 
 
