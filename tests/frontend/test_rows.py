@@ -88,6 +88,20 @@ def test_dead_requests_read_no_cache(device, plans, keys):
 
 
 @pytest.mark.emulated
+def test_a_matrix_for_each_head_takes_more_rows_than_an_mma(device, launches):
+    """As in latent attention, where ending the launch would also copy the cache."""
+
+    def by_head(x, first, second):
+        return (x.transpose(0, 1) @ first @ second.mT).transpose(0, 1)
+
+    run, weights = compiled(by_head, device), [torch.randn(2, n, 256, device=device).bfloat16() / 8 for n in (80, 24)]
+    for x in (torch.randn(33, 2, 80), *with_rows(torch.randn(41, 2, 80))):
+        torch._dynamo.reset()
+        assert_accurate(run, by_head, x.to(device, torch.bfloat16), *weights)
+    assert not any(variant.plan.slow_paths for each in launches for variant in each._variants.values())
+
+
+@pytest.mark.emulated
 def test_dead_rows_load_no_expert(device, plans, monkeypatch):
     def routed(x, ids, experts):
         return torch.bmm(experts[ids], x[:, :, None])[:, :, 0]

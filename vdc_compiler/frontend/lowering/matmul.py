@@ -6,12 +6,12 @@ from typing import Any
 
 import torch
 
-from ...ir.expr.index import Checked, Index
+from ...ir.expr.index import Checked, Index, ceil_div
 from ...ir.expr.scalar import HALF_TYPES, Cast, Number, Position, Scalar, apply, const, type_name
 from ...ir.expr.size import Varies, bounds, is_bounded, planned, typical, varies
 from ...ir.expr.view import View
 from ...ir.graph import Matmul
-from ...ir.target import MAX_MMA_ROWS
+from ...ir.target import MAX_LAUNCH_ROWS, MAX_MMA_ROWS
 from ...ir.weight import Weight
 from ..patterns.attention import written_attention
 from ..patterns.quantized import in_stored_order
@@ -32,16 +32,13 @@ def _matmul(cx: Context, x: View, weight: View) -> View:
     if x.dtype not in (*HALF_TYPES, torch.float32):
         return _on_scalar_loops(cx, x, weight, f"no matmul routine takes {type_name(x.dtype)}")
     x, weight = in_stored_order(cx, x, weight)
-    # A batch of matrices takes a fixed number of rows.
-    if x.rank == 3 and varies(rows) and planned(rows) <= MAX_MMA_ROWS:
-        padded = x.padded(1, 0, planned(rows), const(0, x.dtype))
-        if (found := find_weight(cx, padded, weight)) and found.index:
-            return _node(cx, padded, found).along(1, rows, lambda row: row)
     blocked_x, blocked_weight = (operand.broadcast([1, *operand.shape][-3:]) for operand in (x, weight))
     if (
         not varies(rows) and rows > columns and (found := find_weight(cx, blocked_weight, blocked_x)) and found.index
     ):  # as in `W[ids] @ x`
         return _transposed(_node(cx, blocked_weight, found)).reshape([*x.shape[:-1], columns])
+    if x.rank == 3 and (varies(rows) or rows > MAX_MMA_ROWS) and (result := _in_fixed_blocks(cx, x, weight)):
+        return result
     found, (all_rows, _) = find_weight(cx, blocked_x, blocked_weight), bounds(prod(x.shape[:-1]))
     shares_weight = not found.index if found else x.rank == 2
     if shares_weight and depth > 1 and library_is_faster(all_rows, columns, depth, x.dtype):
@@ -54,6 +51,19 @@ def _matmul(cx: Context, x: View, weight: View) -> View:
         )
     small = "it is a batch of small matrices, or " * (x.rank > 2)
     return _on_scalar_loops(cx, x, weight, f"{small}its weight does not lie in [out, in] rows on 16-byte boundaries")
+
+
+def _in_fixed_blocks(cx: Context, x: View, weight: View) -> View | None:
+    """A batch of matrices takes a fixed number of rows for each, and at most one mma's. More rows read it again."""
+    (blocks, rows, depth), columns = x.shape, weight.shape[1]
+    if planned(rows) > MAX_LAUNCH_ROWS:
+        return None
+    block_rows = ceil_div(planned(rows), parts := ceil_div(planned(rows), MAX_MMA_ROWS))
+    padded = x.padded(1, 0, parts * block_rows, const(0, x.dtype)).reshape([blocks * parts, block_rows, depth])
+    found = find_weight(cx, padded, weight.along(0, blocks * parts, lambda block: block // parts))
+    if not (found and found.index):
+        return None
+    return _node(cx, padded, found).reshape([blocks, parts * block_rows, columns]).along(1, rows, lambda row: row)
 
 
 def _before_widening(cx: Context, x: View, weight: View) -> tuple[View, View]:

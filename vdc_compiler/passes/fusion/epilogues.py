@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 
 import networkx as nx
 
-from ...ir.expr.index import axes, flatten
 from ...ir.expr.scalar import UNARY_FUNCTIONS, Apply, Buffer, Reduce, buffers, reads
 from ...ir.expr.size import Extent
 from ...ir.expr.tree import walk
+from ...ir.expr.view import View
 from ...ir.graph import Map, Matmul, Node
 from ...ir.instructions import MAX_OPERANDS
 from .inline import MAX_SOURCES
@@ -69,13 +69,10 @@ def _groups(nodes: Sequence[Node]) -> list[_Group]:
 
 
 def _is_pointwise_in(node: Map, sources: Collection[Buffer]) -> bool:
+    """It must read all of each. Where a size that varies cuts a source short, their padded sizes are still equal."""
     shape, element = node.value.shape, node.value.element
-    same_element = flatten(axes(shape), shape)
-    return not isinstance(element, Reduce) and all(
-        read.offset is same_element and read.source.size == node.result.size
-        for read in reads(element)
-        if read.source in sources
-    )
+    whole = (View(shape, read).buffer for read in reads(element) if read.source in sources)
+    return not isinstance(element, Reduce) and all(whole)
 
 
 def _branches(group: _Group) -> list[tuple[list[Matmul], list[Map]]]:
