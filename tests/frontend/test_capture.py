@@ -41,6 +41,12 @@ def returns_an_input_with_a_part_written(x, y):
     return x
 
 
+def writes_a_row_of_an_expanded_result(x, y):
+    rows = (x + 1).expand(3, 8)
+    rows[1] = y
+    return rows * 2
+
+
 def reshapes_in_place(x, y):
     return (x + 1).unsqueeze_(0).sum(1) + y
 
@@ -116,6 +122,7 @@ def run(function, start):
         (writes_an_input, 4, False),
         (writes_through_a_reshape, 0, False),
         (returns_an_input_with_a_part_written, 0, False),
+        (writes_a_row_of_an_expanded_result, 0, False),
         (reshapes_in_place, 0, False),
         (writes_a_list, 0, False),
         (writes_out, 0, False),

@@ -28,6 +28,7 @@ from vdc_compiler.runtime.pools import in_pool
 
 SMALL = st.sampled_from([1, 2, 3, 5, 7, 8, 9, 16, 17, 33])
 EDGES = st.sampled_from([8, 15, 16, 24, 31, 32, 65, 72, 255, 256, 264, 520, 1016, 1024, 1032, 2049, 2056])
+ROWS = st.sampled_from([3, 5, 6, 11, 13, 19, 37])  # none ends its range, so some rows are dead
 MAX_ELEMENTS = 150_000
 SEARCH = 25  # programs from one seed
 
@@ -46,12 +47,17 @@ class Program:
     inputs: list  # the source code that makes each
     options: dict
     interleaving: int
+    rows: int | None  # Every input's axis of this length may vary.
 
     def __repr__(self):
-        return "\n".join(["", self.source, *self.inputs, f"{self.options}, interleaving {self.interleaving}"])
+        settings = f"{self.options}, interleaving {self.interleaving}, rows {self.rows}"
+        return "\n".join(["", self.source, *self.inputs, settings])
 
     def arguments(self, device):
-        return [make(text, number, device) for number, text in enumerate(self.inputs)]
+        tensors = [make(text, number, device) for number, text in enumerate(self.inputs)]
+        for x in tensors:
+            torch._dynamo.maybe_mark_dynamic(x, [axis for axis, extent in enumerate(x.shape) if extent == self.rows])
+        return tensors
 
 
 def make(text, number, device):
@@ -131,9 +137,10 @@ class Writer:
         start, before = self.below(shape[dim]), ":, " * dim
         return self.pick(
             f"{x}.transpose({dim}, -1)", f"{x}[{before}{start}::{self.pick(1, 2, 3)}]", f"{x}[{before}:{start + 1}]",
-            f"{x}.select({dim}, {start})", f"{x}.unsqueeze({dim}).expand({(*shape[:dim], 3, *shape[dim:])})",
-            f"{x}.reshape({shape[::-1]})", f"{x}.flatten()", f"{x}.flip({dim})", f"{x}.roll({start}, {dim})",
+            f"{x}.select({dim}, {start})", f"{x}.unsqueeze({dim}).expand({(*[-1] * dim, 3, *[-1] * len(shape[dim:]))})",
+            f"{x}.reshape({x}.shape[::-1])", f"{x}.flatten()", f"{x}.flip({dim})", f"{x}.roll({start}, {dim})",
             f"torch.cat([{x}, -{x}], {dim})", f"F.pad({x}, (1, 2), value=1)",
+            f"{x}[{before}:in0.shape[0]]",
         )  # fmt: skip
 
     def pointwise(self, x, shape, dim):
@@ -152,10 +159,16 @@ class Writer:
         columns = min(self.draw(EDGES | SMALL), max(4 * MAX_ELEMENTS // max(depth, rows), 1))
         if depth > 4096:  # its sums could be rounded
             return self.reduction(x, shape, len(shape) - 1)
-        kind = self.pick("linear", "linear", "transposed", "gated", "indexed" if rows <= 8 else "linear")
+        kind = self.pick("linear", "linear", "transposed", "gated", "indexed" if rows <= 13 else "linear", "other")
+        if kind == "other" and len(shape) == 3 and shape[1] * columns * depth <= 4 * MAX_ELEMENTS:
+            heads = self.pick(f"{self.values(shape[1], columns, depth)}.mT", self.values(shape[1], depth, columns))
+            return f"fold({x}.transpose(0, 1) @ {heads})"
+        if kind == "other" and len(shape) > 1:  # rows that are padded for the matmul, and cut off after it
+            padded = f"F.pad({x}, (0, 0, 0, {1 << shape[-2].bit_length()} - {x}.shape[-2]))"
+            return f"fold(F.linear({padded}, {self.weight(columns, depth)})[..., :{x}.shape[-2], :])"
         if kind == "indexed":
             weights, ids = self.values(3, columns, depth), self.given(f"indices(3, {rows})")
-            return f"fold(torch.bmm({x}.reshape({rows}, 1, -1), {weights}[{ids}].mT))"
+            return f"fold(torch.bmm({x}.reshape(-1, 1, {x}.shape[-1]), {weights}[{ids}].mT))"
         if kind == "transposed":
             return f"fold({x} @ {self.values(depth, columns)})"
         return " * ".join(f"fold(F.linear({x}, {self.weight(columns, depth)}))" for _ in range(1 + (kind == "gated")))
@@ -189,7 +202,9 @@ class Writer:
 def programs(draw, most_sms):
     writer = Writer(draw)
     rows = st.lists(SMALL, min_size=1, max_size=2).filter(lambda shape: prod(shape) <= 72)
-    writer.names.append(writer.values(*([1] if writer.gemvs else draw(rows)), draw(EDGES | SMALL)))
+    varying = None if writer.gemvs else draw(st.none() | ROWS)
+    leading = [1] if writer.gemvs else [varying, *writer.pick([], [2], [4])] if varying else draw(rows)
+    writer.names.append(writer.values(*leading, draw(EDGES | SMALL)))
     for _ in range(draw(st.integers(2, 9))):
         writer.step()
     if not writer.lines:
@@ -200,7 +215,8 @@ def programs(draw, most_sms):
     target = gpu_of(writer.pick(1, 2, 3, 7, most_sms, most_sms), writer.gpu)
     budgets = {"target": target, "sms": writer.pick(None, None, 1 + writer.below(target.sms))}
     budgets |= {"smem": writer.pick(None, None, 101_376, 70_000)}
-    return Program(source, writer.inputs, budgets | {"fallback": "error"}, draw(st.integers(0, 1000)))
+    options = budgets | {"fallback": "aten" if varying else "error"}  # Some ops need to know their sizes.
+    return Program(source, writer.inputs, options, draw(st.integers(0, 1000)), varying)
 
 
 def assert_agrees(program, device):

@@ -52,7 +52,7 @@ class _Values:
         slices, whole = list[fx.Node](), (target := write.all_input_nodes[0])
         while whole.target in _SCATTERS:
             slices, whole = [*slices, whole], whole.all_input_nodes[0]
-        if (result := _as_a_new_value(write, bool(slices))) is None:
+        if _repeats_elements(whole.meta["val"]) or (result := _as_a_new_value(write, bool(slices))) is None:
             return False
         same, now = self._aliases[write.meta["val"].untyped_storage()], self._order[write]
         earlier = dict.fromkeys(alias for alias in same if self._order[alias] <= now)
@@ -95,6 +95,21 @@ class _Values:
             return True
         is_shared = any(alias.op == "placeholder" for alias in aliases[1:]) or any(output in x.users for x in aliases)
         return origin.op == "placeholder" and whole is self.of_inputs.get(origin, origin) and not is_shared
+
+
+def _repeats_elements(tensor: Any) -> bool:
+    """Whether it may, as an expanded tensor does. A write to one of its slices then changes others."""
+    if not isinstance(tensor, Tensor) or tensor.layout != torch.strided:
+        return False
+    strides, shape = ([n if isinstance(n, int) else n.node.hint for n in x] for x in (tensor.stride(), tensor.shape))
+    if None in (*strides, *shape):
+        return True
+    span = 1
+    for stride, extent in sorted(zip(strides, shape, strict=True)):
+        if extent > 1 and stride < span:
+            return True
+        span += (extent - 1) * stride
+    return False
 
 
 def _is_view_of(node: fx.Node, whole: fx.Node) -> bool:
