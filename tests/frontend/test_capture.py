@@ -139,6 +139,17 @@ def test_writes_and_aliases(function, start, takes_one_pass, monkeypatch):
     assert takes_one_pass == (not calls)
 
 
+def test_views_of_a_written_input_lie_where_they_do_in_eager_as_sizes_vary():
+    def function(x):
+        return x.add_(1).flatten(), x * 2, x[1:, len(x) :].T, x
+
+    ours = torch.compile(function, backend="vdcores", dynamic=True)
+    for start, rows in ((3, 5), (8, 6), (0, 6)):
+        results = [run(torch.arange(60.0)[start:][: 8 * rows].view(rows, 8)) for run in (ours, function)]
+        torch.testing.assert_close(*results, rtol=0, atol=0)
+        assert len({(x[2].storage_offset(), x[2].stride()) for x in results}) == 1
+
+
 def test_autograd_sees_a_write():
     x, weight = torch.ones(4), torch.ones(4, requires_grad=True)
     with torch.enable_grad():

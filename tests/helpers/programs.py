@@ -22,6 +22,7 @@ from support import gpu_of
 from tuning import tune_process
 
 from vdc_compiler import CompileError
+from vdc_compiler.frontend.patterns import experts
 from vdc_compiler.runtime import launcher
 from vdc_compiler.runtime.faults import raise_pending_fault
 from vdc_compiler.runtime.pools import in_pool
@@ -106,6 +107,19 @@ class Writer:
         self.names.insert(0, self.pick(None, *earlier) or self.values(columns, depth))
         return self.names[0]
 
+    def matrices(self, *shape, index="..."):
+        """A new weight, perhaps in bytes or nibbles with a scale for each group."""
+        *outer, depth = shape
+        group = self.pick(None, *(size for size in (16, 32, 128) if depth % size == 0))
+        if not group:
+            return f"{self.values(*shape)}[{index}]"
+        codes = f"{self.given(f'values({self.pick(torch.int8, torch.float8_e4m3fn)}, *{shape})')}[{index}].float()"
+        if self.pick(True, False):
+            packed = self.given(f"(values(torch.int8, *{(*outer, depth // 2)}) + 1).byte() * 15 + 2")
+            codes = f"(torch.stack([{packed}[{index}] & 15, {packed}[{index}] >> 4], -1).flatten(-2).float() - 1)"
+        scales = f"{self.values(*outer, depth // group, 1)}[{index}]"
+        return f"({codes}.unflatten(-1, (-1, {group})) * {scales}).flatten(-2).to({self.dtype})"
+
     def like(self, x):
         """An earlier value or a new input that broadcasts to `x`."""
         shape = tuple(self.scope[x].shape)
@@ -130,7 +144,8 @@ class Writer:
         x = self.pick(*self.names[-3:], self.pick(*self.names))
         shape = tuple(self.scope[x].shape)
         matmuls = [self.matmul, *[self.bottleneck] * (3 * self.gemvs)]
-        kind = self.pick(self.view, self.pointwise, self.reduction, *matmuls, self.gather, *[self.mutation] * 2)
+        writes = self.mutation, self.mutation, self.recurrence
+        kind = self.pick(self.view, self.pointwise, self.reduction, *matmuls, self.gather, *writes)
         self.write(kind(x, shape, self.below(len(shape))))
 
     def view(self, x, shape, dim):
@@ -151,6 +166,7 @@ class Writer:
         reduced = self.pick(
             f"{x}.float().sum({dim})", f"{x}.float().sum({dim}, keepdim=True) + {x}", f"{x}.amax({dim})",
             f"{x}.argmax({dim})", f"{x}.float().cumsum({dim})", f"({x} * {x}.flip({dim})).float().sum({dim})",
+            f"{x}.sort(dim={dim}, stable=True).indices" if shape[dim] <= 72 else f"{x}.amin({dim})",
         )  # fmt: skip
         return f"fold({reduced}).to({self.dtype})"
 
@@ -159,7 +175,7 @@ class Writer:
         columns = min(self.draw(EDGES | SMALL), max(4 * MAX_ELEMENTS // max(depth, rows), 1))
         if depth > 4096:  # its sums could be rounded
             return self.reduction(x, shape, len(shape) - 1)
-        kind = self.pick("linear", "linear", "transposed", "gated", "indexed" if rows <= 13 else "linear", "other")
+        kind = self.pick("linear", "linear", "transposed", "gated", "indexed" if rows <= 40 else "linear", "other")
         if kind == "other" and len(shape) == 3 and shape[1] * columns * depth <= 4 * MAX_ELEMENTS:
             heads = self.pick(f"{self.values(shape[1], columns, depth)}.mT", self.values(shape[1], depth, columns))
             return f"fold({x}.transpose(0, 1) @ {heads})"
@@ -167,8 +183,10 @@ class Writer:
             padded = f"F.pad({x}, (0, 0, 0, {1 << shape[-2].bit_length()} - {x}.shape[-2]))"
             return f"fold(F.linear({padded}, {self.weight(columns, depth)})[..., :{x}.shape[-2], :])"
         if kind == "indexed":
-            weights, ids = self.values(3, columns, depth), self.given(f"indices(3, {rows})")
-            return f"fold(torch.bmm({x}.reshape(-1, 1, {x}.shape[-1]), {weights}[{ids}].mT))"
+            weights = self.matrices(3, columns, depth, index=self.given(f"indices(3, {rows})"))
+            return f"fold(torch.bmm({x}.reshape(-1, 1, {x}.shape[-1]), {weights}.mT))"
+        if kind == "linear" and self.pick(True, False):
+            return f"fold(F.linear({x}, {self.matrices(columns, depth)}))"
         if kind == "transposed":
             return f"fold({x} @ {self.values(depth, columns)})"
         return " * ".join(f"fold(F.linear({x}, {self.weight(columns, depth)}))" for _ in range(1 + (kind == "gated")))
@@ -181,9 +199,25 @@ class Writer:
         return " * ".join(f"fold(F.linear({wide}, {self.weight(columns, depth)}))" for _ in range(self.pick(1, 2)))
 
     def gather(self, x, shape, dim):
+        if self.pick(True, False, False):
+            at = self.given(f"indices({shape[dim]}, *{shape})")
+            return f"fold({x}.float().scatter_add({dim}, {at}, {self.like(x)}.expand_as({x}).float())).to({self.dtype})"
         if self.pick(True, False):
             return f"{x}.gather({dim}, {self.given(f'indices({shape[dim]}, *{shape})')})"
         return f"{x}.index_select({dim}, {self.given(f'indices({shape[dim]}, {self.draw(SMALL)})')})"
+
+    def recurrence(self, x, shape, dim):
+        """A state that is updated once or twice, and read out after each update."""
+        length = self.pick(2, 16, 33)
+        if prod(shape) * length > MAX_ELEMENTS:
+            return self.mutation(x, shape, dim)
+        state, sums = self.values(*shape[:-1], length, shape[-1]), []
+        for _ in range(self.pick(1, 2)):
+            key = self.values(*shape[:-1], length, 1)
+            self.write(f"{state}.copy_(fold({state} + {key} * fold({x} - ({state} * {key}).sum(-2))[..., None, :]))")
+            self.write(f"fold(({state} * {key}).sum(-2))")
+            sums.append(f"v{len(self.lines) - 1}")
+        return " * ".join([x, *sums])
 
     def mutation(self, x, shape, dim):
         if self.pick(True, False):
@@ -223,7 +257,8 @@ def assert_agrees(program, device):
     exec(program.source, scope := dict(SCOPE))
     eager, ours = program.arguments("cpu"), program.arguments(device)
     torch._dynamo.reset()
-    with torch.no_grad(), patch.object(launcher, "count", lambda: iter(range(program.interleaving, 1 << 30))):
+    interleaving = patch.object(launcher, "count", lambda: iter(range(program.interleaving, 1 << 30)))
+    with torch.no_grad(), interleaving, patch.object(experts, "_MIN_SAVED_BYTES", 0):  # small experts are grouped too
         expected = scope["program"](*eager)
         try:
             results = torch.compile(scope["program"], backend="vdcores", options=program.options)(*ours)

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support import assert_matches_eager, gpu_of, plan_of
+from support import assert_matches_eager, compiled, gpu_of, plan_of
 
 from vdc_compiler.ir.expr.digits import owning_terms, spell_out
 from vdc_compiler.ir.expr.index import Var, unflatten
@@ -109,6 +109,16 @@ def test_what_is_no_recurrence_is_still_right(device, step):
     inputs = [*operands(2, 3), *[torch.tensor([0, 1])] * (step is in_any_slot)]
     assert_matches_eager(step, *inputs, device=device)
     assert not recurrences(step, inputs)
+
+
+def test_a_state_whose_strides_vary_runs_under_a_budget(device):
+    inputs = [torch.randn(16, 16, 4, 6, device=device).permute(3, 2, 1, 0), *torch.randn(4, 6, 4, 16, device=device)]
+    weight = torch.eye(16, device=device)  # A matmul bounds the rows.
+    expected = delta_rule(old := inputs[0].clone(), *inputs[1:])
+    for x in inputs:
+        torch._dynamo.mark_dynamic(x, 0)
+    step = compiled(lambda *args: delta_rule(*args) @ weight, device, target=gpu_of(12), sms=11)
+    torch.testing.assert_close((step(*inputs), inputs[0]), (expected, old), rtol=1e-4, atol=1e-4)
 
 
 def test_two_states_with_one_readout(device):

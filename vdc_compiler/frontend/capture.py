@@ -14,6 +14,7 @@ from .aliasing import strides_outside_a_written_view, with_interleaved_inputs_ap
 from .constants import inline_scalar_constants
 from .limits import check_limits
 from .one_pass import as_traced_call, trace_in_one_pass
+from .returned_views import with_views_in_place
 
 _ATTENTIONS = scaled_dot_product_attention, torch.ops.aten.scaled_dot_product_attention.default  # as exported
 UNTRACEABLE_STRIDES = "calls `as_strided` on a part of a tensor that it also writes to, which PyTorch cannot trace"
@@ -71,9 +72,9 @@ def _through_aot_autograd(module: fx.GraphModule, inputs: Sequence[Any], compile
         call._boxed_call = True  # type: ignore[attr-defined]
         return call
 
-    examples = with_interleaved_inputs_apart(module, inputs)
+    examples, views_in_place = with_interleaved_inputs_apart(module, inputs), with_views_in_place(module)
     traced = aot_autograd(fw_compiler=compile_aten, keep_inference_input_mutations=True)(module, examples)
-    return with_same_overlaps(traced, inputs) if merged else traced
+    return views_in_place(with_same_overlaps(traced, inputs) if merged else traced)
 
 
 def _whole_attention(

@@ -88,7 +88,8 @@ class _State:
         if any(write.source.shape != shape for write in self._writes):
             return None
         sums = [node for node in self._reached(through_sums=False) if isinstance(node.value.element, Reduce)]
-        if not sums or varies(*shape[1:]) or not is_bounded(self._state.size, *shape):
+        strides = self._state.layout.strides if self._state.layout else ()  # Only constants prove who owns a column.
+        if not sums or varies(*shape[1:], *strides) or not is_bounded(self._state.size, *shape):
             return None
         matches = (self._along(axis, sums) for axis in self._points if can_tile(self._points, axis, target))
         return next(filter(None, matches), None)
