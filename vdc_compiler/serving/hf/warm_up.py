@@ -165,8 +165,9 @@ class _WarmUp:
         self._scheduler.next_step(tokens)
         logits = runner.step(tokens)
         finish(self._device)
-        if not _agree(self._target, logits[-1], state.history[-1, : int(state.lengths[-1])].tolist()):
-            raise NotServed("a compiled step whose logits differ from those of the model's own forward")
+        for row in {0, count - 1}:  # In memory, dead rows lie beside both ends.
+            if not _agree(self._target, logits[row], state.history[row, : int(state.lengths[row])].tolist()):
+                raise NotServed("a compiled step whose logits differ from those of the model's own forward")
         self._choose_in_each_form(runner, logits)
         if self._catches_up(tokens):
             self._rehearsal.fill(runner, count)
