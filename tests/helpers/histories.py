@@ -9,7 +9,7 @@ from vdc_compiler.runtime.options import Options
 from vdc_compiler.serving.code import Code
 from vdc_compiler.serving.hf.models import Models
 from vdc_compiler.serving.hf.warm_up import warm_loop
-from vdc_compiler.serving.pacing import Turn
+from vdc_compiler.serving.pacing import ChunkSize
 from vdc_compiler.serving.request import Request
 from vdc_compiler.serving.settings import Settings
 from vdc_compiler.serving.stream import Stream
@@ -52,8 +52,8 @@ def play(model, loop, random, requests):
             (submit(loop, prompt, 20 if ends else len(expected), end_tokens=ends, logprobs=0), prompt, expected)
         )
         texts.append(prompt + expected)
-        turn = Turn(random.choice([50, PAGE_TOKENS, 1000]), random.choice([1, 2, 5]))
-        loop._pace = lambda *_, turn=turn: turn
+        size = ChunkSize(random.choice([50, PAGE_TOKENS, 1000]), random.choice([1, 2, 5]))
+        loop._pace = lambda *_, size=size: size
         for _ in range(random.choice([0, 0, 1, 2, 6])):
             loop.turn()
         if random.random() < 0.2:

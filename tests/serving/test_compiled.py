@@ -11,7 +11,7 @@ from torch._dynamo.utils import counters
 from vdc_compiler import Engine
 from vdc_compiler.decoding.pages import MIN_TABLE_PAGES, PAGE_TOKENS
 from vdc_compiler.serving.hf import warm_up
-from vdc_compiler.serving.pacing import Turn
+from vdc_compiler.serving.pacing import ChunkSize
 from vdc_compiler.serving.prefixes import SharedPool
 
 SETTINGS = [{}, {"temperature": 2.0, "top_k": 1}, {"temperature": 2.0, "top_p": 0.0}, {"logprobs": 2}]
@@ -19,7 +19,7 @@ SETTINGS = [{}, {"temperature": 2.0, "top_k": 1}, {"temperature": 2.0, "top_p": 
 
 @pytest.mark.parametrize("name", ["wide-window", "lfm2"])
 def test_nothing_is_compiled_after_the_start(device, name, plans, warmed_as_on_a_gpu, caplog, monkeypatch):
-    monkeypatch.setattr(warm_up, "Turn", partial(Turn, slices=2))  # as a GPU's pace would
+    monkeypatch.setattr(warm_up, "ChunkSize", partial(ChunkSize, slices=2))  # as a GPU's pace would
     model, text = tiny(name, device), random_ids(MIN_TABLE_PAGES * PAGE_TOKENS - 2)
     prompts = [text[:5], text[:270], text[3:129], text[:280], text[7:8], text[9:30], text]
     expected = [alone(model, prompt, 4 + number) for number, prompt in enumerate(prompts)]

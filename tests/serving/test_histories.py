@@ -57,11 +57,12 @@ def test_a_seed_gives_the_same_tokens_beside_others_and_after_recomputation():
 
 
 @pytest.mark.parametrize(
-    ("name", "turn"), [("llama", pacing.Turn(100)), ("llama", pacing.Turn(500, 4)), ("mamba2", pacing.Turn(400, 4))]
+    ("name", "size"),
+    [("llama", pacing.ChunkSize(100)), ("llama", pacing.ChunkSize(500, 4)), ("mamba2", pacing.ChunkSize(400, 4))],
 )
-def test_others_take_steps_between_a_long_prompts_chunks_or_layers(name, turn):
+def test_others_take_steps_between_a_long_prompts_chunks_or_layers(name, size):
     loop = loop_of(tiny(name, num_hidden_layers=4))
-    loop._pace = lambda *_: turn
+    loop._pace = lambda *_: size
     submit(loop, [1], 50), loop.turn()
     (running,), late = loop.scheduler.rows, submit(loop, random_ids(450), 1)
     while not late.finish_reason:
@@ -73,7 +74,7 @@ def test_others_take_steps_between_a_long_prompts_chunks_or_layers(name, turn):
 def test_a_step_within_a_chunk_never_takes_its_pages(length, caplog):
     """The older row's third page is needed within a chunk, or between two."""
     cases = [(random_ids(length), PAGE_TOKENS + 8), (random_ids(2 * PAGE_TOKENS - 6), 2)]
-    (loop := loop_of(model := tiny(), pages=3))._pace = lambda *_: pacing.Turn(2, 2)
+    (loop := loop_of(model := tiny(), pages=3))._pace = lambda *_: pacing.ChunkSize(2, 2)
     streams = [submit(loop, *case) for case in cases]
     drain(loop)
     assert loop.scheduler.recomputed and "has failed" not in caplog.text
@@ -84,8 +85,8 @@ def test_chunks_shrink_with_their_past_and_with_the_keys_of_the_step(monkeypatch
     times = iter([0.006, 0.008, 508 * 25e-6])  # of the step, the shortest chunk and the longest
     monkeypatch.setattr(pacing, "_seconds", lambda function, _: (function(), next(times))[1])
     pace = (loop := loop_of(model := tiny(), is_paced=True))._pace
-    turns = [pace(0, 0), pace(6 * 64, 0), pace(0, pace.weight_bytes), pace(0, 1e12), pace(6 * 64 * 24, 0)]
-    assert turns == [(1040, 1), (520, 1), (800, 1), (480, 1), (PAGE_TOKENS, 4)]
+    sizes = [pace(0, 0), pace(6 * 64, 0), pace(0, pace.weight_bytes), pace(0, 1e12), pace(6 * 64 * 24, 0)]
+    assert sizes == [(1040, 1), (520, 1), (800, 1), (480, 1), (PAGE_TOKENS, 4)]
     assert replace(pace, shortest_chunk_s=0.06)(0, 0) == (3600, 4)
     play(model, loop, Random(0), requests=2)
 

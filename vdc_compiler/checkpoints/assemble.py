@@ -71,7 +71,7 @@ def assemble(contents: Contents, dtype: torch.dtype | None, device: torch.device
 def placed(model: Any, device: torch.device | str) -> Any:
     """On the CPU a weight would stay a view of its file, off the 16-byte boundary that a bulk copy needs."""
     for parameter in model.to(device).parameters():
-        if parameter.data_ptr() % 16:
+        if type(parameter) is Parameter and parameter.data_ptr() % 16:
             parameter.data = parameter.data.clone()
     return model
 
@@ -166,6 +166,8 @@ def _install_all(model: Any, packed: Mapping[str, _Packed]) -> None:
     orders: dict[bytes, Parameter] = {}  # Layers that share an input stay one stage if they share its order too.
     for name, sharers in sorted(holders(model, packed).items(), key=lambda item: item[0].endswith(LAST_PROJECTION)):
         weight, order = packed[name]
+        if order is not None and order.dim() > 1 and len(sharers) > 1:
+            raise ValueError(f"{name} is in activation order, which is not read for experts that are tied")
         shared = None if order is None else orders.setdefault(order.numpy().tobytes(), Parameter(order, False))
         for holder in sharers:
             install(model, holder, weight, shared)

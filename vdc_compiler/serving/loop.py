@@ -13,7 +13,7 @@ import torch
 
 from ..ir.errors import LaunchError
 from ..runtime.faults import finish, raise_pending_fault
-from .pacing import Pace, Turn
+from .pacing import ChunkSize, Pace
 from .request import Request, Row
 from .runner import Choice, Drafter, Drawn, Pause, Runner
 from .scheduler import Scheduler
@@ -77,15 +77,15 @@ class Loop:
         scheduler, runner = self.scheduler, self._runner
         others = scheduler.stepping
 
-        def turn(past: int) -> Turn:
+        def size(past: int) -> ChunkSize:
             most = runner.prompts.most_tokens(past)
-            tokens, slices = self._pace(past, scheduler.cache.held_bytes) if others else Turn(most)
-            return Turn(min(most, tokens), slices)
+            tokens, slices = self._pace(past, scheduler.cache.held_bytes) if others else ChunkSize(most)
+            return ChunkSize(min(most, tokens), slices)
 
-        if not (parts := scheduler.next_chunk(lambda past: turn(past).tokens, runner.prompts.most_parts)):
+        if not (parts := scheduler.next_chunk(lambda past: size(past).tokens, runner.prompts.most_parts)):
             return False
         work = self._begin([part.row for part in parts])
-        logits, write = runner.prompts(parts, self._stepping_between(turn(parts[0].tokens.start).slices))
+        logits, write = runner.prompts(parts, self._stepping_between(size(parts[0].tokens.start).slices))
         runner.keep(scheduler.stepping)
         work.choices = [runner.choose_first(part.row, logits[n]) for n, part in enumerate(parts) if part.is_last]
         self._end(work)

@@ -19,14 +19,14 @@ _PAUSE_S = 0.040  # between two tokens of a request, while another's prompt runs
 _MARGIN = 0.8
 
 
-class Turn(NamedTuple):
+class ChunkSize(NamedTuple):
     """What a prompt may take while others wait."""
 
-    tokens: int  # of a chunk, at most
+    tokens: int  # at most
     slices: int = 1  # The others take a step after each, if the chunk can pause between its layers.
 
 
-Pace = Callable[[int, int], Turn]
+Pace = Callable[[int, int], ChunkSize]
 """From the length of a chunk's past, and the bytes of keys in the others' step."""
 
 
@@ -38,14 +38,14 @@ class Pacing:
     weight_bytes: float  # that the step reads
     hidden_size: int
 
-    def __call__(self, past: int, key_bytes: int) -> Turn:
+    def __call__(self, past: int, key_bytes: int) -> ChunkSize:
         """A chunk that is not much slower than the shortest would only make the prompt take longer."""
         step_s = self.step_s * (1 + key_bytes / self.weight_bytes)
         slice_s = _MARGIN * _PAUSE_S - step_s
         attention = past / (6 * self.hidden_size)  # its arithmetic, over that of the matmuls
         token_s = self.token_s * (1 + attention)
         chunk_s = max(slice_s, 1.5 * self.shortest_chunk_s, PAGE_TOKENS * token_s)
-        return Turn(round(chunk_s / token_s), ceil(chunk_s / max(slice_s, step_s)))
+        return ChunkSize(round(chunk_s / token_s), ceil(chunk_s / max(slice_s, step_s)))
 
 
 def time_step(rehearsal: Rehearsal, runner: Runner, rows: int) -> float:

@@ -20,7 +20,7 @@ from ...runtime.ahead import dry_run
 from ...runtime.faults import finish
 from ..code import Code
 from ..loop import Loop
-from ..pacing import Pacing, Turn, time_chunks, time_step
+from ..pacing import ChunkSize, Pacing, time_chunks, time_step
 from ..prefixes import KEPT_STATES, PrefixCache
 from ..rehearsal import SHORT_CHUNK, Rehearsal
 from ..runner import Drafter, Prompts, RowsCannotDiffer, Runner
@@ -99,7 +99,7 @@ class _WarmUp:
         for size in sizes:
             self._prove_step(runner, *size)
             self._code.findings[size] = True
-        pace = self._pacing(runner) if is_paced else lambda *_: Turn(CHUNK_TOKENS)
+        pace = self._pacing(runner) if is_paced else lambda *_: ChunkSize(CHUNK_TOKENS)
         self._rehearsal.clear(runner)
         return Loop(self._scheduler, runner, pace, self._sizes)
 
