@@ -186,6 +186,21 @@ def test_threads_share_traces_and_a_dropped_model_is_freed(device, traces):
     assert kept() is None
 
 
+def test_an_eager_prompt_waits_for_another_threads_trace(monkeypatch):
+    model, tracing, prompted, order = decoder(TINY, "cpu", torch.float32), Event(), Event(), []
+
+    def slow_backend(graph, _):
+        tracing.set(), prompted.wait(0.5), order.append("trace")
+        return graph
+
+    monkeypatch.setattr(prefill, "_adopt_new_cache", lambda *_: (order.append("prompt"), prompted.set()))
+    with ThreadPoolExecutor() as pool:
+        pool.submit(torch.compile(lambda x: x + 1, backend=slow_backend), torch.ones(1))
+        tracing.wait(60)
+        ours(model, **prompts(model, 3), max_new_tokens=1)
+    assert order == ["trace", "prompt"]
+
+
 def test_steps_that_run_ahead_stay_inside_a_table_of_positions(device, monkeypatch, caplog):
     """The end token comes at GPT-2's last position."""
     monkeypatch.setattr(stepper.ModelStepper, "can_run_ahead", True)

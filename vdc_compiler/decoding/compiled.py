@@ -19,6 +19,10 @@ log = logging.getLogger("vdc_compiler")
 
 GRAPH_BREAKS = torch._dynamo.exc.Unsupported, torch._dynamo.exc.UserError
 
+WHILE_NOTHING_IS_TRACED = compile_lock
+"""Hold it around a model's own forward. `is_compiling()` is true in every thread during a trace, and libraries that
+see it change between two of their lines fail."""
+
 _MAX_TRACES = 256  # past its limit, which is 8 by default, Dynamo refuses to trace a function again
 
 _DYNAMO_SETTINGS = torch._dynamo.config.patch(

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from ..compiled import WHILE_NOTHING_IS_TRACED
 from .inputs import cache_name
 
 _TOLERANCE = 3  # Times the root of the type's epsilon: 27% in bfloat16, 0.1% in float32. Rounding stays far below it.
@@ -31,7 +32,8 @@ class EagerStep:
 
     def _forward(self, ids: Tensor, kwargs: dict[str, Any]) -> Any:
         inputs = self._model.prepare_inputs_for_generation(ids, next_sequence_length=1, **kwargs)
-        return self._model(**inputs, return_dict=True)
+        with WHILE_NOTHING_IS_TRACED:
+            return self._model(**inputs, return_dict=True)
 
     def skip_to(self, length: int) -> None:
         """Passes over steps whose rows are in the cache already. The model never looks at their tokens again."""

@@ -16,7 +16,7 @@ from torch._dynamo.exc import BackendCompilerFailed
 from ...frontend.capture import AtenGraph, Boxed
 from ...runtime.executable import Executable
 from ...runtime.options import Options
-from ..compiled import GRAPH_BREAKS, Compiled, watching
+from ..compiled import GRAPH_BREAKS, WHILE_NOTHING_IS_TRACED, Compiled, watching
 from ..packing import CHUNK_TOKENS, Chunk, Prompts, chunks
 from ..pages import KvFormat, PagedCache, Places, reserve
 from ..prompt_attention import FindPast
@@ -122,7 +122,8 @@ class PackedPrompt:
             return reserve(formats, 2, _PROOF_TOKENS, _PROOF_TOKENS, device)
 
         ours = self._run(Prompts(np.stack([ids, positions]), 0, [0, 0]), 3 * _PROOF_TOKENS // 2, new_pages, None, None)
-        expected = self._model(input_ids=torch.from_numpy(ids).to(device), **self._arguments[1], return_dict=True)
+        with WHILE_NOTHING_IS_TRACED:
+            expected = self._model(input_ids=torch.from_numpy(ids).to(device), **self._arguments[1], return_dict=True)
         return agree(ours.logits, expected.logits[:, -1], self._model.dtype)
 
 

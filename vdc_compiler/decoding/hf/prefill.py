@@ -14,6 +14,7 @@ from torch.nn import Module, Parameter
 from transformers import DynamicCache
 from transformers.cache_utils import LinearAttentionLayer
 
+from ..compiled import WHILE_NOTHING_IS_TRACED
 from ..packing import CHUNK_TOKENS, Prompts, chunks
 from ..pages import KvFormat, PagedCache, Places, reserve
 from ..prompt_attention import FindPast
@@ -72,7 +73,7 @@ def prefill(request: Request, code: PromptCode, buffers: PromptBuffers, early: H
             return _packed(request, past, code, buffers, early)
         except NotServed as cause:
             warn(request, f"the prompt runs in eager mode, because of {cause}")
-    with _undone_if_out_of_memory(request), _without_autograd(request):
+    with _undone_if_out_of_memory(request), _without_autograd(request), WHILE_NOTHING_IS_TRACED:
         outputs = request.model._prefill(request.prompt, request.config, request.kwargs)
     _adopt_new_cache(request, outputs)
     length = length_of(request.cache)

@@ -15,7 +15,7 @@ from transformers.modeling_layers import MtpLayer, MtpModel
 from transformers.modeling_outputs import CausalLMOutput
 
 from ...checkpoints.weights import LosslessWeight, PackedWeight
-from ...decoding.compiled import equate_shapes, first_rows
+from ...decoding.compiled import WHILE_NOTHING_IS_TRACED, equate_shapes, first_rows
 from ...decoding.hf.cache import format_of
 from ...ir.errors import CompileError
 from ...ir.target import MAX_LAUNCH_ROWS
@@ -68,7 +68,8 @@ class Head(Model):
         self.version = target.version
         self.vocabulary, self.takes, self.states = target.vocabulary, {"position_ids"}, {}
         ids, cache = torch.zeros(1, 1, dtype=torch.int64, device=self.device), DynamicCache()
-        self.module(ids, ids, hidden=target.ring(1)[:, :1], **{self.cache_name: cache})
+        with WHILE_NOTHING_IS_TRACED:
+            self.module(ids, ids, hidden=target.ring(1)[:, :1], **{self.cache_name: cache})
         self.layers, self.formats = cache.layers, list(map(format_of, cache.layers))
 
     def logits_after(self, part: Part, ids: Tensor, **inputs: Any) -> Tensor:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from transformers import DynamicCache
 
+from ...decoding.compiled import WHILE_NOTHING_IS_TRACED
 from ...decoding.hf.allow_list import NotServed, unserved_cache, unserved_model
 from ...decoding.hf.cache import format_of
 from ...decoding.hf.inputs import cache_name
@@ -62,7 +63,8 @@ class Model:
         self.states = dict(states_in(self.layers))
 
     def _probe(self) -> tuple[str, list[Any], int]:
-        outputs = self.module(input_ids=torch.zeros(1, 2, dtype=torch.int64, device=self.device), use_cache=True)
+        with WHILE_NOTHING_IS_TRACED:
+            outputs = self.module(input_ids=torch.zeros(1, 2, dtype=torch.int64, device=self.device), use_cache=True)
         _refuse(next(unserved_cache(outputs.get(name := cache_name(outputs) or "")), None))
         embedded = self.module.get_input_embeddings().weight.shape[0]
         return name, outputs[name].layers, min(outputs.logits.shape[-1], embedded)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from transformers import Cache
 
+from ...decoding.compiled import WHILE_NOTHING_IS_TRACED
 from ...decoding.hf.cache import ReadOnlyLayer, window_of, without_rows
 from ...decoding.hf.packed_prompt import PackedPrompt, PromptCode, write_rows
 from ...decoding.hf.prefill import check_packing
@@ -86,7 +87,8 @@ class EagerPrompts:
         ids, positions = upload([[row.request.tokens[tokens.start : tokens.stop]], [tokens]], torch.int64, model.device)
         inputs = {model.cache_name: _PausingCache(layers, pause), "use_cache": True}
         inputs |= {"position_ids": positions} if "position_ids" in model.takes else {}
-        return model.logits_after(parts[0], ids, **inputs), lambda: None
+        with WHILE_NOTHING_IS_TRACED:
+            return model.logits_after(parts[0], ids, **inputs), lambda: None
 
     def prepare(self) -> None:
         pass

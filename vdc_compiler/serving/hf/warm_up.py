@@ -10,6 +10,7 @@ from itertools import accumulate, pairwise
 import torch
 from torch import Tensor
 
+from ...decoding.compiled import WHILE_NOTHING_IS_TRACED
 from ...decoding.hf.allow_list import NotServed
 from ...decoding.hf.eager import agree
 from ...decoding.hf.prefill import PACKING_DEVICES
@@ -197,5 +198,6 @@ class _WarmUp:
 
 def _agree(model: Model, logits: Tensor, tokens: list[int]) -> bool:
     """Whether they are those of the model's own forward, after each of the last tokens."""
-    outputs = model.module(input_ids=torch.tensor([tokens], device=model.device), return_dict=True)
+    with WHILE_NOTHING_IS_TRACED:
+        outputs = model.module(input_ids=torch.tensor([tokens], device=model.device), return_dict=True)
     return agree(logits, outputs.logits[0, -len(logits) :, : model.vocabulary], model.module.dtype)
