@@ -104,7 +104,7 @@ def test_real_widths_take_one_launch_and_no_slow_path(name, form, batch, monkeyp
     assert (facts["launches"], facts["fallbacks"], facts["slow_paths"]) == (1, [], [])
 
 
-@pytest.mark.parametrize("name", ["w4a16", "fp8 in blocks"])
+@pytest.mark.parametrize("name", ["awq", "w4a16", "fp8 in blocks"])
 def test_decode_runs_a_loaded_model_with_experts(device, tmp_path, caplog, name):
     sizes = EXPERTS | {"hidden_size": 128, "num_experts": 2, "moe_intermediate_size": 128}
     exact, *stored = quantized(name, "qwen3_moe", sizes)

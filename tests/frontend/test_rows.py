@@ -5,7 +5,7 @@ import torch
 import transformers
 from families import FAMILIES, GROUPED, VOCABULARY, causal_model
 from static_steps import static_cache
-from support import compiled, gpu_of
+from support import assert_matches_eager, compiled, gpu_of
 from torch.nn import functional as F
 from torch.utils._pytree import tree_leaves
 
@@ -95,9 +95,10 @@ def test_a_matrix_for_each_head_takes_more_rows_than_an_mma(device, launches):
         return (x.transpose(0, 1) @ first @ second.mT).transpose(0, 1)
 
     run, weights = compiled(by_head, device), [torch.randn(2, n, 256, device=device).bfloat16() / 8 for n in (80, 24)]
-    for x in (torch.randn(33, 2, 80), *with_rows(torch.randn(41, 2, 80))):
-        torch._dynamo.reset()
-        assert_accurate(run, by_head, x.to(device, torch.bfloat16), *weights)
+    assert_accurate(run, by_head, torch.randn(33, 2, 80, device=device).bfloat16(), *weights)
+    torch._dynamo.reset()
+    fixed = torch.randn(41, 2, 80).bfloat16(), *(weight.cpu() for weight in weights)
+    assert_matches_eager(by_head, *fixed, device=device)
     assert not any(variant.plan.slow_paths for each in launches for variant in each._variants.values())
 
 

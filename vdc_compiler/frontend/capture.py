@@ -72,9 +72,9 @@ def _through_aot_autograd(module: fx.GraphModule, inputs: Sequence[Any], compile
         call._boxed_call = True  # type: ignore[attr-defined]
         return call
 
-    examples, views_in_place = with_interleaved_inputs_apart(module, inputs), with_views_in_place(module)
+    examples = with_interleaved_inputs_apart(module, inputs)
     traced = aot_autograd(fw_compiler=compile_aten, keep_inference_input_mutations=True)(module, examples)
-    return views_in_place(with_same_overlaps(traced, inputs) if merged else traced)
+    return with_views_in_place(with_same_overlaps(traced, inputs) if merged else traced, module)
 
 
 def _whole_attention(

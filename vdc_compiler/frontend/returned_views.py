@@ -4,7 +4,7 @@ AOTAutograd takes such a view again with the offset that it has in the graph. Af
 input's new value, so a slice of a larger tensor would show the wrong elements. Dynamo knows where the view lies.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import sympy
@@ -15,11 +15,9 @@ from torch.utils._sympy.reference import PythonReferenceAnalysis
 
 from .aliasing import traced_tensors
 
-Traced = Callable[..., Any]
 
-
-def with_views_in_place(module: fx.GraphModule) -> Callable[[Traced], Traced]:
-    """A decorator for what AOTAutograd makes of Dynamo's graph."""
+def with_views_in_place(traced: Callable[..., Any], module: fx.GraphModule) -> Callable[..., Any]:
+    """`traced` is what AOTAutograd has made of Dynamo's `module`."""
     inputs = module.graph.find_nodes(op="placeholder")
     examples = [node.meta.get("example_value") for node in inputs]
     symbols = {x.node.expr: place for place, x in enumerate(examples) if isinstance(x, torch.SymInt)}
@@ -32,20 +30,17 @@ def with_views_in_place(module: fx.GraphModule) -> Callable[[Traced], Traced]:
             if all(size.free_symbols <= symbols.keys() for size in sizes):
                 views[place] = inputs.index(base), sizes
 
-    def decorate(traced: Traced) -> Traced:
-        def call(*args: Any) -> list[Any]:
-            results, values = list(traced(*args)), {symbol: args[place] for symbol, place in symbols.items()}
-            for place, (base, sizes) in views.items():
-                results[place] = _view_of(args[base], sizes, values)
-            return results
+    def call(*args: Any) -> list[Any]:
+        results, values = list(traced(*args)), {symbol: args[place] for symbol, place in symbols.items()}
+        for place, (base, sizes) in views.items():
+            results[place] = _view_of(args[base], sizes, values)
+        return results
 
-        return call if views else traced
-
-    return decorate
+    return call if views else traced
 
 
-def _view_of(whole: Tensor, sizes: list[sympy.Expr], values: Mapping[sympy.Symbol, int]) -> Tensor:
-    offset, *axes = (sympy_interp(PythonReferenceAnalysis, dict(values), size) for size in sizes)
+def _view_of(whole: Tensor, sizes: list[sympy.Expr], values: dict[sympy.Symbol, int]) -> Tensor:
+    offset, *axes = (sympy_interp(PythonReferenceAnalysis, values, size) for size in sizes)
     return whole.as_strided(axes[: len(axes) // 2], axes[len(axes) // 2 :], whole.storage_offset() + offset)
 
 
