@@ -1,5 +1,7 @@
 """States that are updated and read out in one stage."""
 
+from functools import partial
+
 import pytest
 import torch
 from support import assert_matches_eager, compiled, gpu_of, plan_of
@@ -40,6 +42,28 @@ def three_tokens(ring, query, key, value, decay, length):
     for token, state in enumerate(states, 1):
         ring[rows, (length + token) % 4] = state
     return results
+
+
+def convolved_tokens(ring, query, key, value, decay, length, tokens=3):
+    """Each token's key takes in the one before, and its readout a norm."""
+    rows, results, states = torch.arange(len(ring), device=ring.device), [], []
+    state, last = ring[rows, length % 4], query
+    for token in range(tokens):
+        new = (key * (token + 1)).sin()
+        result = delta_rule(state, query, (new + last).tanh(), value, decay)
+        results.append(result * result.square().mean(-1, keepdim=True).rsqrt())
+        states.append(state.clone())
+        last = new
+    for token, state in enumerate(states, 1):
+        ring[rows, (length + token) % 4] = state
+    return torch.stack(results, dim=1)
+
+
+def changes_its_rule(ring, query, key, value, decay, length):
+    rows = torch.arange(len(ring), device=ring.device)
+    ring[rows, (length + 1) % 4] = first = ring[rows, length % 4] + key[..., None]
+    ring[rows, (length + 2) % 4] = second = first * key[..., None]
+    return (first * query[..., None]).sum(-2), (second * query[..., None]).sum(-2)
 
 
 def skips_a_version(ring, query, key, value, decay, length):
@@ -90,11 +114,19 @@ def test_a_ring_of_versions(device):
 
 
 @pytest.mark.emulated
-@pytest.mark.parametrize(("step", "found"), [(three_tokens, 1), (skips_a_version, 0)])
-def test_several_tokens_take_one_pass_if_each_needs_only_the_last_state(device, step, found):
+@pytest.mark.parametrize(
+    ("step", "found"), [(three_tokens, 1), (convolved_tokens, 1), (changes_its_rule, 0), (skips_a_version, 0)]
+)
+def test_several_tokens_take_one_pass_if_each_does_the_same_to_the_last_state(device, step, found):
     inputs = [*operands(2, 4, 3), torch.tensor([6, 9])]
     assert_matches_eager(step, *inputs, device=device)
     assert recurrences(step, inputs) == found
+
+
+def test_a_further_token_takes_no_further_stage_or_routine():
+    inputs = [*operands(2, 4, 3), torch.tensor([6, 9])]
+    few, more = (plan_of(partial(convolved_tokens, tokens=tokens), *inputs) for tokens in (2, 3))
+    assert (len(few.fused.stages), len(few.program.routines)) == (len(more.fused.stages), len(more.program.routines))
 
 
 @pytest.mark.parametrize("step", [delta_rule, state_space])

@@ -249,22 +249,16 @@ class Update(_OneResult):
 
 
 @dataclass(frozen=True)
-class Transition:
-    """One token of a recurrence. It needs the state only as the transition before it has left it."""
+class Recurrence:
+    """Updates a state in place, once for each token, and reads it out, in one pass over it.
+
+    All its expressions are in the state's axes and in `token`, and read the state as the token before has left it. Sums
+    of the state run over `axis` itself, so a column of the state needs no other.
+    """
 
     readouts: tuple[Loop, ...]  # each is a sum of a column
     update: Loop  # its target is the state's next version
-
-
-@dataclass(frozen=True)
-class Recurrence:
-    """Updates a state in place, once or several times, and reads it out, in one pass over it.
-
-    All its expressions are in the state's axes. Sums of the state run over `axis` itself, so a column of the state
-    needs no other.
-    """
-
-    transitions: tuple[Transition, ...]
+    token: Var
     state: Buffer
     axis: Var
     sums: tuple[Origin, ...]  # the ops that it has absorbed
@@ -272,7 +266,7 @@ class Recurrence:
 
     @property
     def loops(self) -> tuple[Loop, ...]:
-        return tuple(loop for each in self.transitions for loop in (*each.readouts, each.update))
+        return *self.readouts, self.update
 
     @property
     def results(self) -> tuple[Buffer, ...]:

@@ -74,17 +74,17 @@ class Rings:
 class RingLayer(LinearAttentionLayer):
     """One layer during one step. The model changes a gathered copy of the states, which the backend never makes."""
 
-    def __init__(self, layer: Rings, rows: Tensor, versions: list[Tensor], length: Tensor) -> None:
-        """`versions` are those of each row before the step, and after each of its tokens."""
+    def __init__(self, layer: Rings, rows: Tensor, versions: Tensor, length: Tensor) -> None:
+        """`versions` are `[row, token + 1]`: before the step, and after each of its tokens."""
         for name, value in layer.settings.items():
             setattr(self, name, value)
         for kind, rings in layer.rings.items():
-            setattr(self, kind, {key: None if x is None else x[rows, versions[0]] for key, x in rings.items()})
+            setattr(self, kind, {key: None if x is None else x[rows, versions[:, 0]] for key, x in rings.items()})
         setattr(self, _LENGTH, length.clone())
         self._rings = [
             (kind, key, x) for kind, rings in layer.rings.items() for key, x in rings.items() if x is not None
         ]
-        self._rows, self._versions = rows, versions[1:]
+        self._rows, self._versions = rows, versions[:, 1:]
         self._kept: list[list[Tensor]] = [[] for _ in self._rings]
 
     def keep_version(self) -> None:
@@ -97,7 +97,7 @@ class RingLayer(LinearAttentionLayer):
         for kept, (kind, key, ring) in zip(self._kept, self._rings, strict=True):
             states = [*kept, getattr(self, kind)[key]]
             if kept and kind == "conv_states":
-                ring[self._rows[:, None], torch.stack(self._versions, dim=1)] = torch.stack(states, dim=1)
+                ring[self._rows[:, None], self._versions] = torch.stack(states, dim=1)
             else:
-                for version, state in zip(self._versions, states, strict=True):
+                for version, state in zip(self._versions.unbind(1), states, strict=True):
                     ring[self._rows, version] = state

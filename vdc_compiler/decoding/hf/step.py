@@ -58,7 +58,7 @@ def forward(model: Any, inputs: dict[str, Any], rows: Rows) -> Tensor:
     at = lengths[:, None] + torch.arange(count, device=lengths.device)
     places = [(at, table.gather(1, at // PAGE_TOKENS), at % PAGE_TOKENS) for table in rows.tables]
     length, numbers = lengths[0], torch.arange(lengths.shape[0], device=lengths.device)
-    versions = [(lengths + token if token else lengths) % rows.versions for token in range(count + 1)]
+    versions = (lengths[:, None] + torch.arange(count + 1, device=lengths.device)) % rows.versions
 
     def shown(layer: Any) -> Any:
         if type(layer) is tuple:

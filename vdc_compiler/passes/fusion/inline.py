@@ -159,8 +159,16 @@ class Inliner:
         for read in reads(*exprs):
             recomputed = read.source in self._costs and not self.short_sums(read.source.size, read) & but
             if recomputed and reduces(self.expand(read, takes_whole_rows=True)):
-                self.stored.add(self._maps[read.source].result)
+                self.stored.add(self._before_copies(self._maps[read.source]).result)
                 self._expanded.clear()
+
+    def _before_copies(self, node: Map) -> Map:
+        """A copy may have merged the axis of a norm with others, and then needs its sums from a further stage."""
+        while isinstance(read := node.value.element, Read) and read.source in self._costs and not buffers(read.offset):
+            if read.source.size != node.result.size or read.source in self.stored:
+                break
+            node = self._maps[read.source]
+        return node
 
     def store_costly(self, expr: Expr, max_operations: float) -> None:
         """Stores the values that the expression reads, if recomputing one would take more operations than that."""

@@ -14,35 +14,33 @@ from ...ir.expr.index import Var, axes, flatten, unflatten, volume
 from ...ir.expr.scalar import Buffer, Read, Reduce, Scalar, buffers, const, reads
 from ...ir.expr.size import is_bounded, varies
 from ...ir.expr.tree import Expr, rewrite, substitute, walk
-from ...ir.graph import Graph, Map, Node, Recurrence, Transition, Update, Write, live_nodes
+from ...ir.graph import Graph, Map, Node, Recurrence, Update, Write, live_nodes
 from ...ir.loop import Loop
 from ...ir.target import Target
 from ..tiling.recurrence import can_tile
+from .token_loops import TOKEN, with_recurrence
 from .versions import input_of
 
 Readers = Mapping[Buffer, Sequence[Node | Write]]
 
 
 def find_recurrences(graph: Graph, target: Target) -> Graph:
-    readers = defaultdict[Buffer, list[Node | Write]](list)
-    for reader in (*graph.nodes, *graph.writes):
-        for source in buffers(*reader.exprs):
-            readers[source].append(reader)
     # These must be stored, or be over before another input is overwritten. So they cannot be absorbed.
     pinned = {*graph.outputs, *(buffer for node in graph.nodes if isinstance(node, Update) for buffer in node.after)}
-    maps: dict[object, Map] = {node.result: node for node in graph.nodes if isinstance(node, Map)}
     # A state must be the business of its writes alone.
     claimed = {input_of(result) for node in graph.nodes for result in node.results if result.version}
     writes = defaultdict[Buffer, list[Write]](list)
     for write in graph.writes:
         writes[write.target.buffer].append(write)
+    readers = defaultdict[Buffer, list[Node | Write]](list)
+    _note_readers(readers, [*graph.nodes, *graph.writes])
 
-    nodes = graph.nodes
+    nodes, maps = graph.nodes, _maps_in(graph.nodes)
     for state in list(writes):
-        found = None if state in claimed else _State(writes[state], readers, maps, pinned).recurrence(target)
-        if found and (replaced := _in_place_of_readouts(nodes, found)):
-            nodes = replaced
-            claimed.update(buffers(*found.exprs))  # it reads them, which `readers` does not know
+        found = None if state in claimed else _State(writes[state], readers, maps, pinned).unrolled(target)
+        if found and (replaced := with_recurrence(nodes, found, maps, pinned)):
+            before, nodes, maps = set(map(id, nodes)), replaced, _maps_in(replaced)
+            _note_readers(readers, [node for node in nodes if id(node) not in before])
             del writes[state]
     if nodes is graph.nodes:
         return graph
@@ -50,19 +48,14 @@ def find_recurrences(graph: Graph, target: Target) -> Graph:
     return replace(graph, nodes=tuple(live_nodes(nodes, graph.needed)))
 
 
-def _in_place_of_readouts(nodes: Sequence[Node], found: Recurrence) -> tuple[Node, ...] | None:
-    """Maps that only the update needed may come later, and move up. Anything else might need a readout."""
-    first = next(place for place, node in enumerate(nodes) if node.results[0] in found.results)
-    later, needed, moved = list[Node](), set(buffers(*found.exprs)), list[Node]()
-    for node in reversed(nodes[first:]):
-        if not needed.isdisjoint(node.results):
-            if not isinstance(node, Map):
-                return None
-            needed.update(buffers(*node.exprs))
-            moved.append(node)
-        elif node.results[0] not in found.results:
-            later.append(node)
-    return *nodes[:first], *reversed(moved), found, *reversed(later)
+def _note_readers(readers: defaultdict[Buffer, list[Node | Write]], new: Sequence[Node | Write]) -> None:
+    for reader in new:
+        for source in buffers(*reader.exprs):
+            readers[source].append(reader)
+
+
+def _maps_in(nodes: Sequence[Node]) -> dict[object, Map]:
+    return {node.result: node for node in nodes if isinstance(node, Map)}
 
 
 class _State:
@@ -83,7 +76,8 @@ class _State:
                     sources += [node.result] * (through_sums or not isinstance(node.value.element, Reduce))
         return list(found.values())
 
-    def recurrence(self, target: Target) -> Recurrence | None:
+    def unrolled(self, target: Target) -> list[Recurrence] | None:
+        """A recurrence of one token for each write."""
         shape = self._shape
         if any(write.source.shape != shape for write in self._writes):
             return None
@@ -94,7 +88,7 @@ class _State:
         matches = (self._along(axis, sums) for axis in self._points if can_tile(self._points, axis, target))
         return next(filter(None, matches), None)
 
-    def _along(self, axis: Var, sums: Sequence[Map]) -> Recurrence | None:
+    def _along(self, axis: Var, sums: Sequence[Map]) -> list[Recurrence] | None:
         columns = tuple(point for point in self._points if point is not axis)
         shape, absorbed = [column.extent for column in columns], set[Buffer]()
         column = flatten(columns, shape)
@@ -122,41 +116,41 @@ class _State:
         updates = [Loop(new, self._points, each.offset, rewrite(each.source.element, inlined)) for each in self._writes]
         results = [node.result for node in sums if node.result not in absorbed]
         readouts = [Loop(to, columns, column, rewrite(Read(to, column), inlined)) for to in results]
-        if not (readouts and (transitions := self._in_turn(updates, readouts))):
+        if not (readouts and self._is_closed([*readouts, *updates], absorbed - set(results))):
             return None
-        found = Recurrence(transitions, self._state, axis, tuple(node.origin for node in sums), self._writes[0].origin)
-        return found if self._is_closed(found, absorbed - set(results)) else None
+        origins = tuple(node.origin for node in sums), self._writes[0].origin
+        turns = self._in_turn(updates, readouts)
+        return [Recurrence(loops[:-1], loops[-1], Var(TOKEN, 1), self._state, axis, *origins) for loops in turns]
 
-    def _in_turn(self, updates: Sequence[Loop], readouts: Sequence[Loop]) -> tuple[Transition, ...] | None:
-        """Each readout goes with the update after the last that it needs. None if anything needs an older state."""
-        states = [update.value for update in updates[:-1]]
+    def _in_turn(self, updates: Sequence[Loop], readouts: Sequence[Loop]) -> list[tuple[Loop, ...]]:
+        """Each token's share of the readouts, and its update. Nothing, if any needs a state before the last."""
+        states = [update.value for update in updates]
+        old = next(read for read in reads(*(x.value for x in (*updates, *readouts))) if read.source == self._state)
 
-        def turn(readout: Loop) -> int:
+        def newest_state(readout: Loop) -> int:
             parts = set(walk(readout.value))
             return max((number for number, state in enumerate(states, 1) if state in parts), default=0)
 
-        transitions = tuple(
-            Transition(tuple(readout for readout in readouts if turn(readout) == number), update)
-            for number, update in enumerate(updates)
-        )
-        for state, later in zip(states, transitions[1:], strict=True):
-            values = (
-                rewrite(loop.value, {state: const(0, state.dtype)}.get) for loop in (*later.readouts, later.update)
-            )
-            if self._state in buffers(*values) or self._state not in buffers(state):
-                return None
-        return transitions
+        ordered, (each, left_over) = sorted(readouts, key=newest_state), divmod(len(readouts), len(updates))
+        turns = [(*ordered[number * each :][:each], update) for number, update in enumerate(updates)]
+        for number, state in enumerate(states[:-1], 1):
+            rests = (rewrite(loop.value, {state: const(0, state.dtype)}.get) for loop in turns[number])
+            if left_over or self._state in buffers(*rests) or self._state not in buffers(state):
+                return []
+            turns[number] = tuple(replace(loop, value=rewrite(loop.value, {state: old}.get)) for loop in turns[number])
+        return turns
 
-    def _is_closed(self, found: Recurrence, absorbed: set[Buffer]) -> bool:
+    def _is_closed(self, loops: Sequence[Loop], absorbed: set[Buffer]) -> bool:
         """Whether nothing else needs the old state, and each element is read only where it is written."""
-        inside = {*absorbed, *found.results}
+        inside = {*absorbed, *(loop.target for loop in loops)}
         for source in (self._state, *absorbed):
             for reader in self._readers.get(source, ()):
                 if not (reader.result in inside if isinstance(reader, Map) else reader in self._writes):
                     return False
-        if absorbed & self._pinned or not self._dependent.keys().isdisjoint(buffers(*found.exprs)):
+        exprs = [expr for loop in loops for expr in loop.exprs]
+        if absorbed & self._pinned or not self._dependent.keys().isdisjoint(buffers(*exprs)):
             return False
-        old = {read.offset for read in reads(*found.exprs) if read.source == self._state}
+        old = {read.offset for read in reads(*exprs) if read.source == self._state}
         offsets = [*(write.offset for write in self._writes), *old]
         terms = owning_terms(offsets, lambda atom: atom in self._points)
         is_owned = terms is not None and len(terms) == sum(point.extent != 1 for point in self._points)

@@ -7,9 +7,9 @@ from math import prod
 from ...ir.expr.index import Index, Var, unflatten
 from ...ir.expr.scalar import Buffer, Read, Reduce, Scalar, buffers
 from ...ir.expr.size import Size, planned, varies
-from ...ir.expr.tree import Expr, rewrite
+from ...ir.expr.tree import Expr, rewrite, substitute
 from ...ir.graph import Recurrence
-from ...ir.loop import WORK_ITEM, Loop
+from ...ir.loop import STEP, WORK_ITEM, Loop
 from ...ir.target import Target
 from .task import Task, in_levels
 
@@ -43,7 +43,7 @@ def _grid(points: Sequence[Var], axis: Var, target: Target) -> tuple[dict[Var, i
 
 
 def tile_recurrence(stage: Recurrence, awaited: Collection[Buffer], target: Target) -> Task:
-    points = stage.transitions[0].update.axes
+    points = stage.update.axes
     (grid, columns), tiled = _grid(points, stage.axis, target), _tiled_axis(points, stage.axis)
     task = Task.within(target, prod(grid.values()), awaited)
     if isinstance(rows := points[0].extent, Size):
@@ -53,15 +53,20 @@ def tile_recurrence(stage: Recurrence, awaited: Collection[Buffer], target: Targ
     tile = tuple(columns if axis is tiled else axis for axis in points if axis in (tiled, stage.axis))
 
     staging = _Staging(task, stage, {axis for axis in tile if axis.extent != 1})
-    turns = []
-    for transition in stage.transitions:
-        readouts = [staging.of(loop.at(point, (columns,))) for loop in transition.readouts]
-        update = transition.update.at(point, tile)
-        updates = [staging.of(update)] if transition is stage.transitions[-1] else staging.keeping(update)
-        turns.append((staging.take_sums(), readouts, updates))
-    for number, (sums, readouts, updates) in enumerate(turns):  # all tokens' operands are fetched together
-        for loops in (*in_levels([*staging.operands * (number == 0), *sums]), readouts, *([each] for each in updates)):
+    readouts = [staging.of(loop.at(point, (columns,))) for loop in stage.readouts]
+    update, tokens = staging.of(stage.update.at(point, tile)), planned(stage.token.extent)
+    if tokens == 1:
+        for loops in (*in_levels([*staging.operands, *staging.sums]), readouts, [update]):
             task.run_loops(loops, reads_together=True)
+        return task
+
+    for loops in in_levels(staging.operands):  # of all tokens
+        task.run_loops(loops, reads_together=True)
+    turn = [each for loops in (*in_levels(staging.sums), readouts, [update]) for each in task.prepare(loops)]
+    keeping = task.prepare([staging.keeping(update)])
+    for token in range(tokens):
+        for routine in turn + keeping * (token + 1 < tokens):
+            task.run(routine, token)
     return task
 
 
@@ -82,28 +87,24 @@ class _Staging:
     def __init__(self, task: Task, stage: Recurrence, tile: set[Var]) -> None:
         self._task, self._stage, self._tile = task, stage, tile
         self._staged: dict[Scalar, Read] = {}
-        self._sums: list[Loop] = []
         self._kept: Read | None = None  # the state in the arena
+        self._step = {stage.token: Var(STEP, stage.token.extent) + 0}
         self.operands: list[Loop] = []
+        self.sums: list[Loop] = []  # of the state, so each token needs its own
 
-    def take_sums(self) -> list[Loop]:
-        """The loops that depend on the state, since the last call."""
-        sums, self._sums = self._sums, []
-        return sums
-
-    def keeping(self, update: Loop) -> list[Loop]:
-        """An update that the next token needs. It replaces the state in the arena, and is stored from there."""
-        new, kept = self.of(update), self._kept
-        assert kept
-        self._staged[update.value] = kept
-        return [replace(new, target=kept.source, offset=kept.offset), replace(update, value=kept)]
+    def keeping(self, update: Loop) -> Loop:
+        """Leaves the new state in the arena, for the next token."""
+        assert self._kept
+        return replace(update, target=self._kept.source, offset=self._kept.offset)
 
     def of(self, loop: Loop) -> Loop:
-        """A readout's own sum goes straight to memory."""
-        value = loop.value
+        """For the token whose number is the step. A readout's own sum goes straight to memory."""
+        return replace(loop, offset=substitute(loop.offset, self._step), value=self._in_step(loop.value))
+
+    def _in_step(self, value: Scalar) -> Scalar:
         if isinstance(value, Reduce):
-            return replace(loop, value=Reduce(value.op, value.var, rewrite(value.body, self._rule)))
-        return replace(loop, value=rewrite(value, self._rule))
+            return Reduce(value.op, value.var, substitute(rewrite(value.body, self._rule), self._step))
+        return substitute(rewrite(value, self._rule), self._step)
 
     def _rule(self, expr: Scalar) -> Expr | None:
         if isinstance(expr, Index) or not (sources := buffers(expr)):
@@ -114,8 +115,7 @@ class _Staging:
         if not (isinstance(expr, Reduce) or (isinstance(expr, Read) if has_state else not self._tile <= expr.free)):
             return None
         if has_state and isinstance(expr, Reduce):
-            value = Reduce(expr.op, expr.var, rewrite(expr.body, self._rule))
-            self._staged[expr] = self._task.hoist(value, (), self._sums)
+            self._staged[expr] = self._task.hoist(self._in_step(expr), (), self.sums)
         else:
             self._staged[expr] = self._task.hoist(expr, (), self.operands)
             if has_state:
