@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from random import Random
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from vdc_compiler import LaunchError
 from vdc_compiler.decoding.pages import PAGE_TOKENS
 from vdc_compiler.serving import loop as loops
 from vdc_compiler.serving import pacing
+from vdc_compiler.serving.hf.prompts import EagerPrompts
 from vdc_compiler.serving.runner import Runner
 
 pytestmark = pytest.mark.usefixtures("uncompiled")
@@ -25,6 +27,28 @@ def test_drawn_histories(name):
         recomputed += loop.scheduler.recomputed
     assert recomputed and any(stream.reused_tokens for stream in streams)
     assert {stream.finish_reason for stream in streams} == {"stop", "length", "cancelled"}
+
+
+def test_a_first_token_that_has_come_does_not_wait_for_the_rest_of_its_chunk(monkeypatch):
+    model, end, prompts, given = tiny("llama"), loops.Loop._end, EagerPrompts.__call__, []
+
+    def end_at_once(loop, work):
+        end(loop, work)
+        work.done = Mock(**{"query.return_value": True})
+
+    def with_a_rest(self, parts, pause):
+        def rest():
+            pause(0)
+            given.extend(part.row.request.generated for part in parts if part.is_last)
+
+        return prompts(self, parts, pause)[0], rest
+
+    loop = loop_of(model, pages=8)
+    monkeypatch.setattr(loops.Loop, "_end", end_at_once), monkeypatch.setattr(EagerPrompts, "__call__", with_a_rest)
+    only = submit(loop, prompt := random_ids(PAGE_TOKENS), 1)
+    drain(loop)
+    assert ids_of(only) == alone(model, prompt, 1) and given == [1]
+    play(model, loop, Random(0), requests=6)
 
 
 @pytest.mark.parametrize("name", MODELS)

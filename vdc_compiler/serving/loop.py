@@ -8,6 +8,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cache
 
 import torch
 
@@ -77,6 +78,7 @@ class Loop:
         scheduler, runner = self.scheduler, self._runner
         others = scheduler.stepping
 
+        @cache
         def size(past: int) -> ChunkSize:
             most = runner.prompts.most_tokens(past)
             tokens, slices = self._pace(past, scheduler.cache.held_bytes) if others else ChunkSize(most)
@@ -85,22 +87,26 @@ class Loop:
         if not (parts := scheduler.next_chunk(lambda past: size(past).tokens, runner.prompts.most_parts)):
             return False
         work = self._begin([part.row for part in parts])
-        logits, write = runner.prompts(parts, self._stepping_between(size(parts[0].tokens.start).slices))
+        logits, write = runner.prompts(parts, self._pausing(size(parts[0].tokens.start).slices))
         runner.keep(scheduler.stepping)
         work.choices = [runner.choose_first(part.row, logits[n]) for n, part in enumerate(parts) if part.is_last]
         self._end(work)
         write()
         for part in parts:
             scheduler.finish_part(part)
-            if part.is_last:
+            if part.row.request.has_ended:
+                scheduler.remove(part.row.request)
+            elif part.is_last:
                 runner.enter(part.row)
         return True
 
-    def _stepping_between(self, slices: int) -> Pause:
+    def _pausing(self, slices: int) -> Pause:
+        """Gives out the tokens that have come, and takes a step after each slice of a chunk."""
         passed = 0
 
         def pause(progress: float) -> None:
             nonlocal passed
+            self._read(keep=len(self._unread))
             if int(progress * slices) > passed and self.scheduler.can_step_in_chunk and not self._has_suspect:
                 passed = int(progress * slices)
                 self._step()
@@ -164,7 +170,7 @@ class Loop:
             self.scheduler.cache.share(row, len(request.tokens) - 1 - max(row.lag, 0))  # with the draft's keys
         except Exception as error:
             request.fail(error)
-        if request.has_ended:
+        if request.has_ended and row not in self.scheduler.in_chunk:  # whose keys are still being written
             self.scheduler.remove(request)
 
     def _recover(self, error: Exception) -> None:

@@ -18,7 +18,9 @@ KEPT_GRAPHS = 32
 """Of steps, and of choices. Each holds its logits."""
 
 Pause = Callable[[float], None]
-"""A chunk may call it between its layers, with the share of them that is queued. It may queue a step of other rows."""
+"""A chunk may call it between its layers, with the share of them that is queued. It may queue a step of other rows.
+
+The rest of a chunk's work may call it with zero, so that a first token that has come is given out at once."""
 
 
 class Prompts(Protocol):

@@ -35,7 +35,8 @@ class Scheduler:
         """From the oldest to the youngest."""
         self.recomputed = 0
         self._prompting: Row | None = None  # Only the youngest can be in its prompt.
-        self._in_chunk = set[Row]()  # whose parts are being queued
+        self.in_chunk = set[Row]()
+        """Those whose parts are being queued."""
         self._slots = list(reversed(range(rows)))
 
     def has(self, row: Row) -> bool:
@@ -43,19 +44,19 @@ class Scheduler:
 
     @property
     def stepping(self) -> list[Row]:
-        rows = (row for row in self.rows.values() if row is not self._prompting and row not in self._in_chunk)
+        rows = (row for row in self.rows.values() if row is not self._prompting and row not in self.in_chunk)
         return [row for row in rows if row.wants_a_step]
 
     @property
     def can_step_in_chunk(self) -> bool:
         """Whether a step would leave the youngest its pages, to which its chunk is writing."""
-        return all(pool.available >= len(self.rows) - len(self._in_chunk) for pool in self.cache.pools)
+        return all(pool.available >= len(self.rows) - len(self.in_chunk) for pool in self.cache.pools)
 
     def remove(self, request: Request) -> None:
         if row := self.rows.pop(request, None):
             self.cache.clear(row.slot)
             self._slots.append(row.slot)
-            self._in_chunk.discard(row)
+            self.in_chunk.discard(row)
             self._prompting = None if row is self._prompting else self._prompting
 
     def put_back(self, row: Row) -> None:
@@ -75,7 +76,7 @@ class Scheduler:
                 break
             self.cache.extend(row.slot, part.tokens.stop, len(part.tokens))
             parts.append(part)
-            self._in_chunk.add(row)
+            self.in_chunk.add(row)
             if not part.is_last:
                 break
             self._prompting, used = None, used + len(part.tokens)
@@ -84,7 +85,7 @@ class Scheduler:
     def finish_part(self, part: Part) -> None:
         """Call it once the part's work is queued."""
         row, length = part.row, part.tokens.stop
-        self._in_chunk.remove(row)
+        self.in_chunk.remove(row)
         self.cache.share(row, length)
         if self._is_recurrent and not part.is_last and length == _last_page_end(row):
             self.cache.keep_state(row)

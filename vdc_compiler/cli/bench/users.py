@@ -4,10 +4,14 @@ import json
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import cache
+from http import HTTPStatus
+from http.client import HTTPConnection
 from itertools import pairwise
 from statistics import median
+from threading import local
 from time import perf_counter
-from urllib.request import ProxyHandler, build_opener
+from urllib.parse import urlsplit
 
 import numpy as np
 
@@ -70,7 +74,14 @@ class Load:
         return [self.of_users(ask, users, prompt) for users, prompt in sizes], self.idle_first_ms(ask)
 
 
-_without_proxies = build_opener(ProxyHandler({}))
+class _Connections(local):
+    """Each user keeps one open, as OpenAI's clients do."""
+
+    def __init__(self) -> None:
+        self.to = cache(lambda url: HTTPConnection(urlsplit(url).netloc))
+
+
+_connections = _Connections()
 
 
 def over_http(url: str, model: str, prompt: list[int], tokens: int) -> list[float]:
@@ -82,7 +93,11 @@ def over_http(url: str, model: str, prompt: list[int], tokens: int) -> list[floa
         "ignore_eos": True,
         "stream": True,
     }
-    with _without_proxies.open(f"{url}/v1/completions", json.dumps(body).encode()) as response:
+    connection = _connections.to(url)
+    connection.request("POST", "/v1/completions", json.dumps(body).encode())
+    with connection.getresponse() as response:
+        if response.status != HTTPStatus.OK:
+            raise RuntimeError(json.load(response)["error"]["message"])
         events = [(perf_counter(), line) for line in response if line.startswith(b"data: {")]
     if error := json.loads(events[-1][1].removeprefix(b"data: ")).get("error"):
         raise RuntimeError(error["message"])

@@ -135,7 +135,8 @@ def _write(chunk: Chunk, rows: Sequence[Any], pages: PagedCache | None, new_page
     return pages
 
 
-def write_rows(chunk: Chunk, rows: Sequence[Any], pages: PagedCache) -> None:
+def write_rows(chunk: Chunk, rows: Sequence[Any], pages: PagedCache, pause: Callable[[], None] = lambda: None) -> None:
     places, count = Places(pages, chunk.spans), chunk.tokens
     for layer in pages.pool_of:
+        pause()
         places.write(layer, *(x[:, :count] for x in rows[layer]))

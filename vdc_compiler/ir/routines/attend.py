@@ -90,7 +90,7 @@ class Attend(ComputeRoutine):
     shared_rows: SharedRows | None
     sinks: Local | None  # [rows]
     is_latent: bool
-    work: Local
+    work: Local  # It may be `query`, which the registers hold by then.
     result: Buffer
     partials: Buffer
     tickets: Buffer
@@ -183,7 +183,8 @@ class Attend(ComputeRoutine):
             shared_rows=shared.rows.positions.size if shared else 0,
             page_keys=shared.page_keys if shared else 1,
             masked=mask is not None,
-            work_bytes=self.work.size,
+            work_bytes=self.work.size * self.work.dtype.itemsize,
+            overwrites_query=self.work == self.query,
         )
 
         def rows(staged: NewRows | None) -> str:

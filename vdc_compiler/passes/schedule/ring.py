@@ -25,8 +25,9 @@ _TILE_BYTES = PIECES * PIECE_BYTES
 
 
 def allocate_ring(
-    ops: Sequence[MicroOp], inputs: Collection[Buffer], target: Target, physical_sms: int, enabled: Optimizations
-) -> Ring:
+    ops: Sequence[MicroOp], inputs: Collection[Buffer], polled: Collection[Buffer], target: Target, physical_sms: int,
+    enabled: Optimizations,
+) -> Ring:  # fmt: skip
     arena_bytes = max((local.stop_bytes for op in ops for local in op.effects.arena_writes), default=0)
     start_bytes = round_up(CONTROL_BYTES + arena_bytes, 128)
     loads = [op.routine for op in ops if isinstance(op.routine, LoadRoutine)]
@@ -43,7 +44,7 @@ def allocate_ring(
     # What follows is passed at launch, so it may depend on the budget without changing the kernel's source.
     target = replace(target, sms=physical_sms) if target.sm_budget else target
     tile_us = _TILE_BYTES / target.sm_bytes_per_us
-    has_short_stages = _has_short_stages(ops, slots, target)
+    has_short_stages = _has_short_stages(ops, polled, slots, target)
     # Requests beyond the fewest slow the hops, and there may be no lead over the compute engine to gain by them: not
     # where the ring holds whole stages, nor behind a router, nor where the compute engine would never use it up.
     favours_hops = has_short_stages or _is_routed(ops) or _mostly_widens(ops)
@@ -86,10 +87,13 @@ def _weight_loads(ops: Sequence[MicroOp]) -> list[MicroOp]:
     return [op for op in ops if isinstance(op.routine, WeightLoad)]
 
 
-def _has_short_stages(ops: Sequence[MicroOp], slots: int, target: Target) -> bool:
-    """Whether the rings hold the weights of an average stage."""
-    loads = _weight_loads(ops)
-    return sum(map(loaded_bytes, loads)) < len({op.stage for op in loads}) * target.sms * slots * _TILE_BYTES
+def _has_short_stages(ops: Sequence[MicroOp], polled: Collection[Buffer], slots: int, target: Target) -> bool:
+    """Whether the rings hold the weights of an average stage. Those with none count too, such as a batch's norms."""
+    loads, streaming = _weight_loads(ops), {op.task for op in ops if op.effects.tiling}
+    maps = (op for op in ops if op.task not in streaming)
+    between = {op.stage for op in maps if any(x.writes and x.buffer in polled for x in op.effects.accesses)}
+    stages = len({op.stage for op in loads}) + len(between)
+    return bool(loads) and sum(map(loaded_bytes, loads)) < stages * target.sms * slots * _TILE_BYTES
 
 
 def _covers_latency(ops: Sequence[MicroOp], tiles: int, target: Target) -> bool:

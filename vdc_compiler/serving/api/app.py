@@ -24,6 +24,9 @@ from .protocol import MAX_BODY_BYTES, ApiError, Json
 MAX_REQUESTS = 2048
 """That run or wait. Each choice counts as one."""
 
+# The engine takes about this long to start a prompt, and should not share the GIL with the response's start meanwhile.
+_HEAD_START_S = 0.001
+
 
 def application(engine: Engine, name: str, api_key: str | None = None) -> FastAPI:
     served, server = Served(engine), _Server(engine, name, api_key)
@@ -94,6 +97,7 @@ class _Server:
             self._watchers.add(watcher := asyncio.create_task(_release_at_the_end(request, held.pop_all())))
             watcher.add_done_callback(self._watchers.discard)
         if body.stream:
+            await asyncio.sleep(_HEAD_START_S)
             return StreamingResponse(
                 answer.events(), media_type="text/event-stream", headers={"cache-control": "no-cache"}
             )

@@ -49,7 +49,7 @@ class PackedPrompts:
         staged = self._buffers.stage(source, chunk, self._windows, partial(Places, self._cache))
         staged.start_early()
         logits, rows = self._prompt.forward(staged)
-        return logits[:, : self._vocabulary], partial(write_rows, chunk, rows, self._cache)
+        return logits[:, : self._vocabulary], partial(write_rows, chunk, rows, self._cache, partial(pause, 0))
 
     def prepare(self) -> None:
         self._buffers.tapes.prepare()
