@@ -64,14 +64,14 @@ class Evaluation:
             case Cast(dtype=dtype):
                 return args[0].to(dtype)
             case Read(source):
-                return (poll if source.polled else gather)(self.elements(source), _addresses(args[0]))
+                return (poll if source.polled else gather)(self.elements(source), args[0])
             case Const():
                 return _constant(expr)
             case Var(name, extent):
                 return variables[name] if name in variables else torch.arange(self._size(extent)).reshape(1, -1)
             case Affine(terms, constant):
                 total = _constant(constant)
-                for arg, (_, factor) in zip(args, terms, strict=True):
+                for arg, (_, factor) in sorted(zip(args, terms, strict=True), key=lambda term: term[0].numel()):
                     total = total.add(arg, alpha=factor)
                 return total
             case Given(size):

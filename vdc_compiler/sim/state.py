@@ -41,19 +41,16 @@ def _bits(values: Tensor) -> Tensor:
 
 
 def gather(elements: Tensor, offsets: Tensor) -> Tensor:
-    """`elements[offsets]`, which takes up to three times as long."""
+    """`elements[offsets]` takes up to three times as long, and would wrap an offset below zero."""
     return elements.index_select(0, offsets.flatten()).view(offsets.shape)
 
 
 def poll(elements: Tensor, offsets: Tensor) -> Tensor:
-    bits, at = _bits(elements).numpy(), offsets.numpy()  # Waiters ask on every turn, and NumPy is faster than torch.
-
-    def written() -> bool:
-        return -1 not in bits[at]
-
-    if not written():
-        raise Unwritten(Until(written, Cause.DATA_TIMEOUT))
-    return gather(elements, offsets)
+    values = gather(elements, offsets)
+    if len(late := offsets.numpy()[_bits(values).numpy() == -1]):
+        bits = _bits(elements).numpy()  # Waiters ask on every turn, and NumPy is faster than torch.
+        raise Unwritten(Until(lambda: bits[late[-1]] != -1 and -1 not in bits[late], Cause.DATA_TIMEOUT))
+    return values
 
 
 def publishable(values: Tensor) -> Tensor:

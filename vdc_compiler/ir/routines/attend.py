@@ -90,7 +90,7 @@ class Attend(ComputeRoutine):
     shared_rows: SharedRows | None
     sinks: Local | None  # [rows]
     is_latent: bool
-    work: Local  # It may be `query`, which the registers hold by then.
+    work: Local
     result: Buffer
     partials: Buffer
     tickets: Buffer
@@ -183,8 +183,7 @@ class Attend(ComputeRoutine):
             shared_rows=shared.rows.positions.size if shared else 0,
             page_keys=shared.page_keys if shared else 1,
             masked=mask is not None,
-            work_bytes=self.work.size * self.work.dtype.itemsize,
-            overwrites_query=self.work == self.query,
+            work_bytes=self.work.size,
         )
 
         def rows(staged: NewRows | None) -> str:

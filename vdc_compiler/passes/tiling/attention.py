@@ -60,13 +60,13 @@ def tile_attention(stage: Attention, awaited: Collection[Buffer], target: Target
         shared_rows = _stage_all_new_rows(task, needed, new, new.shared, head)
 
     merged = task.work_items if splits.max_splits > 1 else 1
-    partial_size, work_bytes = Attend.partial_size(rows, stage.result_size), Attend.work_bytes(rows, size, tiling)
+    partial_size = Attend.partial_size(rows, stage.result_size)
     task.run(LoadKeys(tiling, _strided(stage.key), _strided(stage.value), splits.table.buffer, stage.pages))
     task.run(
         Attend(
             tiling, group, tokens, stage.softmax, query, split_row, splits.max_splits, task.work_items,
             new_rows, shared_rows, sinks, stage.is_latent,
-            work=query if work_bytes <= query.stop_bytes - query.start_bytes else task.local(torch.uint8, work_bytes),
+            work=task.local(torch.uint8, Attend.work_bytes(rows, size, tiling)),
             result=stage.result,
             partials=Buffer(f"{stage.result}_partials", torch.float32, merged * partial_size),
             tickets=Buffer(f"{stage.result}_tickets", torch.int32, merged),

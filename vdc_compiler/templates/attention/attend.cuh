@@ -93,7 +93,6 @@ template <class A> struct Attend {
 #pragma unroll
     for (int step = 0; step < STEPS; step++)
       queries[step] = load_tile(query + min(depth_of(step), QUERY_SIZE - 16), A::QUERY_PITCH, warp_tile());
-    if constexpr (A::OVERWRITES_QUERY) engine.sync();
 #pragma unroll
     for (int first = 0; first < SIZE; first += COMPUTE_THREADS)
       if (first + thread_number() < SIZE) work.zeros[first + thread_number()] = {};
