@@ -136,3 +136,16 @@ def test_few_tiles_are_in_flight_where_hops_matter_most():
     assert ring(16384, 4096, torch.bfloat16) == (3, True)
     assert ring(1024, 1024, torch.bfloat16) == ring(16384, 4096, torch.int8) == (2, False)
     assert ring(65536, 1024, torch.int8) == (3, False)  # two of its half tiles would not keep the memory busy
+
+
+def test_the_norms_of_a_batch_make_its_stages_short():
+    def layers(x, weights):
+        for weight in weights:
+            x = torch.nn.functional.rms_norm(x, [4096]) @ weight.T
+        return x
+
+    def prefetches(rows):
+        x, *weights = (torch.empty(n, 4096, device="meta").bfloat16() for n in (rows, 4096, 4096))
+        return bool(plan_of(layers, x, weights).schedule.ring.prefetch)
+
+    assert prefetches(1) and not prefetches(8)

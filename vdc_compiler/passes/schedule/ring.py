@@ -88,9 +88,9 @@ def _weight_loads(ops: Sequence[MicroOp]) -> list[MicroOp]:
 
 
 def _has_short_stages(ops: Sequence[MicroOp], polled: Collection[Buffer], slots: int, target: Target) -> bool:
-    """Whether the rings hold the weights of an average stage. Those with none count too, such as a batch's norms."""
+    """Whether the rings hold the weights of an average stage. A batch's norms, on several SMs, count as stages."""
     loads, streaming = _weight_loads(ops), {op.task for op in ops if op.effects.tiling}
-    maps = (op for op in ops if op.task not in streaming)
+    maps = (op for op in ops if op.task not in streaming and len(op.sms) > 1)
     between = {op.stage for op in maps if any(x.writes and x.buffer in polled for x in op.effects.accesses)}
     stages = len({op.stage for op in loads}) + len(between)
     return bool(loads) and sum(map(loaded_bytes, loads)) < stages * target.sms * slots * _TILE_BYTES

@@ -30,7 +30,7 @@ from .tiling import MatmulTiling
 _INPUT_SMEM = 1 / 7  # for the input, or a chunk of it
 _MAX_INPUT_SMEM = 0.3  # what one piece of a many-rowed input may take, before pieces are made shorter
 _SUMS_SMEM = 1 / 14
-_PAIRS_SMEM = 1 / 14  # for the pairs of a table's entries
+_PAIRS_SMEM = 1 / 7  # for the pairs of a table's entries
 _MIN_SLOTS = 6  # Scales may take half of what is left beside these.
 
 _MAX_SUMS, _MAX_COLUMNS = 2048, 256  # a work item may have this many sums, or this many columns if that is more
