@@ -48,6 +48,17 @@ def test_matmuls_of_many_rows(device, rows, depth, columns, dtype, splits):
 
 
 @pytest.mark.emulated
+def test_many_rows_fetch_their_residual_during_the_hop(device):
+    def block(x, up, down):
+        return x + (x @ up.T).relu() @ down.T
+
+    inputs = [(torch.randn(shape) / 4).bfloat16() for shape in ([19, 72], [40, 72], [72, 40])]
+    plan = plan_of(block, *inputs, target=gpu_of(7))
+    assert "Wgmma<" in plan.cuda and all(access.writes for access in plan.schedule.ops[-1].effects.accesses)
+    assert_matches_eager(block, *inputs, device=device)
+
+
+@pytest.mark.emulated
 def test_a_large_norm_is_a_stage_of_its_own(device):
     model = nn.Sequential(nn.Linear(64, 1000), nn.LayerNorm(1000), nn.Linear(1000, 24)).bfloat16()
     few, many = (torch.randn(rows, 64).bfloat16() for rows in (2, 11))

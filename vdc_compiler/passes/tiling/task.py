@@ -81,8 +81,7 @@ class Task:
         """Each routine, with its value of `step`."""
         (first, step), *rest = self._steps
         if not isinstance(first, Loops):
-            assert not self._early
-            return self._steps
+            return [*((loops, step) for loops in _side_by_side(self._early)), *self._steps]
         needs_them = set(first.effects.arena_reads) & {loop.target for loop in self._early}
         levels = [self._early, first.loops] if needs_them else [[*self._early, *first.loops]]
         return [*((loops, step) for level in levels for loops in _side_by_side(level)), *rest]

@@ -21,7 +21,6 @@ _SUM_ITEM_WORK = 512  # elements of the splits' sum that are worth another SM
 def tile_matmul(stage: MatmulStage, awaited: Collection[Buffer], target: Target) -> Iterator[list[Task]]:
     """The branches run side by side. Under split-K, a second list of tasks adds up the splits."""
     tiling = TILINGS[stage.instruction](stage, target)
-    awaited = () if tiling.streams_input else awaited  # the input's stages leave no room to fetch anything early
     by_branch = list(zip(stage.branches, tiling.item_columns, strict=True))
     splits = [_SplitK(tiling, branch, columns) for branch, columns in by_branch if stage.k_splits > 1]
     by_branch = [(split.storing_sums, split.columns) for split in splits] or by_branch
