@@ -235,6 +235,11 @@ def fixed(value: Extent) -> Index:
 
 def affine(terms: Iterable[Term], constant: int = 0) -> Index:
     """The normal form of a sum: like terms are merged and sorted, and a lone atom stands for itself."""
+    return _affine(tuple(terms), constant)
+
+
+@lru_cache(maxsize=1 << 14)  # layers repeat each other's indices
+def _affine(terms: tuple[Term, ...], constant: int) -> Index:
     factors: dict[Index, int] = {}
     for index, scale in terms:
         constant += index.constant * scale
@@ -297,6 +302,11 @@ def round_up(count: E, unit: int) -> E:
 
 def axes(shape: Shape) -> tuple[Var, ...]:
     """The variables that a tensor of this shape is written in."""
+    return _axes(*shape)
+
+
+@lru_cache(maxsize=1 << 10)
+def _axes(*shape: Extent) -> tuple[Var, ...]:
     return tuple(Var(f"i{axis}", extent) for axis, extent in enumerate(shape))
 
 
