@@ -5,7 +5,7 @@ Those marked `emulated` also run the generated CUDA itself, compiled for the CPU
 
 import gc
 from contextlib import contextmanager
-from functools import cache, partial
+from functools import partial
 from inspect import signature
 from unittest.mock import patch
 from zlib import crc32
@@ -13,12 +13,13 @@ from zlib import crc32
 import emulator
 import pytest
 import torch
+from syntax import SyntaxCheck
 from tuning import tune_process
 
 from vdc_compiler import passes
 from vdc_compiler.decoding.compiled import on_a_roomy_stack
 from vdc_compiler.ir.fingerprint import fingerprint
-from vdc_compiler.runtime import ahead, nvrtc
+from vdc_compiler.runtime import ahead
 from vdc_compiler.runtime.launcher import Launcher, Variant
 from vdc_compiler.serving.hf import steps, warm_up
 
@@ -132,20 +133,19 @@ def fresh_start(request):
         yield
 
 
-@cache
-def check_source(cuda):
-    nvrtc._compile(cuda, ("--gpu-architecture=sm_90a", "--std=c++17", "--fdevice-syntax-only", "--minimal"))
+@pytest.fixture(scope="session")
+def syntax_check():
+    yield (check := SyntaxCheck())
+    check.finish()
 
 
 @pytest.fixture(autouse=True)
-def simulated_kernels_compile(monkeypatch):
+def simulated_kernels_compile(monkeypatch, syntax_check):
     """Every simulated kernel must also pass NVRTC's syntax check, since the simulator never reads the CUDA."""
     simulate = Variant.simulate
 
     def compile_and_simulate(self, *args):
-        engines, routines = emulator.engines_and_routines(self.plan.cuda)
-        check_source(engines + "DEVICE void run_bundle(Compute&, u32) {}")
-        check_source(routines + "__global__ void entry(Compute* engine) { run_bundle(*engine, 0); }")
+        syntax_check.add(self.plan.cuda)
         simulate(self, *args)
 
     monkeypatch.setattr(Variant, "simulate", compile_and_simulate)

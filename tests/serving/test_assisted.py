@@ -140,7 +140,7 @@ def test_samples_keep_the_models_distribution(eager, monkeypatch, is_broken):
         kept = draws._kept
         monkeypatch.setattr(draws, "_kept", lambda tokens, *more: (kept(tokens, *more) + 1).clamp(max=tokens.shape[1]))
     monkeypatch.setattr("vdc_compiler.serving.hf.assisted.MAX_LAUNCH_ROWS", 16)
-    batch = paths[:1, :3].repeat(600, 1)
+    batch = paths[:1, :3].repeat(200 if is_broken else 600, 1)
     tokens = ours(model, input_ids=batch, attention_mask=torch.ones_like(batch), prompt_lookup_num_tokens=2, **settings)
     with pytest.raises(AssertionError) if is_broken else nullcontext():
         assert_follows(tokens[:, 3:] @ torch.tensor([16, 4, 1]), chances)
