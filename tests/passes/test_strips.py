@@ -32,6 +32,13 @@ def test_a_strip_of_any_width(device, launches, rows, depth, columns, dtype, lik
 
 
 @pytest.mark.emulated
+def test_a_shallow_weight_streams_if_scalar_loops_would_take_long(device, launches):
+    """Such are the heads of latent attention's map, in a batch."""
+    x, weights = integers(33, 32, 16, device=device), integers(33, 16, 256, device=device)
+    assert torch.equal(compiled(torch.bmm, device)(x, weights), torch.bmm(x, weights)) and strips(launches)
+
+
+@pytest.mark.emulated
 def test_experts_with_biases_and_interleaved_halves(device, launches):
     def experts(x, weights, biases, chosen):
         both = torch.bmm(x[:, None], weights[chosen])[:, 0] + biases[chosen]

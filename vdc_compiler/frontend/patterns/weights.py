@@ -10,13 +10,13 @@ import torch
 
 from ...ir.expr.index import Checked, Index, Var, affine, axes, fixed
 from ...ir.expr.scalar import HALF_TYPES, Buffer, Read, apply, as_int32, buffers
-from ...ir.expr.size import planned, varies
+from ...ir.expr.size import Extent, planned, typical, varies
 from ...ir.expr.tree import rewrite, substitute
 from ...ir.expr.view import Strided, View
-from ...ir.formats import Float32, Half
+from ...ir.formats import Float32, Half, WeightFormat
 from ...ir.target import MAX_MMA_ROWS
 from ...ir.weight import Scales, Weight, WeightIndex
-from ..lowering.table import Context
+from ..lowering.table import SMALL_WORK, Context
 from .experts import grouped, is_worth_grouping
 from .quantized import Stored, as_quantized, ungathered
 
@@ -48,15 +48,16 @@ def find_weight(cx: Context, x: View, weight: View) -> Weight | None:
         if indexed := _indexed(cx, stored, x.shape[1]):
             return indexed
         is_shared = block not in stored.values.element.free and not scales_differ
-        if is_shared and (storage := _first_matrix(stored.values, stored.format.is_plain_half)):
+        if is_shared and (storage := _first_matrix(stored.values, stored.format, x.shape[1])):
             return Weight(storage, stored.format, stored.scales, table=stored.table)
     return None
 
 
-def _first_matrix(values: View, may_transpose: bool) -> Strided | None:
+def _first_matrix(values: View, form: WeightFormat, rows: Extent) -> Strided | None:
     matrix, (columns, depth) = View.of(values.shape[1:], partial(values.at, fixed(0))), values.shape[1:]
     layouts = [matrix]
-    if may_transpose and depth % 16 == 0 and depth > MAX_LOW_RANK and not is_slender(columns, depth):
+    is_adapter = is_slender(columns, depth) or (depth <= MAX_LOW_RANK and typical(rows * values.size) <= SMALL_WORK)
+    if form.is_plain_half and depth % 16 == 0 and not is_adapter:
         layouts.append(matrix.permute([1, 0]))
     return matrix.strided if any(x.strided and x.strided.streams for x in layouts) else None
 
@@ -78,7 +79,7 @@ def _indexed(cx: Context, stored: Stored, rows: int) -> Weight | None:
         return None
     stride, shift = gcd(*(factor for _, factor in moving)), affine(moving)
     unshifted = View(values.shape, Read(element.source, element.offset - shift))
-    storage = _first_matrix(unshifted, stored.format.is_plain_half)
+    storage = _first_matrix(unshifted, stored.format, rows)
     if not storage or stride * itemsize % 16 or shift.bounds[1] // stride >= 1 << 31:
         return None
     row_bytes = (depth if storage.strides[1] == 1 else columns) * itemsize
