@@ -123,7 +123,10 @@ class _State:
         return [Recurrence(loops[:-1], loops[-1], Var(TOKEN, 1), self._state, axis, *origins) for loops in turns]
 
     def _in_turn(self, updates: Sequence[Loop], readouts: Sequence[Loop]) -> list[tuple[Loop, ...]]:
-        """Each token's share of the readouts, and its update. Nothing, if any needs a state before the last."""
+        """Each token's equal share of the readouts, and its update. Nothing, if any needs a state before the last."""
+        each, left_over = divmod(len(readouts), len(updates))
+        if left_over:
+            return []
         states = [update.value for update in updates]
         old = next(read for read in reads(*(x.value for x in (*updates, *readouts))) if read.source == self._state)
 
@@ -131,11 +134,11 @@ class _State:
             parts = set(walk(readout.value))
             return max((number for number, state in enumerate(states, 1) if state in parts), default=0)
 
-        ordered, (each, left_over) = sorted(readouts, key=newest_state), divmod(len(readouts), len(updates))
+        ordered = sorted(readouts, key=newest_state)
         turns = [(*ordered[number * each :][:each], update) for number, update in enumerate(updates)]
         for number, state in enumerate(states[:-1], 1):
             rests = (rewrite(loop.value, {state: const(0, state.dtype)}.get) for loop in turns[number])
-            if left_over or self._state in buffers(*rests) or self._state not in buffers(state):
+            if self._state in buffers(*rests) or self._state not in buffers(state):
                 return []
             turns[number] = tuple(replace(loop, value=rewrite(loop.value, {state: old}.get)) for loop in turns[number])
         return turns

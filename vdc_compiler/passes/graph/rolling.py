@@ -11,6 +11,7 @@ from typing import Any, cast
 from ...ir.expr.constants import fold_constants
 from ...ir.expr.index import Checked, Index, Var, affine, axes, fixed, unflatten
 from ...ir.expr.scalar import Apply, Buffer, Cast, Layout, Read, Reduce, Scalar, apply, below
+from ...ir.expr.size import planned
 from ...ir.expr.tree import Expr, substitute
 from ...ir.expr.view import View
 from ...ir.graph import Map
@@ -55,7 +56,7 @@ class Roller:
         """The same map as a copy of one rolled map, if it only joins the tokens' own along an axis."""
         whole = View.whole(node.result, node.value.shape).element
         for axis in (axis for axis in axes(node.value.shape) if axis.extent == self.token.extent):
-            parts = [self._original(substitute(whole, {axis: fixed(n)})) for n in range(self.token.bounds[1] + 1)]
+            parts = [self._original(substitute(whole, {axis: fixed(n)})) for n in range(planned(axis.extent))]
             if len({part.source for part in parts if isinstance(part, Read)}) == len(parts):
                 joined = substitute(self.scalar(*parts), {self.token: axis})
                 return replace(node, value=View(node.value.shape, joined))
