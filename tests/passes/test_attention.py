@@ -39,6 +39,17 @@ def test_sizes(device, sizes):
     assert_matches_eager(grouped, *inputs(*sizes), device=device)
 
 
+@pytest.mark.parametrize(("heads", "tokens", "size"), [(20, 1, 512), (12, 3, 64)])
+def test_few_splits_leave_an_sm_to_each_slice_of_the_rows(device, heads, tokens, size):
+    block, target = 8 * min(1024 // size, 16), gpu_of(10)
+    *operands, holes = *inputs(1, heads, 1, tokens, 30 * block, size), masks("holes", 1, heads, tokens, 30 * block)
+    for blocks in (1, 6, 11):  # one split, a few, and too many for slices
+        mask = holes & (torch.arange(30 * block) < blocks * block - 7)
+        assert_matches_eager(grouped, *operands, mask, device=device, target=target)
+    ops = plan_of(grouped, *operands, holes, target=target).schedule.ops
+    assert [bool(op.routine.row_slice) for op in ops if isinstance(op.routine, Attend)] == [True]
+
+
 @pytest.mark.parametrize("sizes", [(16, 8, 600, 128), (9, 5, 300, 256), (20, 1, 300, 512)], ids=str)
 def test_many_query_rows_share_one_pass_over_the_keys(device, sizes):
     heads, tokens, keys, size = sizes

@@ -107,6 +107,7 @@ class KvTiling:
     piece_keys: int
     min_split_blocks: int
     whole_blocks: int  # a request with no more is one split, since a merge would cost more than it saves
+    row_slices: int  # of a block of rows, which take an SM each while their request leaves enough of its splits idle
     in_one_page: bool  # whether each block is one run in a page, and so starts at a multiple of its length
     # Only the device knows the real KV splits. Estimates assume equally long requests:
     requests: int

@@ -31,6 +31,7 @@ MAX_QUERY_REGISTERS = 40
 """Of each thread. They hold the queries for the whole split."""
 
 FEW_SPLITS = 8  # A thread reads the sums of this many at once.
+SLICE_ROWS, ALL_ROWS = 8, -1
 _FEW_ROUNDS = 2  # Sharing a merge takes one more trip to L2, which pays where it saves more.
 
 
@@ -84,6 +85,7 @@ class Attend(ComputeRoutine):
     softmax: Softmax
     query: Local  # [rows, pitch]
     split: Local  # this work item's row of the table of KV splits
+    row_slice: Local | None  # an int32: the number of the only slice of the rows that it takes, or `ALL_ROWS`
     max_splits: int
     work_item_count: int
     new_rows: NewRows | None
@@ -131,7 +133,7 @@ class Attend(ComputeRoutine):
         accesses = [Access(self.result, writes=True, pollable=True, exclusive=True)]
         accesses += [Access(self.mask.buffer)] if self.mask else []
         sources = [self.query, self.split, *(vars(self.new_rows).values() if self.new_rows else ())]
-        sources += [self.sinks] if self.sinks else []
+        sources += filter(None, (self.sinks, self.row_slice))
         if shared := self.shared_rows:
             accesses.append(Access(shared.page_starts))
             sources += [shared.needed, *vars(shared.rows).values()]
@@ -170,6 +172,7 @@ class Attend(ComputeRoutine):
             value_bytes=self.tiling.row_bytes[1],
             is_latent=self.is_latent,
             has_sinks=self.sinks is not None,
+            slice_rows=SLICE_ROWS if self.row_slice else 0,
             in_one_page=self.tiling.in_one_page,
             max_splits=self.max_splits,
             few_splits=FEW_SPLITS,
@@ -200,6 +203,7 @@ class Attend(ComputeRoutine):
             *map(cuda.pointer, (self.result, self.partials, self.tickets)),
             cuda.pointer(self.sinks) if self.sinks else "nullptr",
             f"u32({cuda.size(self.tokens)})",
+            f"*{cuda.pointer(self.row_slice)}" if self.row_slice else str(ALL_ROWS),
         ]
         work = f"*arena<Attend<{parameters}>::Work>({self.work.start_bytes})"
         arguments = f"{{engine, {', '.join(item)}}}", cuda.pointer(self.query), rows(new), shared_rows, work, masking
@@ -212,6 +216,9 @@ class Attend(ComputeRoutine):
         tiling, keys, size, tokens = self.tiling, range(first, end), self.head_size, sm.size(self.tokens)
         head, row_block = divmod(sm.work_item % tiling.items_per_split, tiling.row_blocks)
         rows = torch.arange(self.group * tokens)[row_block * self.rows :][: self.rows]
+        if self.row_slice and (number := int(sm.elements(self.row_slice))) != ALL_ROWS:
+            rows = rows[number * SLICE_ROWS :][:SLICE_ROWS]
+        in_block = rows % self.rows
         partial = torch.zeros(len(rows), size + 2)  # the sums, the greatest score, the total weight
         partial[:, size] = -inf
         if keys:
@@ -220,7 +227,7 @@ class Attend(ComputeRoutine):
             keys, key, value = keys[dead:], key[dead:], value[dead:]
             if self.is_latent:
                 key, value = torch.cat([key, value], dim=1), key
-            query = sm.elements(self.query).view(self.rows, -1)[: len(rows), : key.shape[1]]
+            query = sm.elements(self.query).view(self.rows, -1)[in_block, : key.shape[1]]
             scores = sm.apply(self.softmax.score, query.float() @ key.T)
             if not dense:
                 bias = self._bias(sm, request, head, rows, keys)
@@ -249,7 +256,7 @@ class Attend(ComputeRoutine):
         merged = (partials * _weights(tops, tops.amax(dim=0))).sum(dim=0)
         if self.sinks:
             top = tops.amax(dim=0).nan_to_num(nan=nan, posinf=inf, neginf=0)
-            merged[:, -1:] += _weights(sm.elements(self.sinks)[: len(rows), None], top)
+            merged[:, -1:] += _weights(sm.elements(self.sinks)[in_block, None], top)
         result = torch.where(merged[:, -1:] == 0, self.softmax.empty_row.value, merged[:, :size] / merged[:, -1:])
         by_head = sm.elements(self.result).view(-1, tiling.heads, self.group * tokens, size)
         by_head[request, head, rows, share] = sm.publishable(result.to(self.result.dtype))[:, share]

@@ -1,7 +1,8 @@
 """Divides attention's live keys among SMs. Only the mask says which are live, so this is computed on the device.
 
 A KV split is a run of one request's keys. It takes one work item for each KV head and each block of query rows. The
-splits of a request follow each other in the table.
+splits of a request follow each other in the table. Where they are few and its rows are many, they stand there once for
+each slice of the rows.
 """
 
 from collections.abc import Callable
@@ -15,7 +16,7 @@ from ...ir.expr.scalar import Scalar, apply, as_int32, below, const
 from ...ir.expr.size import Extent, capacity, greater, planned, varies
 from ...ir.expr.view import View
 from ...ir.graph import Attention, KvSplit, KvSplits, is_live
-from ...ir.routines.attend import FEW_SPLITS
+from ...ir.routines.attend import ALL_ROWS, FEW_SPLITS
 from ...ir.tiles import KvTiling
 from .kv_tiling import SHORTEST_SPLIT
 
@@ -51,11 +52,20 @@ def split_keys(
         blocks = _live_blocks(spans, tiling, request)
         few = apply("minimum", _ceil_div(blocks, FEW_SPLITS), tiling.min_split_blocks)  # which merge in one trip
         length = apply("maximum", _ceil_div(blocks, tiling.splits), apply("maximum", few, SHORTEST_SPLIT))
-        return _entry(spans, tiling, request, as_int32(split), _split_count(spans, tiling, request, length), field)
+        index, count = as_int32(split), _split_count(spans, tiling, request, length)
+        if tiling.row_slices > 1:
+            index -= count * apply("maximum", row_slice(tiling, index, count), 0)
+        return _entry(spans, tiling, request, index, count, field)
 
     table = builder.define(View.of((requests, tiling.splits, len(KvSplit)), entry))
     table = table.reshape((requests * tiling.splits, len(KvSplit)))
     return KvSplits(table, tiling.splits, balanced=False, live=spans.requests * tiling.splits)
+
+
+def row_slice(tiling: KvTiling, entry: Scalar, count: Scalar) -> Scalar:
+    """Of that entry among those of a request with `count` splits. The idle ones at the end go with the last slice."""
+    number = apply("minimum", entry / apply("maximum", count, 1), tiling.row_slices - 1)
+    return apply("where", apply("le", count * tiling.row_slices, tiling.splits), number, ALL_ROWS)
 
 
 def _spans(builder: Builder, mask: View | None, requests: Extent, keys: Extent) -> _Spans:

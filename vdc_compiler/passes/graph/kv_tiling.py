@@ -4,7 +4,7 @@ from ...ir.expr.index import ceil_div, round_up
 from ...ir.expr.size import capacity, planned, typical
 from ...ir.expr.view import View
 from ...ir.graph import Attention
-from ...ir.routines.attend import MAX_QUERY_REGISTERS, Attend, merge_rounds
+from ...ir.routines.attend import MAX_QUERY_REGISTERS, SLICE_ROWS, Attend, merge_rounds
 from ...ir.target import COMPUTE_THREADS, HELD_TILES, MAX_PIECE_KEYS, PIECE_BYTES, PIECES, SLOT_BYTES, Target
 from ...ir.tiles import KvTiling
 from ...ir.timing import KEY_BLOCK_US, L2_READ_US, MERGE_US
@@ -44,9 +44,11 @@ def _tiling(node: Attention, block_rows: int, target: Target) -> KvTiling:
     whole_blocks = SHORTEST_SPLIT + _blocks_in_a_merge(min(rows, block_rows), node.result_size)
     worthwhile = _worthwhile_splits(node, PIECES * piece_keys, whole_blocks)
     splits = max(min(target.sms // (requests * heads * row_blocks), worthwhile), 1)
+    slices = ceil_div(min(rows, block_rows), SLICE_ROWS)
+    slices = slices if _MMA_ROWS // SLICE_ROWS < slices <= splits else 1
     return KvTiling(
-        heads, row_blocks, block_rows, row_bytes, piece_keys, _MIN_SPLIT_BLOCKS, whole_blocks, in_one_page, requests,
-        splits, typical(node.keys),
+        heads, row_blocks, block_rows, row_bytes, piece_keys, _MIN_SPLIT_BLOCKS, whole_blocks, slices, in_one_page,
+        requests, splits, typical(node.keys),
     )  # fmt: skip
 
 

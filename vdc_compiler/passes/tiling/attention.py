@@ -7,7 +7,7 @@ from math import prod
 import torch
 
 from ...ir.expr.index import Checked, Index, Var, axes, fixed, unflatten
-from ...ir.expr.scalar import Buffer, Local, const
+from ...ir.expr.scalar import Buffer, Local, as_int32, const
 from ...ir.expr.size import Size, planned
 from ...ir.expr.view import Strided, View
 from ...ir.graph import Attention, KvSplit, NewKvRows, SharedKvRows
@@ -15,6 +15,7 @@ from ...ir.loop import WORK_ITEM, Guard, Loop, guards
 from ...ir.routines.attend import Attend, NewRows, SharedRows
 from ...ir.routines.loads import LoadKeys
 from ...ir.target import Target
+from ..graph.kv_splits import row_slice
 from ..graph.kv_tiling import kv_tiling
 from .task import Task
 
@@ -49,7 +50,10 @@ def tile_attention(stage: Attention, awaited: Collection[Buffer], target: Target
     query = by_row(stage.query, size + 8)  # padded against bank conflicts
     sinks = by_row(stage.sinks) if stage.sinks else None
     split_row = staged(View.of([len(KvSplit)], partial(splits.table.at, split)))
-    new, new_rows, shared_rows = stage.new_rows, None, None
+    new, new_rows, shared_rows, sliced = stage.new_rows, None, None, None
+    if tiling.row_slices > 1 and not splits.balanced:
+        count = splits.table.at(split, fixed(KvSplit.COUNT))
+        sliced = staged(View((1,), row_slice(tiling, as_int32(split % splits.max_splits), count)))
     if new:
         positions = View.of(new.positions.shape[1:], partial(new.positions.at, request))
         key, value = (View.of(x.shape[2:], partial(x.at, request, head)) for x in (new.key, new.value))
@@ -64,7 +68,7 @@ def tile_attention(stage: Attention, awaited: Collection[Buffer], target: Target
     task.run(LoadKeys(tiling, _strided(stage.key), _strided(stage.value), splits.table.buffer, stage.pages))
     task.run(
         Attend(
-            tiling, group, tokens, stage.softmax, query, split_row, splits.max_splits, task.work_items,
+            tiling, group, tokens, stage.softmax, query, split_row, sliced, splits.max_splits, task.work_items,
             new_rows, shared_rows, sinks, stage.is_latent,
             work=task.local(torch.uint8, Attend.work_bytes(rows, size, tiling)),
             result=stage.result,

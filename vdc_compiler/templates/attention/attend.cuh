@@ -72,7 +72,10 @@ template <class A> struct Attend {
   DEVICE bool in_span(int key) const { return key < end && (!A::IN_ONE_PAGE || key >= live); }
   DEVICE static int sums_row(int tile, int half) { return 16 * tile + 8 * half + lane() / 4; }
   DEVICE static int softmax_row() { return thread_number() / LANES; }
-  DEVICE static int warp_tile() { return TILES > 1 ? warp() / TILE_WARPS : 0; }
+  // Each team of warps has a tile of rows. A slice lies in one tile, and the teams then divide the keys.
+  DEVICE static int team() { return TILES > 1 ? warp() / TILE_WARPS : 0; }
+  DEVICE int warp_tile() const { return item.is_sliced() ? item.begin_row() / 16 : team(); }
+  DEVICE bool has_tile(int tile) const { return !item.is_sliced() || tile == warp_tile(); }
   DEVICE static int depth_warp() { return warp() / A::KEY_WARPS % A::DEPTH_WARPS; }
 
   // Where in the depth one of this warp's steps lies. The last step may be past its end.
@@ -147,9 +150,10 @@ template <class A> struct Attend {
   DEVICE void multiply_keys(const uint4 (&queries)[STEPS], int first, Row tiles, int side) {
     const int piece = lane() % PIECES, place = piece * PITCH_BYTES;
     const bool may_be_new = may_have_new_rows(first);
+    const int first_round = item.is_sliced() ? team() : 0, teams = item.is_sliced() ? COMPUTE_WARPS / TILE_WARPS : 1;
     constexpr int UNROLL = TILES > 1 ? 1 : 2;  // Many rows leave no registers for a second round.
 #pragma unroll UNROLL
-    for (int round = 0; round < ceil_div(A::PIECE_KEYS, A::KEY_WARPS); round++) {
+    for (int round = first_round; round < ceil_div(A::PIECE_KEYS, A::KEY_WARPS); round += teams) {
       const int n = round * A::KEY_WARPS + warp() % A::KEY_WARPS, key = first + piece * A::PIECE_KEYS + n;
       if (A::PIECE_KEYS % A::KEY_WARPS && n >= A::PIECE_KEYS) break;
       const Row in_tiles{tiles.key + place + n * A::KEY_BYTES, tiles.value + place + n * A::VALUE_BYTES};
@@ -167,7 +171,7 @@ template <class A> struct Attend {
         if (const int row = sums_row(warp_tile(), half); row < A::ROWS)
           write(&work.dots[depth_warp()][row][8 * n + lane() % 4 * 2],
                 Pack<float, 2>{dots[0][i] + dots[1][i], dots[0][i + 1] + dots[1][i + 1]});
-      if (lane() < PIECES && (A::KEY_WARPS == COMPUTE_WARPS || warp() < A::KEY_WARPS)) {
+      if (lane() < PIECES && (A::KEY_WARPS == COMPUTE_WARPS || warp() - first_round * TILE_WARPS < A::KEY_WARPS)) {
         const u32 value = work.value_rows[8 * n + piece] = A::IS_LATENT ? source.key : source.value;
         work.live_rows[side][8 * n + piece] = dense && in_span(key) ? value : ptx::shared_address(work.zeros);
       }
@@ -177,7 +181,7 @@ template <class A> struct Attend {
   // The score under the mask. A key that any row attends to gets its value back.
   DEVICE float masked(float score, int key, int column, int side) const {
     const int row = item.first_row + softmax_row(), head = item.head * A::GROUP + row / item.tokens;
-    if (softmax_row() >= item.rows) return dead_score();
+    if (!item.has_row(softmax_row())) return dead_score();
     const auto entry = mask.entries[split.request * mask.strides[0] + head * mask.strides[1] +
                                     row % item.tokens * mask.strides[2] + key * mask.strides[3]];
     constexpr bool ADDS = !same_type<typename A::Mask, bool>;
@@ -249,7 +253,7 @@ template <class A> struct Attend {
 #pragma unroll
     for (int tile = 0; tile < TILES; tile++)
 #pragma unroll
-      for (int half = 0; half < HALVES; half++) {
+      for (int half = 0; half < HALVES && has_tile(tile); half++) {
         const float fade = work.fades[min(sums_row(tile, half), A::ROWS - 1)];
 #pragma unroll
         for (auto& band : sums[tile]) band[2 * half] *= fade, band[2 * half + 1] *= fade;
@@ -265,6 +269,7 @@ template <class A> struct Attend {
         if (has_band(band)) values[band] = ptx::load_matrices_2_transposed(rows[i] + band_column(band) * sizeof(T));
 #pragma unroll
       for (int tile = 0; tile < TILES; tile++) {
+        if (!has_tile(tile)) continue;
         const uint4 weights = load_tile(&work.weights[0][16 * i], BLOCK_KEYS + 8, tile);
 #pragma unroll
         for (int band = 0; band < BANDS; band++) ptx::mma<T>(sums[tile][band], weights, values[band]);
@@ -279,7 +284,7 @@ template <class A> struct Attend {
       for (int half = 0; half < HALVES; half++)
 #pragma unroll
         for (int band = 0; band < BANDS; band++)
-          if (const float* pair = sums[tile][band] + 2 * half; sums_row(tile, half) < item.rows && has_band(band))
+          if (const float* pair = sums[tile][band] + 2 * half; item.has_row(sums_row(tile, half)) && has_band(band))
             visit(sums_row(tile, half), band_column(band) + lane() % 4 * 2, Pack<float, 2>{pair[0], pair[1]});
   }
 };

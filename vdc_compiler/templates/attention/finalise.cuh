@@ -25,9 +25,15 @@ template <class A> struct Finalise {
   int* tickets;
   const float* sinks;
   const u32 tokens;  // a constant, or else a block of rows may have none
+  const int slice;   // of the block's rows, or below zero for all
 
   const u32 work_item = engine.instruction->work_item(), head = work_item / A::ROW_BLOCKS % A::HEADS;
   const int first_row = work_item % A::ROW_BLOCKS * A::ROWS, rows = min(A::ROWS, int(A::GROUP* tokens) - first_row);
+
+  DEVICE bool is_sliced() const { return A::SLICE_ROWS && slice >= 0; }
+  DEVICE int begin_row() const { return is_sliced() ? slice * A::SLICE_ROWS : 0; }
+  DEVICE int end_row() const { return is_sliced() ? min(begin_row() + A::SLICE_ROWS, rows) : rows; }
+  DEVICE bool has_row(int row) const { return row < end_row() && (!A::SLICE_ROWS || row >= begin_row()); }
 
   // `sums.for_sums(visit)` calls `visit(row, column, pair of sums)` for those that this thread holds.
   template <class Sums> DEVICE void finalise(Work& work, const Sums& sums) {
@@ -77,9 +83,10 @@ template <class A> struct Finalise {
       if (thread_number() == 0) engine.await(have_all_left, DATA_TIMEOUT);
       engine.sync();
     }
-    const int vectors = rows * SIZE / WIDTH, each = share ? ceil_div(vectors, split.count) : vectors;
-    const int first = share ? split.index * each : 0;
-    if (share || is_last) merge_vectors(first, min(first + each, vectors), are_many);
+    const int begin = begin_row() * SIZE / WIDTH, end = end_row() * SIZE / WIDTH;
+    const int each = share ? ceil_div(end - begin, split.count) : end - begin;
+    const int first = share ? begin + split.index * each : begin;
+    if (share || is_last) merge_vectors(first, min(first + each, end), are_many);
   }
 
   // Where splits are many, several lanes divide those of one vector. The order of its sum depends only on their count.
