@@ -10,6 +10,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from copy import copy
 from heapq import heappop, heappush
 from itertools import count, groupby
+from math import gcd
 from typing import NamedTuple
 
 import numpy as np
@@ -263,18 +264,23 @@ class Places:
         rows = np.repeat([span.row for span in spans], [len(span.tokens) for span in spans])
         tokens = np.concatenate([np.arange(span.tokens.start, span.tokens.stop) for span in spans])
         self._count = len(tokens)
-        self._at: dict[Pool, tuple[Tensor, ...]] = {}
+        # A gather is quicker in long runs. These never cross the end of a span or of a page.
+        self._run_tokens = gcd(PAGE_TOKENS, *(end for _, each in spans for end in (each.start, each.stop)))
+        self._at: dict[Pool, Tensor] = {}
         for pool in cache.pools:
             pool.clear_new_pages()
             at = np.stack([pool.table[rows, tokens // PAGE_TOKENS], tokens % PAGE_TOKENS])
-            self._at[pool] = torch.from_numpy(at).to(cache.device, non_blocking=True).unbind()
-        self._indices: dict[tuple[Pool, int, bool], Tensor] = {}
+            self._at[pool] = torch.from_numpy(at).to(cache.device, non_blocking=True)
+        self._indices: dict[tuple[Pool, int, int, bool], Tensor] = {}
 
-    def _index(self, pool: Pool, heads: int, by_token: bool = False) -> Tensor:
-        """The number of each vector in a layer's tensor, in the order `[head, token]` or else `[token, head]`."""
-        if (key := (pool, heads, by_token)) not in self._indices:
-            (page, token), head = self._at[pool], torch.arange(heads, device=self._cache.device)[:, None]
-            index = (page * heads + head) * PAGE_TOKENS + token
+    def _index(self, pool: Pool, heads: int, run_tokens: int = 1, by_token: bool = False) -> Tensor:
+        """The number of each run of vectors in a layer's tensor, in the order `[head, token]` or `[token, head]`."""
+        if (key := (pool, heads, run_tokens, by_token)) not in self._indices:
+            (page, token), head = (
+                self._at[pool][:, ::run_tokens],
+                torch.arange(heads, device=self._cache.device)[:, None],
+            )
+            index = ((page * heads + head) * PAGE_TOKENS + token) // run_tokens
             self._indices[key] = (index.T if by_token else index).flatten()
         return self._indices[key]
 
@@ -284,13 +290,13 @@ class Places:
         for stored, new in zip(self._cache.tensors_of[layer], (keys, values), strict=True):
             by_token = new.stride(0) < new.stride(1)
             vectors = (new.transpose(0, 1) if by_token else new).to(stored.dtype).contiguous()
-            _vectors(stored).index_copy_(0, self._index(pool, len(new), by_token), _vectors(vectors))
+            _vectors(stored).index_copy_(0, self._index(pool, len(new), by_token=by_token), _vectors(vectors))
 
     def read(self, layer: int) -> list[Tensor]:
         """The keys and the values, as `[head, token, :]`. Those behind the layer's window are arbitrary numbers."""
-        pool = self._cache.pool_of[layer]
+        pool, run = self._cache.pool_of[layer], self._run_tokens
         return [
-            stored.view(-1, size).index_select(0, self._index(pool, heads)).view(heads, self._count, size)
+            stored.view(-1, run * size).index_select(0, self._index(pool, heads, run)).view(heads, self._count, size)
             for stored in self._cache.tensors_of[layer]
             for _, heads, _, size in [stored.shape]
         ]
