@@ -132,7 +132,9 @@ template <int N> void begin_warpgroup(float (&)[N]) {}
 inline void commit_warpgroup() {}
 template <int N> void await_warpgroup(float (&)[N]) {}
 template <class T> void warpgroup_mma(float* d, int count, uint4 a, u32 b);
-template <class T, int N> void warpgroup_mma(float (&d)[N], uint4 a, u32 b) { warpgroup_mma<T>(d, N, a, b); }
+template <class T, int N> void warpgroup_mma(float (&d)[N], uint4 a, u32 b, u32 offset) {
+  warpgroup_mma<T>(d, N, a, b + offset);
+}
 template <class T> void mma(float (&d)[4], uint4 a, uint2 b);
 void mma(int (&d)[4], uint4 a, uint2 b);
 

@@ -276,9 +276,9 @@ template <int N> DEVICE void await_warpgroup(float (&d)[N]) {
   pin(d);
 }
 
-template <class T, int N> DEVICE void warpgroup_mma(float (&d)[N], uint4 a, u32 b) {
-  constexpr u64 SWIZZLED_LINES = 1ull << 62 | u64(8 * 128 / 16) << 32 | 1 << 16;  // groups of eight rows are adjacent
-  const u64 descriptor = SWIZZLED_LINES | b / 16 % (1 << 14);
+template <class T, int N> DEVICE void warpgroup_mma(float (&d)[N], uint4 a, u32 b, u32 offset) {
+  constexpr u64 SWIZZLED_LINES = 1ull << 62 | u64(8 * 128 / 16) << 32;  // groups of eight rows are adjacent
+  const u64 descriptor = SWIZZLED_LINES | (1 << 16 | b / 16 % (1 << 14)) + offset / 16;
 #define VDC_4(AT) "+f"(d[AT]), "+f"(d[AT + 1]), "+f"(d[AT + 2]), "+f"(d[AT + 3])
 #define VDC_16(AT) VDC_4(AT), VDC_4(AT + 4), VDC_4(AT + 8), VDC_4(AT + 12)
 #define VDC_LOW "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15"

@@ -1,8 +1,11 @@
 // sums[row, column] = x[row, :] @ weight[column, :] for many rows, on Hopper's warpgroup mma.
 //
-// Each warp has sixteen columns for the whole depth, so no sums need to meet. It takes its weights from the ring into
-// registers, and frees their tile at once. The input is too large to hold. It passes through a few stages in the arena,
-// copied by the compute warps themselves: in the ring it would make the weights wait for the hop before it.
+// Each warp has sixteen columns. It takes its weights from the ring into registers, and frees their tile at once. The
+// input is too large to hold. It passes through a few stages in the arena, copied by the compute warps themselves: in
+// the ring it would make the weights wait for the hop before it.
+//
+// Few columns take as long as many, and one warpgroup would multiply them no faster than they arrive. So both
+// warpgroups then have the same columns, and each a half of every stage.
 #pragma once
 #include "engine/compute.cuh"
 
@@ -13,6 +16,8 @@ template <class P> struct Wgmma {
   static constexpr int STAGE_LINES = P::STAGE_BYTES / (N * LINE_BYTES),
                        STAGE_STEPS = STAGE_LINES * LINE_BYTES / STEP_BYTES;
   static constexpr int STEPS = P::PIECE_BYTES / STEP_BYTES, PIECE_STAGES = STEPS / STAGE_STEPS;
+  static constexpr int HALVES = P::ITEM_COLUMNS <= 64 ? 2 : 1, COLUMN_WARPS = COMPUTE_WARPS / HALVES;
+  static constexpr int OWN_STEPS = STAGE_STEPS / HALVES;  // of a stage
   static constexpr bool RAGGED = P::DEPTH_BYTES % P::PIECE_BYTES;
   static_assert(P::ROWS <= N && P::ITEM_COLUMNS <= 16 * COMPUTE_WARPS && STEPS % STAGE_STEPS == 0 && P::STAGES >= 2);
 
@@ -26,9 +31,18 @@ template <class P> struct Wgmma {
   const u32 work_item = engine.instruction->work_item();
   const int first_row = work_item / COLUMN_BLOCKS * P::ROWS, rows = min(P::ROWS, all_rows - first_row);
   const int columns = min(P::ITEM_COLUMNS, P::COLUMNS - int(work_item % COLUMN_BLOCKS) * P::ITEM_COLUMNS);
+  const u8* const own_x = reinterpret_cast<const u8*>(x) + (first_row + own_row()) * i64(P::X_STRIDE_BYTES) +
+                          engine.instruction->step * P::DEPTH_BYTES + own_unit() * 16;
   float accumulators[N / 2] = {};
-  uint4 weights[STEPS] = {};
+  uint4 weights[PIECE_STAGES][OWN_STEPS] = {};
   Cursor fetched, used;
+
+  // The first 16 bytes that this thread copies.
+  DEVICE static int own_row() { return thread_number() / 8; }
+  DEVICE static int own_unit() { return thread_number() % 8; }
+
+  DEVICE static int first_column() { return 16 * (warp() % COLUMN_WARPS); }
+  DEVICE static int first_step() { return HALVES > 1 ? warp() / COLUMN_WARPS * OWN_STEPS : 0; }
 
   DEVICE void run() {
     int fetched_bytes = 0;
@@ -42,33 +56,39 @@ template <class P> struct Wgmma {
         ptx::await_copies<P::STAGES - 2>();
         ptx::fence_shared_for_bulk();  // our copies, before the tensor cores read them
         engine.sync();                 // this stage is whole, and everyone is done with the one before
-        if (warp() / 4 * 64 < P::ITEM_COLUMNS) multiply(stage);
+        multiply(stage);
         fetch(fetched_bytes);
         ptx::await_warpgroup(accumulators);
         used.advance(P::STAGES);
       }
     }
     ptx::await_copies<0>();
-    engine.sync();
+#pragma unroll
+    for (int half = 0; half < HALVES; half++) {
+      engine.sync();
+      if (first_step() == half * OWN_STEPS) store_sums(half > 0);
+    }
+  }
+
+  DEVICE void store_sums(bool adds) {
 #pragma unroll
     for (int i = 0; i < N / 2; i++) {
-      const int row = i / 4 * 8 + lane() % 4 * 2 + i % 2, column = 16 * warp() + i / 2 % 2 * 8 + lane() / 4;
-      if (row < P::ROWS && column < P::ITEM_COLUMNS) sums[row * P::SUMS_PITCH + column] = accumulators[i];
+      const int row = i / 4 * 8 + lane() % 4 * 2 + i % 2, column = first_column() + i / 2 % 2 * 8 + lane() / 4;
+      float& sum = sums[row * P::SUMS_PITCH + column];
+      if (row < P::ROWS && column < P::ITEM_COLUMNS) sum = adds ? sum + accumulators[i] : accumulators[i];
     }
   }
 
   // A stage is lines of the depth, each for all rows, with the 16-byte units of a line swizzled by the row. What lies
   // past the last row or the depth's end is zeros.
   DEVICE void fetch(int& at) {
-    const int unit = thread_number() % 8;
-    const u8* start = reinterpret_cast<const u8*>(x) + engine.instruction->step * P::DEPTH_BYTES;
 #pragma unroll
     for (int i = 0; i < STAGE_LINES * N / 32; i++) {
-      const int row = i % (N / 32) * 32 + thread_number() / 8, line = i / (N / 32),
-                byte = at + line * LINE_BYTES + unit * 16;
-      const bool exists = row < rows && byte < P::DEPTH_BYTES;
-      const u32 to = stages + fetched.slot * P::STAGE_BYTES + (line * N + row) * LINE_BYTES + (unit ^ row % 8) * 16;
-      ptx::copy_or_zero(to, exists ? start + (first_row + row) * i64(P::X_STRIDE_BYTES) + byte : start, exists);
+      const int down = i % (N / 32) * 32, row = own_row() + down, line = i / (N / 32), byte = at + line * LINE_BYTES;
+      const bool exists = row < rows && (RAGGED ? byte + own_unit() * 16 : at) < P::DEPTH_BYTES;
+      const u32 place = (line * N + row) * LINE_BYTES + (own_unit() ^ own_row() % 8) * 16;
+      ptx::copy_or_zero(stages + fetched.slot * P::STAGE_BYTES + place, own_x + down * i64(P::X_STRIDE_BYTES) + byte,
+                        exists);
     }
     ptx::commit_copies();
     at += STAGE_LINES * LINE_BYTES;
@@ -78,14 +98,16 @@ template <class P> struct Wgmma {
   DEVICE void take_weights(int at) {
 #pragma unroll 1
     for (int first = 0; first < columns; first += P::TILE_COLUMNS) {
-      const u32 tile = engine.pop_tile(), column = 16 * warp() - first;
+      const u32 tile = engine.pop_tile(), column = first_column() - first;
       if (column < P::TILE_COLUMNS) {
-        const int offset = lane() / 16 * 16;
+        const int offset = first_step() * STEP_BYTES + lane() / 16 * 16;
         const u32 row = engine.slot(tile) + piece_place(column + lane() % 16, P::ALIGNED) + offset;
 #pragma unroll
-        for (int i = 0; i < STEPS; i++) {
-          const bool exists = !RAGGED || at + i * STEP_BYTES + offset < P::DEPTH_BYTES;
-          weights[i] = ptx::load_matrices_4(exists ? row + i * STEP_BYTES : ptx::shared_address(&control().zeros));
+        for (int i = 0; i < PIECE_STAGES * OWN_STEPS; i++) {
+          const int byte = (i / OWN_STEPS * STAGE_STEPS + i % OWN_STEPS) * STEP_BYTES;
+          const bool exists = !RAGGED || at + byte + offset < P::DEPTH_BYTES;
+          weights[i / OWN_STEPS][i % OWN_STEPS] =
+              ptx::load_matrices_4(exists ? row + byte : ptx::shared_address(&control().zeros));
         }
       }
       engine.free_tiles(tile, tile);
@@ -94,12 +116,15 @@ template <class P> struct Wgmma {
 
   DEVICE void multiply(int stage) {
     constexpr int LINE_STEPS = LINE_BYTES / STEP_BYTES;
-    const u32 start = stages + used.slot * P::STAGE_BYTES;
+    static_assert(OWN_STEPS % LINE_STEPS == 0);
+    // The shuffle shows the compiler that all lanes have the same address. It then counts in uniform registers.
+    const u32 own = stages + used.slot * P::STAGE_BYTES + first_step() / LINE_STEPS * N * LINE_BYTES;
+    const u32 start = __shfl_sync(ALL_LANES, own, 0);
     ptx::begin_warpgroup(accumulators);
 #pragma unroll
-    for (int i = 0; i < STAGE_STEPS; i++)
-      ptx::warpgroup_mma<T>(accumulators, weights[stage * STAGE_STEPS + i],
-                            start + i / LINE_STEPS * N * LINE_BYTES + i % LINE_STEPS * STEP_BYTES);
+    for (int i = 0; i < OWN_STEPS; i++)
+      ptx::warpgroup_mma<T>(accumulators, weights[stage][i], start,
+                            i / LINE_STEPS * N * LINE_BYTES + i % LINE_STEPS * STEP_BYTES);
     ptx::commit_warpgroup();
   }
 };
