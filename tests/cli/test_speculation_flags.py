@@ -53,4 +53,11 @@ def test_bench_times_cycles_and_judges_their_tokens(saved, monkeypatch, capsys, 
     assert main(["bench", model, "--prompt", "9", "--json", "--speculate", *[model] * draft]) == 0
     (row,) = json.loads(capsys.readouterr().out)["rows"]
     stated = "token, were 2 of 4 accepted" if draft else "token, were 4 of 7 accepted"
-    assert list(row["ms"]) == ["token", *["draft's token"] * draft, "never accepted", "cycle", stated]
+    assert list(row["ms"]) == [
+        "token",
+        *["draft's token"] * draft,
+        "never accepted",
+        "cycle",
+        "its steps alone",
+        stated,
+    ]

@@ -94,7 +94,7 @@ def test_a_head_drafts_what_it_does_in_transformers(eager, assisted, with_head, 
     monkeypatch.setattr(MTPCandidateGenerator, "get_candidates", their_draft)
     with_head.generate(torch.tensor([prompt]), use_mtp=True, max_new_tokens=12)
     (loop := loop_of(with_head, use_mtp=True)).sizes.next = lambda *_: 2
-    propose, loop._runner.drafter._propose = loop._runner.drafter._propose, our_draft
+    propose, loop.runner.drafter._propose = loop.runner.drafter._propose, our_draft
     submit(loop, prompt, 12)
     drain(loop)
     shared = expected.keys() & drafted.keys()

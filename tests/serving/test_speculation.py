@@ -1,6 +1,7 @@
 """Drafts change how many steps an answer takes, and never its tokens."""
 
 import re
+from collections import deque
 from copy import deepcopy
 from random import Random
 
@@ -105,11 +106,11 @@ def test_a_seed_gives_the_same_tokens_under_every_setting():
 
 def test_lookup_continues_the_longest_match():
     loop = loop_of(tiny(), prompt_lookup_num_tokens=7)
-    state = loop._runner._sampler.of_step(3, 8)
+    state = loop.runner._sampler.of_step(3, 8)
     histories = [[1, 2, 3, 4, 5, 6, 7, 8, 9, 3, 10, 2, 3], [7, 1, 2, 1, 2], [4]]
     for row, history in enumerate(histories):
         state.history[row, : len(history)], state.lengths[row] = torch.tensor(history), len(history) - 1
-    loop._runner.drafter.draft(histories, 8)
+    loop.runner.drafter.draft(histories, 8)
     drafts = [state.history[row, len(history) :][:7].tolist() for row, history in enumerate(histories)]
     assert drafts == [[4, 5, 6, 7, 8, 9, 3], [1, 2, 1, 2, 1, 2, 1], [4] * 7]
 
@@ -144,14 +145,17 @@ def test_sizes_follow_the_acceptance_and_the_rows():
     sizes = StepSizes(8, price=lambda rows: 0.1)
     assert [sizes.next(rows, 100) for rows in (1, 8, 9, 16, 17, 32, 33)] == [8, 8, 4, 4, 2, 2, 1]
 
+    unread = deque()
+
     def run(accepted, count):
         taken = ""
         for _ in range(count):
             taken += str(size := sizes.next(1, 100))
-            if size > 1:
+            sizes.begin(size), unread.append(size)
+            if len(unread) > 2 and (size := unread.popleft()) > 1:  # as late as the loop reads them
                 sizes.observe(size, [min(1 + accepted, size)])
         return taken
 
     assert re.fullmatch("8+4+2+1{8}21{16}21{32}21+", run(0, 100))
-    assert re.fullmatch("1+2+4+8+", run(7, 100))
+    assert re.fullmatch("1+[12]+4+8+", run(7, 100))
     assert run(1, 40).endswith("4444")

@@ -36,7 +36,7 @@ class _Work:
 
 class Loop:
     def __init__(self, scheduler: Scheduler, runner: Runner, pace: Pace, sizes: StepSizes) -> None:
-        self.scheduler, self.sizes, self._runner, self._pace = scheduler, sizes, runner, pace
+        self.scheduler, self.sizes, self.runner, self._pace = scheduler, sizes, runner, pace
         self._device = scheduler.cache.device
         self.steps = 0
         self._unread = deque[_Work]()
@@ -47,7 +47,7 @@ class Loop:
         return not (self.scheduler.waiting or self.scheduler.rows or self._unread)
 
     def rest(self) -> None:
-        self._runner.keep([])
+        self.runner.keep([])
 
     def drop_ended(self) -> None:
         scheduler = self.scheduler
@@ -60,7 +60,7 @@ class Loop:
             has_queued = [self._isolated(self._chunk), self._isolated(self._step)]
             self._read(keep=_AHEAD if any(has_queued) else 0)
             if has_queued[0]:
-                self._runner.prompts.prepare()
+                self.runner.prompts.prepare()
         except Exception as error:
             self._recover(error)
 
@@ -75,7 +75,7 @@ class Loop:
         return any(request.is_suspect for request in self.scheduler.rows)
 
     def _chunk(self) -> bool:
-        scheduler, runner = self.scheduler, self._runner
+        scheduler, runner = self.scheduler, self.runner
         others = scheduler.stepping
 
         @cache
@@ -114,13 +114,14 @@ class Loop:
         return pause
 
     def _step(self) -> bool:
-        runner, scheduler = self._runner, self.scheduler
+        runner, scheduler = self.runner, self.scheduler
         tokens, reach = self._draft_size(runner.drafter) if runner.drafter else (1, 1)
         runner.keep(rows := scheduler.next_step(reach))
         if not rows:
             return False
         work = self._begin(rows)
         logits, self.steps = runner.step(tokens), self.steps + 1
+        self.sizes.begin(logits.shape[1])
         # A grammar needs the last token, and finds the next ones while the step runs. A first token should not wait.
         self._read(keep=0 if any(row.request.settings.grammar for row in rows) else _AHEAD + 1)
         work.choices = [runner.choose(logits)]
@@ -193,5 +194,5 @@ class Loop:
         for row in reversed(list(scheduler.rows.values())):
             scheduler.put_back(row)
         scheduler.cache.forget_prefixes()
-        self._runner.keep([])
+        self.runner.keep([])
         self.drop_ended()

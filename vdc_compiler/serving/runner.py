@@ -41,6 +41,9 @@ class RowsCannotDiffer(Exception):
 
 
 class Steps(Protocol):
+    lengths_of: Callable[[int], Tensor]
+    """Those of the first rows, on the device. A step adds its tokens to them."""
+
     def enter(self, index: int, row: Row, length: int) -> None:
         """Puts a row whose prompt has ended, after that many tokens, at that place in the step."""
 
@@ -96,7 +99,7 @@ class Choice:
 
 class Runner:
     def __init__(self, prompts: Prompts, steps: Steps, sampler: Sampler, drafter: Drafter | None) -> None:
-        self.prompts, self.drafter, self._steps, self._sampler = prompts, drafter, steps, sampler
+        self.prompts, self.drafter, self.steps, self._sampler = prompts, drafter, steps, sampler
         self.batch: list[Row] = []
         """The rows of a step, in the device's order."""
         self._holders: list[Steps | Drafter] = [steps, drafter] if drafter else [steps]  # of state for each row
@@ -130,7 +133,7 @@ class Runner:
     def step(self, tokens: int) -> Tensor:
         """All but the first of each row's tokens are drafted, so it may have fewer."""
         tokens = self.drafter.draft(self.batch, tokens) if self.drafter else tokens
-        return self._steps([row.slot for row in self.batch], tokens)
+        return self.steps([row.slot for row in self.batch], tokens)
 
     def choose(self, logits: Tensor, form: Form | None = None) -> Choice:
         """A row with a grammar must have read all its tokens."""

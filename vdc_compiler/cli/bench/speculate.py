@@ -3,7 +3,8 @@
 Random weights accept next to nothing, and a cycle's time does not depend on that. So the length of its draft is pinned.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from statistics import median
 from typing import Any
@@ -16,7 +17,9 @@ from ...serving.hf.model import refusals_as_errors
 from ...serving.hf.models import Models
 from ...serving.hf.warm_up import warm_loop
 from ...serving.request import Request
+from ...serving.runner import Steps
 from ...serving.settings import Settings
+from ...serving.speculation.assistant import Assistant, draft_steps
 from ...serving.speculation.sizes import StepSizes
 from ...serving.stream import Stream
 from ..drafting import LOOKUP_TOKENS
@@ -24,7 +27,7 @@ from .answers import JUDGED_TOKENS, Answers
 from .case import Case
 from .decoder import random_model
 from .results import Comparison
-from .timing import timed_ms
+from .timing import STEPS, timed_ms
 
 _TOKENS, _ROUNDS = 256, 5
 _NOISE = 100.0  # At this temperature no token comes again, as a random model's greedy ones soon do.
@@ -59,16 +62,33 @@ class _Run:
         """Of a step or a cycle, over a whole answer from a hopeful start."""
 
         def once() -> float:
-            most, case = self.models.most_tokens, self._case
-            self.loop.sizes = _Pinned(most, case.prompt) if is_pinned else StepSizes(most, self.models.price)
-            prompts = torch.randint(self.models.target.vocabulary, (case.batch, case.prompt)).tolist()
-            requests = self._start(prompts, {"max_tokens": min(_TOKENS, self.models.context - case.prompt)})
-            turns, ms = timed_ms(self._finish)
-            for request in requests:
-                list(request.stream)  # which raises if it has failed
+            with self._answering(is_pinned):
+                turns, ms = timed_ms(self._finish)
             return ms / turns
 
         return median(once() for _ in range(_ROUNDS))
+
+    def steps_ms(self, size: int) -> float:
+        """The sum over a cycle's steps, each repeated by itself in the middle of an answer. No token is chosen."""
+        runner = self.loop.runner
+        calls = [(runner.steps, size)]
+        if isinstance(runner.drafter, Assistant):
+            calls += [(runner.drafter.steps, tokens) for tokens in draft_steps(size)]
+        with self._answering(is_pinned=True) as requests:
+            while 2 * requests[0].generated < requests[0].settings.max_tokens and not requests[0].has_ended:
+                self.loop.turn()
+            slots = [row.slot for row in self.loop.scheduler.next_step(2 * size)]
+            return sum(_alone_ms(steps, slots, tokens) for steps, tokens in calls)
+
+    @contextmanager
+    def _answering(self, is_pinned: bool) -> Iterator[list[Request]]:
+        most, case = self.models.most_tokens, self._case
+        self.loop.sizes = _Pinned(most, case.prompt) if is_pinned else StepSizes(most, self.models.price)
+        prompts = torch.randint(self.models.target.vocabulary, (case.batch, case.prompt)).tolist()
+        yield (requests := self._start(prompts, {"max_tokens": min(_TOKENS, self.models.context - case.prompt)}))
+        self._finish()
+        for request in requests:
+            list(request.stream)  # which raises if it has failed
 
     def _start(self, prompts: list[list[int]], settings: dict[str, Any]) -> list[Request]:
         """It returns once all have their first token."""
@@ -85,6 +105,17 @@ class _Run:
         while not self.loop.is_idle:
             self.loop.turn()
         return self.loop.steps - before
+
+
+def _alone_ms(steps: Steps, slots: Sequence[int], tokens: int) -> float:
+    before = (lengths := steps.lengths_of(len(slots))).clone()
+
+    def repeat() -> None:
+        for _ in range(STEPS):
+            steps(slots, tokens)
+            lengths.copy_(before)
+
+    return median(timed_ms(repeat)[1] for _ in range(_ROUNDS)) / STEPS
 
 
 @torch.no_grad()
@@ -104,7 +135,8 @@ def measure_speculation(case: Case, all_compiled: Any, gpu_lock: Any, draft: str
     with gpu_lock:
         ms = {name: run.turn_ms() for name, run in runs.items()}
         ms["cycle"], pinned = ours.turn_ms(is_pinned=True), _Pinned(ours.models.most_tokens, case.prompt)
-        size, ours.loop.sizes = pinned.next(case.batch, ours.models.most_tokens), pinned
+        size = pinned.next(case.batch, ours.models.most_tokens)
+        ms["its steps alone"], ours.loop.sizes = ours.steps_ms(size), pinned
         ms[f"token, were {size // 2} of {size - 1} accepted"] = ms["cycle"] / (size // 2 + 1)
         error, accurate = Answers(model, ours.answer, case, pinned.staying).verdict()
     return Comparison(case, ms, error, accurate)

@@ -46,7 +46,7 @@ class Steps:
         recurrent = layers_with_states(cache.states)
         if most_tokens > 1 and recurrent and not recurrent <= set(map(mixer_of, model.module.modules())):
             raise NotServed("recurrent layers whose mixers were not found, so that a step takes no draft")
-        self._model, self._cache, self._sampler, self._lengths_of = model, cache, sampler, lengths_of
+        self._model, self._cache, self._sampler, self.lengths_of = model, cache, sampler, lengths_of
         self._module = lru_cache(lambda has_several: traceable(model.module, recurrent if has_several else ()))
         self._layers, self._code = layers_of(cache, model.layers), code
         takes_masks = "attention_mask" in model.takes and RowMasks.serve(model.module, only_text=True)
@@ -97,7 +97,7 @@ class Steps:
         is_masked = tables and "attention_mask" in model.takes
         rows = Rows(
             self._sampler.of_step(count, 1).history,
-            self._lengths_of(count),
+            self.lengths_of(count),
             {"position_ids": first(self._zeros, count, 1)} if "position_ids" in model.takes else {},
             first(self._unpadded, count, width, PAGE_TOKENS) if is_masked else None,
             tables,

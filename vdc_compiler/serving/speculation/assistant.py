@@ -26,6 +26,11 @@ CATCH_UP_TOKENS = 8
 RowsOf = Callable[[int], Tensor]
 
 
+def draft_steps(tokens: int) -> list[int]:
+    """The tokens of each, before a step of the target that has so many."""
+    return [2, *[1] * (tokens - 2)]
+
+
 class Assistant:
     def __init__(
         self, make_steps: Callable[[RowsOf], Steps], sampler: Sampler, rows: int, code: Code, catches_up: bool
@@ -34,17 +39,17 @@ class Assistant:
         lengths = sampler.of_prompt.lengths.new_zeros(rows)
         self._seen = torch.zeros_like(lengths)  # the tokens of each row that it is known to have taken
         self._lengths = cache(partial(first_rows, lengths))
-        self._steps, self._sampler = make_steps(self._lengths), sampler
+        self.steps, self._sampler = make_steps(self._lengths), sampler
         self._propose, self._replay = code.launch(draws.propose), lru_cache(KEPT_GRAPHS)(lambda *_: ReplayedCall())
         self._catches_up = catches_up
         self._last_cycle = 0  # the tokens of the last step, if it had a draft
 
     def enter(self, index: int, row: Row, length: int) -> None:
-        self._steps.enter(index, row, length - 1)
+        self.steps.enter(index, row, length - 1)
         self._seen[index].fill_(length - 1)
 
     def copy(self, source: int, to: int) -> None:
-        self._steps.copy(source, to)
+        self.steps.copy(source, to)
         self._seen[to].copy_(self._seen[source])
 
     def reach(self, rows: Sequence[Row], tokens: int) -> int:
@@ -67,8 +72,8 @@ class Assistant:
         slots = [row.slot for row in rows]
         torch.sub(state.lengths, 1, out=lengths)
         torch.add(state.lengths, 1, out=self._seen[: len(rows)])
-        for count in (2, *[1] * (tokens - 2)):
-            logits = mark_varying(self._steps(slots, count).detach(), 0)
+        for count in draft_steps(tokens):
+            logits = mark_varying(self.steps(slots, count).detach(), 0)
             self._replay(logits.shape, logits.data_ptr())(partial(self._propose, logits, state, lengths))
         for row in rows:
             row.lag = 0
@@ -80,7 +85,7 @@ class Assistant:
         lengths, seen = self._lengths(len(rows)), self._seen[: len(rows)]
         for _ in range(CATCH_UP_TOKENS // count):
             torch.minimum(seen, known - 1, out=lengths)
-            self._steps([row.slot for row in rows], count)
+            self.steps([row.slot for row in rows], count)
             torch.minimum(lengths, known + 1, out=seen)
         for row in rows:
             row.lag = max(row.lag - CATCH_UP_TOKENS, -2)

@@ -34,10 +34,15 @@ class StepSizes:
             return 1
         chance, price = self._hits / (self._hits + self._misses), min(self._price(rows), _MOST_PRICE)
         if paying := [size for size in sizes if chance ** (size - 1) >= price]:
-            self._pause = _FIRST_PAUSE
+            self._pause, self._paused = _FIRST_PAUSE, 0
             return paying[-1]
         self._paused += 1
         return sizes[0] if self._paused > self._pause else 1
+
+    def begin(self, size: int) -> None:
+        """A step of that size is queued. Its result comes a few steps later, which need not repeat a try."""
+        if size > 1 and self._paused > self._pause:
+            self._pause, self._paused = min(2 * self._pause, _LONGEST_PAUSE), 0
 
     def observe(self, size: int, kept: Sequence[int]) -> None:
         """A step of that size has given each of its rows so many tokens."""
@@ -47,5 +52,5 @@ class StepSizes:
         self.drafted, self.accepted = self.drafted + (size - 1) * len(kept), self.accepted + hits
         self._hits = _MEMORY * self._hits + hits / len(kept)
         self._misses = _MEMORY * self._misses + misses / len(kept)
-        if self._paused > self._pause and hits / (hits + misses) < min(self._price(len(kept)), _MOST_PRICE):
-            self._pause, self._paused = min(2 * self._pause, _LONGEST_PAUSE), 0
+        if hits / (hits + misses) >= min(self._price(len(kept)), _MOST_PRICE):  # It has paid, so the next try is now.
+            self._pause = self._paused = _FIRST_PAUSE
