@@ -1,6 +1,8 @@
 """One routine as a device function. The routine says what to write, and this class knows how."""
 
 from collections.abc import Iterable, Sequence
+from itertools import chain
+from string import ascii_lowercase
 
 import torch
 
@@ -33,6 +35,7 @@ class RoutineWriter:
         self.headers = {routine.header}
         self.last_lines: list[str] = []  # for the end of the file
         self._declarations: list[str] = []
+        self._suffixes = chain([""], ascii_lowercase[1:])  # for a routine with several sets of parameters
         self._preloaded_type: str | None = None
         self._body: list[str] = []
         for buffer in routine.operands:
@@ -63,7 +66,7 @@ class RoutineWriter:
         self._body += [f"[[maybe_unused]] const int {variables};", *emit_loops(loops)]
 
     def parameters(self, **members: int | torch.dtype | str | Scalar | View) -> str:
-        name = f"Parameters{self._number}"
+        name = f"Parameters{self._number}{next(self._suffixes)}"
         self._declarations += struct(name, (self._member(*member) for member in members.items()))
         return name
 

@@ -77,6 +77,8 @@ class Attend(ComputeRoutine):
     Where a request has several KV splits, each leaves its sums in `partials` and takes a ticket. The one that takes the
     last ticket merges them all, in a fixed order. If that is much work and they run in one wave, each waits for that
     ticket instead, and merges a share of the columns.
+
+    A slice of the block's rows runs the template as if there were no others.
     """
 
     tiling: KvTiling
@@ -113,9 +115,8 @@ class Attend(ComputeRoutine):
     def needs_most_registers(self) -> bool:
         return self.rows > 16 or self.head_size > COMPUTE_THREADS
 
-    @property
-    def has_many_sums(self) -> bool:
-        return merge_rounds(self.rows, self.head_size) > _FEW_ROUNDS
+    def _has_many_sums(self, rows: int) -> bool:
+        return merge_rounds(rows, self.head_size) > _FEW_ROUNDS
 
     @staticmethod
     def work_bytes(rows: int, query_size: int, tiling: KvTiling) -> int:
@@ -158,9 +159,15 @@ class Attend(ComputeRoutine):
         return f"attend {self.result} = {self.rows} rows of {self.query} over tiles, in up to {self.max_splits} splits"
 
     def emit_cuda(self, cuda: CudaWriter) -> None:
+        if self.row_slice:
+            number = f"*{cuda.pointer(self.row_slice)}"
+            cuda.line(f"if ({number} != {ALL_ROWS}) {self._call(cuda, SLICE_ROWS, number)}")
+        cuda.line("else " * bool(self.row_slice) + self._call(cuda, self.rows, "0"))
+
+    def _call(self, cuda: CudaWriter, rows: int, row_slice: str) -> str:
         mask, new, shared = self.mask, self.new_rows, self.shared_rows
         query_size = sum(self.tiling.row_bytes[: 1 + self.is_latent]) // self.query.dtype.itemsize
-        key_warps, depth_warps = _key_and_depth_warps(self.rows, query_size, self.tiling)
+        key_warps, depth_warps = _key_and_depth_warps(rows, query_size, self.tiling)
         parameters = cuda.parameters(
             type=self.query.dtype,
             mask=mask.buffer.dtype if mask else torch.bool,
@@ -172,15 +179,15 @@ class Attend(ComputeRoutine):
             value_bytes=self.tiling.row_bytes[1],
             is_latent=self.is_latent,
             has_sinks=self.sinks is not None,
-            slice_rows=SLICE_ROWS if self.row_slice else 0,
             in_one_page=self.tiling.in_one_page,
             max_splits=self.max_splits,
             few_splits=FEW_SPLITS,
-            has_many_sums=self.has_many_sums,
+            has_many_sums=self._has_many_sums(rows),
             key_warps=key_warps,
             depth_warps=depth_warps,
             group=self.group,
-            rows=self.rows,
+            rows=rows,
+            block_rows=self.rows,
             query_pitch=self.query.size // self.rows,
             new_rows=new.positions.size if new else 0,
             shared_rows=shared.rows.positions.size if shared else 0,
@@ -189,25 +196,28 @@ class Attend(ComputeRoutine):
             work_bytes=self.work.size,
         )
 
-        def rows(staged: NewRows | None) -> str:
+        def own(by_row: Local) -> str:
+            return cuda.pointer(by_row) + f" + {row_slice} * {by_row.size // self.rows * rows}" * (rows < self.rows)
+
+        def pointers(staged: NewRows | None) -> str:
             return f"{{{', '.join(map(cuda.pointer, vars(staged).values() if staged else ()))}}}"
 
         shared_rows = masking = "{}"
         if shared:
             pages = f"{cuda.pointer(shared.page_starts)}, {cuda.size(shared.pages)}, {shared.key_stride}"
-            shared_rows = f"{{*{cuda.pointer(shared.needed)} != 0, {rows(shared.rows)}, {pages}}}"
+            shared_rows = f"{{*{cuda.pointer(shared.needed)} != 0, {pointers(shared.rows)}, {pages}}}"
         if mask:
             masking = f"{{{cuda.pointer(mask.buffer)} + {mask.offset}, {{{', '.join(map(cuda.size, mask.strides))}}}}}"
         item = [
             f"*arena<KvSplit>({self.split.start_bytes})",
             *map(cuda.pointer, (self.result, self.partials, self.tickets)),
-            cuda.pointer(self.sinks) if self.sinks else "nullptr",
+            own(self.sinks) if self.sinks else "nullptr",
             f"u32({cuda.size(self.tokens)})",
-            f"*{cuda.pointer(self.row_slice)}" if self.row_slice else str(ALL_ROWS),
+            row_slice,
         ]
         work = f"*arena<Attend<{parameters}>::Work>({self.work.start_bytes})"
-        arguments = f"{{engine, {', '.join(item)}}}", cuda.pointer(self.query), rows(new), shared_rows, work, masking
-        cuda.line(f"Attend<{parameters}>{{{', '.join(arguments)}}}.run();")
+        arguments = f"{{engine, {', '.join(item)}}}", own(self.query), pointers(new), shared_rows, work, masking
+        return f"Attend<{parameters}>{{{', '.join(arguments)}}}.run();"
 
     def simulate(self, sm: SimulatedSm) -> Steps:
         request, first, end, dense, split, splits, live = sm.elements(self.split).tolist()
@@ -216,8 +226,9 @@ class Attend(ComputeRoutine):
         tiling, keys, size, tokens = self.tiling, range(first, end), self.head_size, sm.size(self.tokens)
         head, row_block = divmod(sm.work_item % tiling.items_per_split, tiling.row_blocks)
         rows = torch.arange(self.group * tokens)[row_block * self.rows :][: self.rows]
+        most_rows = self.rows
         if self.row_slice and (number := int(sm.elements(self.row_slice))) != ALL_ROWS:
-            rows = rows[number * SLICE_ROWS :][:SLICE_ROWS]
+            rows, most_rows = rows[number * SLICE_ROWS :][:SLICE_ROWS], SLICE_ROWS
         in_block = rows % self.rows
         partial = torch.zeros(len(rows), size + 2)  # the sums, the greatest score, the total weight
         partial[:, size] = -inf
@@ -247,7 +258,7 @@ class Attend(ComputeRoutine):
             tickets = sm.elements(self.tickets)
             tickets[leader] += 1
             in_one_wave = {leader, leader + (splits - 1) * tiling.items_per_split} <= set(sm.wave)
-            if in_one_wave and (splits > FEW_SPLITS or self.has_many_sums):
+            if in_one_wave and (splits > FEW_SPLITS or self._has_many_sums(most_rows)):
                 yield from sm.await_data(lambda: bool(tickets[leader] == splits - 1))
                 share = slice(split, None, splits)
             elif tickets[leader] != splits - 1:

@@ -71,19 +71,18 @@ template <class A> struct Attend {
   // Whether a key of the split's blocks is between its request's first live key and its last.
   DEVICE bool in_span(int key) const { return key < end && (!A::IN_ONE_PAGE || key >= live); }
   DEVICE static int sums_row(int tile, int half) { return 16 * tile + 8 * half + lane() / 4; }
+  DEVICE static bool has_half(int tile, int half) { return 16 * tile + 8 * half < A::ROWS; }
   DEVICE static int softmax_row() { return thread_number() / LANES; }
-  // Each team of warps has a tile of rows. A slice lies in one tile, and the teams then divide the keys.
-  DEVICE static int team() { return TILES > 1 ? warp() / TILE_WARPS : 0; }
-  DEVICE int warp_tile() const { return item.is_sliced() ? item.begin_row() / 16 : team(); }
-  DEVICE bool has_tile(int tile) const { return !item.is_sliced() || tile == warp_tile(); }
+  DEVICE static int warp_tile() { return TILES > 1 ? warp() / TILE_WARPS : 0; }
   DEVICE static int depth_warp() { return warp() / A::KEY_WARPS % A::DEPTH_WARPS; }
 
   // Where in the depth one of this warp's steps lies. The last step may be past its end.
   DEVICE static int depth_of(int step) { return 16 * (step * A::DEPTH_WARPS + depth_warp()); }
 
   // The large operand of an mma. Shared memory's speed is the limit here, so rows that do not exist are not read.
-  DEVICE static uint4 load_tile(const T* first_row, int pitch, int tile) {
-    const int row = min(16 * tile + lane() % (8 * HALVES), A::ROWS - 1);
+  DEVICE uint4 load_tile(const T* first_row, int pitch, int tile) const {
+    const int rows = A::ROWS < A::BLOCK_ROWS ? min(A::ROWS, A::BLOCK_ROWS - item.slice * A::ROWS) : A::ROWS;
+    const int row = min(16 * tile + lane() % (8 * HALVES), rows - 1);
     const u32 address = ptx::shared_address(first_row + row * pitch + lane() / (8 * HALVES) % 2 * 8);
     if (HALVES == 2) return ptx::load_matrices_4(address);
     const uint2 low = ptx::load_matrices_2(address);
@@ -150,10 +149,9 @@ template <class A> struct Attend {
   DEVICE void multiply_keys(const uint4 (&queries)[STEPS], int first, Row tiles, int side) {
     const int piece = lane() % PIECES, place = piece * PITCH_BYTES;
     const bool may_be_new = may_have_new_rows(first);
-    const int first_round = item.is_sliced() ? team() : 0, teams = item.is_sliced() ? COMPUTE_WARPS / TILE_WARPS : 1;
     constexpr int UNROLL = TILES > 1 ? 1 : 2;  // Many rows leave no registers for a second round.
 #pragma unroll UNROLL
-    for (int round = first_round; round < ceil_div(A::PIECE_KEYS, A::KEY_WARPS); round += teams) {
+    for (int round = 0; round < ceil_div(A::PIECE_KEYS, A::KEY_WARPS); round++) {
       const int n = round * A::KEY_WARPS + warp() % A::KEY_WARPS, key = first + piece * A::PIECE_KEYS + n;
       if (A::PIECE_KEYS % A::KEY_WARPS && n >= A::PIECE_KEYS) break;
       const Row in_tiles{tiles.key + place + n * A::KEY_BYTES, tiles.value + place + n * A::VALUE_BYTES};
@@ -171,7 +169,7 @@ template <class A> struct Attend {
         if (const int row = sums_row(warp_tile(), half); row < A::ROWS)
           write(&work.dots[depth_warp()][row][8 * n + lane() % 4 * 2],
                 Pack<float, 2>{dots[0][i] + dots[1][i], dots[0][i + 1] + dots[1][i + 1]});
-      if (lane() < PIECES && (A::KEY_WARPS == COMPUTE_WARPS || warp() - first_round * TILE_WARPS < A::KEY_WARPS)) {
+      if (lane() < PIECES && (A::KEY_WARPS == COMPUTE_WARPS || warp() < A::KEY_WARPS)) {
         const u32 value = work.value_rows[8 * n + piece] = A::IS_LATENT ? source.key : source.value;
         work.live_rows[side][8 * n + piece] = dense && in_span(key) ? value : ptx::shared_address(work.zeros);
       }
@@ -181,7 +179,7 @@ template <class A> struct Attend {
   // The score under the mask. A key that any row attends to gets its value back.
   DEVICE float masked(float score, int key, int column, int side) const {
     const int row = item.first_row + softmax_row(), head = item.head * A::GROUP + row / item.tokens;
-    if (!item.has_row(softmax_row())) return dead_score();
+    if (softmax_row() >= item.rows) return dead_score();
     const auto entry = mask.entries[split.request * mask.strides[0] + head * mask.strides[1] +
                                     row % item.tokens * mask.strides[2] + key * mask.strides[3]];
     constexpr bool ADDS = !same_type<typename A::Mask, bool>;
@@ -253,7 +251,7 @@ template <class A> struct Attend {
 #pragma unroll
     for (int tile = 0; tile < TILES; tile++)
 #pragma unroll
-      for (int half = 0; half < HALVES && has_tile(tile); half++) {
+      for (int half = 0; half < HALVES && has_half(tile, half); half++) {
         const float fade = work.fades[min(sums_row(tile, half), A::ROWS - 1)];
 #pragma unroll
         for (auto& band : sums[tile]) band[2 * half] *= fade, band[2 * half + 1] *= fade;
@@ -269,7 +267,6 @@ template <class A> struct Attend {
         if (has_band(band)) values[band] = ptx::load_matrices_2_transposed(rows[i] + band_column(band) * sizeof(T));
 #pragma unroll
       for (int tile = 0; tile < TILES; tile++) {
-        if (!has_tile(tile)) continue;
         const uint4 weights = load_tile(&work.weights[0][16 * i], BLOCK_KEYS + 8, tile);
 #pragma unroll
         for (int band = 0; band < BANDS; band++) ptx::mma<T>(sums[tile][band], weights, values[band]);
@@ -281,10 +278,13 @@ template <class A> struct Attend {
 #pragma unroll
     for (int tile = 0; tile < TILES; tile++)
 #pragma unroll
-      for (int half = 0; half < HALVES; half++)
+      for (int half = 0; half < HALVES; half++) {
+        // With many rows, one branch around all of a row's pairs lets them share the work on their address.
+        if (TILES > 1 && !(has_half(tile, half) && sums_row(tile, half) < item.rows)) continue;
 #pragma unroll
         for (int band = 0; band < BANDS; band++)
-          if (const float* pair = sums[tile][band] + 2 * half; item.has_row(sums_row(tile, half)) && has_band(band))
+          if (const float* pair = sums[tile][band] + 2 * half; sums_row(tile, half) < item.rows && has_band(band))
             visit(sums_row(tile, half), band_column(band) + lane() % 4 * 2, Pack<float, 2>{pair[0], pair[1]});
+      }
   }
 };

@@ -25,15 +25,11 @@ template <class A> struct Finalise {
   int* tickets;
   const float* sinks;
   const u32 tokens;  // a constant, or else a block of rows may have none
-  const int slice;   // of the block's rows, or below zero for all
+  const int slice;   // of the block's rows, where `ROWS` are fewer
 
   const u32 work_item = engine.instruction->work_item(), head = work_item / A::ROW_BLOCKS % A::HEADS;
-  const int first_row = work_item % A::ROW_BLOCKS * A::ROWS, rows = min(A::ROWS, int(A::GROUP* tokens) - first_row);
-
-  DEVICE bool is_sliced() const { return A::SLICE_ROWS && slice >= 0; }
-  DEVICE int begin_row() const { return is_sliced() ? slice * A::SLICE_ROWS : 0; }
-  DEVICE int end_row() const { return is_sliced() ? min(begin_row() + A::SLICE_ROWS, rows) : rows; }
-  DEVICE bool has_row(int row) const { return row < end_row() && (!A::SLICE_ROWS || row >= begin_row()); }
+  const int first_row = work_item % A::ROW_BLOCKS * A::BLOCK_ROWS + slice * A::ROWS;
+  const int rows = min(A::ROWS, int(A::GROUP* tokens) - first_row);
 
   // `sums.for_sums(visit)` calls `visit(row, column, pair of sums)` for those that this thread holds.
   template <class Sums> DEVICE void finalise(Work& work, const Sums& sums) {
@@ -65,7 +61,7 @@ template <class A> struct Finalise {
 
   DEVICE u32 work_item_of(int index) const { return work_item + (index - split.index) * A::HEADS * A::ROW_BLOCKS; }
   DEVICE float* partial(int index, int row) const {
-    return partials + (work_item_of(index) * A::ROWS + row) * PARTIAL_PITCH;
+    return partials + (work_item_of(index) * A::BLOCK_ROWS + row) * PARTIAL_PITCH;
   }
 
   // Each round of a merge takes a trip to L2, so a thread takes more columns where that saves one.
@@ -83,10 +79,9 @@ template <class A> struct Finalise {
       if (thread_number() == 0) engine.await(have_all_left, DATA_TIMEOUT);
       engine.sync();
     }
-    const int begin = begin_row() * SIZE / WIDTH, end = end_row() * SIZE / WIDTH;
-    const int each = share ? ceil_div(end - begin, split.count) : end - begin;
-    const int first = share ? begin + split.index * each : begin;
-    if (share || is_last) merge_vectors(first, min(first + each, end), are_many);
+    const int vectors = rows * SIZE / WIDTH, each = share ? ceil_div(vectors, split.count) : vectors;
+    const int first = share ? split.index * each : 0;
+    if (share || is_last) merge_vectors(first, min(first + each, vectors), are_many);
   }
 
   // Where splits are many, several lanes divide those of one vector. The order of its sum depends only on their count.
