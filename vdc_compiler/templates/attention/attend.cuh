@@ -149,7 +149,8 @@ template <class A> struct Attend {
   DEVICE void multiply_keys(const uint4 (&queries)[STEPS], int first, Row tiles, int side) {
     const int piece = lane() % PIECES, place = piece * PITCH_BYTES;
     const bool may_be_new = may_have_new_rows(first);
-    constexpr int UNROLL = TILES > 1 ? 1 : 2;  // Many rows leave no registers for a second round.
+    // Many rows leave registers for a second round only if it is the last.
+    constexpr int UNROLL = TILES > 1 && A::PIECE_KEYS > 2 * A::KEY_WARPS ? 1 : 2;
 #pragma unroll UNROLL
     for (int round = 0; round < ceil_div(A::PIECE_KEYS, A::KEY_WARPS); round++) {
       const int n = round * A::KEY_WARPS + warp() % A::KEY_WARPS, key = first + piece * A::PIECE_KEYS + n;
