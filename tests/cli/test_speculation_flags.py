@@ -11,6 +11,7 @@ from engines import byte_tokenizer, tiny
 
 from vdc_compiler.cli.bench import processes, speculate
 from vdc_compiler.cli.bench.case import Case
+from vdc_compiler.cli.errors import UsageError
 from vdc_compiler.cli.main import main
 
 pytestmark = pytest.mark.usefixtures("uncompiled")
@@ -53,11 +54,10 @@ def test_bench_times_cycles_and_judges_their_tokens(saved, monkeypatch, capsys, 
     assert main(["bench", model, "--prompt", "9", "--json", "--speculate", *[model] * draft]) == 0
     (row,) = json.loads(capsys.readouterr().out)["rows"]
     stated = "token, were 2 of 4 accepted" if draft else "token, were 4 of 7 accepted"
-    assert list(row["ms"]) == [
-        "token",
-        *["draft's token"] * draft,
-        "never accepted",
-        "cycle",
-        "its steps alone",
-        stated,
-    ]
+    times = ["token", *["draft's token"] * draft, "never accepted", "cycle", "its steps alone", stated]
+    assert list(row["ms"]) == times
+
+
+def test_bench_needs_room_for_some_cycles():
+    with pytest.raises(UsageError, match="64 more tokens pass the context of 40"):
+        speculate._Run(Case("tiny", prompt=9), tiny(max_position_embeddings=40), 0, prompt_lookup_num_tokens=7)

@@ -276,10 +276,8 @@ class Places:
     def _index(self, pool: Pool, heads: int, run_tokens: int = 1, by_token: bool = False) -> Tensor:
         """The number of each run of vectors in a layer's tensor, in the order `[head, token]` or `[token, head]`."""
         if (key := (pool, heads, run_tokens, by_token)) not in self._indices:
-            (page, token), head = (
-                self._at[pool][:, ::run_tokens],
-                torch.arange(heads, device=self._cache.device)[:, None],
-            )
+            page, token = self._at[pool][:, ::run_tokens]
+            head = torch.arange(heads, device=self._cache.device)[:, None]
             index = ((page * heads + head) * PAGE_TOKENS + token) // run_tokens
             self._indices[key] = (index.T if by_token else index).flatten()
         return self._indices[key]

@@ -23,6 +23,7 @@ from ...serving.speculation.assistant import Assistant, draft_steps
 from ...serving.speculation.sizes import StepSizes
 from ...serving.stream import Stream
 from ..drafting import LOOKUP_TOKENS
+from ..errors import UsageError
 from .answers import JUDGED_TOKENS, Answers
 from .case import Case
 from .decoder import random_model
@@ -30,6 +31,7 @@ from .results import Comparison
 from .timing import STEPS, timed_ms
 
 _TOKENS, _ROUNDS = 256, 5
+_LEAST_CYCLES = 8  # of whole drafts, which the context must hold after the prompt
 _NOISE = 100.0  # At this temperature no token comes again, as a random model's greedy ones soon do.
 
 
@@ -49,6 +51,8 @@ class _Run:
     def __init__(self, case: Case, model: Any, temperature: float, **drafting: Any) -> None:
         with refusals_as_errors():
             self.models = models = Models(model, **drafting)
+            if case.prompt + (least := _LEAST_CYCLES * models.most_tokens) > models.context:
+                raise UsageError(f"the prompt and {least} more tokens pass the context of {models.context:,}.")
             context = min(case.prompt + _TOKENS + 3 * models.most_tokens, models.context)
             self.loop = warm_loop(models, case.batch, context, None, Code(Options().for_decoding(case.device)), False)
         self._case, self._temperature = case, temperature
