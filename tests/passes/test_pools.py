@@ -138,12 +138,14 @@ def keys_offloaded():
     return model, in_hbm, step_report(model)
 
 
+@pytest.mark.xdist_group("keys_offloaded")
 def test_a_gh200_hides_its_link(keys_offloaded):
     _, in_hbm, report = keys_offloaded
     (plan,) = report._plans
     assert replace(plan, target=gpu_of(132, like="gh200")).prediction.time_us < in_hbm
 
 
+@pytest.mark.xdist_group("keys_offloaded")
 def test_the_cost_model_knows_each_link_and_overlaps_it(keys_offloaded):
     model, in_hbm, report = keys_offloaded
     (pool,), time_us = report.to_dict()["pools"], report.to_dict()["predicted_us"]

@@ -31,7 +31,8 @@ MAX_QUERY_REGISTERS = 40
 """Of each thread. They hold the queries for the whole split."""
 
 FEW_SPLITS = 8  # A thread reads the sums of this many at once.
-SLICE_ROWS, ALL_ROWS = 8, -1
+SLICE_ROWS = 8  # Fewer would take as long.
+ALL_ROWS = -1  # in place of a slice's number
 _FEW_ROUNDS = 2  # Sharing a merge takes one more trip to L2, which pays where it saves more.
 
 

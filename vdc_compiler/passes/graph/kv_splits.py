@@ -52,10 +52,9 @@ def split_keys(
         blocks = _live_blocks(spans, tiling, request)
         few = apply("minimum", _ceil_div(blocks, FEW_SPLITS), tiling.min_split_blocks)  # which merge in one trip
         length = apply("maximum", _ceil_div(blocks, tiling.splits), apply("maximum", few, SHORTEST_SPLIT))
-        if tiling.row_slices > 1:  # A slice's sums merge quickly.
-            length = apply(
-                "where", apply("le", blocks, min(tiling.splits // tiling.row_slices, 2 * FEW_SPLITS)), 1, length
-            )
+        if tiling.row_slices > 1:  # A slice's sums merge so quickly that each block may be a split.
+            most_splits = min(tiling.splits // tiling.row_slices, 2 * FEW_SPLITS)
+            length = apply("where", apply("le", blocks, most_splits), 1, length)
         index, count = as_int32(split), _split_count(spans, tiling, request, length)
         if tiling.row_slices > 1:
             index -= count * apply("maximum", row_slice(tiling, index, count), 0)
