@@ -9,7 +9,7 @@ import pytest
 import torch
 from engines import byte_tokenizer, tiny
 
-from vdc_compiler.cli.bench import processes, speculate
+from vdc_compiler.cli.bench import processes, speculate, timing
 from vdc_compiler.cli.bench.case import Case
 from vdc_compiler.cli.errors import UsageError
 from vdc_compiler.cli.main import main
@@ -47,6 +47,7 @@ def test_run_gives_the_same_text_and_prints_the_acceptance(saved, capsys):
 def test_bench_times_cycles_and_judges_their_tokens(saved, monkeypatch, capsys, draft):
     monkeypatch.setattr(Case, "device", "cpu")
     monkeypatch.setattr(speculate, "_TOKENS", 20), monkeypatch.setattr(speculate, "_ROUNDS", 1)
+    monkeypatch.setattr(timing, "_ROUNDS", 1)
     monkeypatch.setattr(torch.cuda, "synchronize", lambda: None)
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "no GPU")
     monkeypatch.setattr(processes, "measure", lambda cases, job: [job(x, Barrier(1), nullcontext()) for x in cases])

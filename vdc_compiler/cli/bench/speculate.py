@@ -28,7 +28,7 @@ from .answers import JUDGED_TOKENS, Answers
 from .case import Case
 from .decoder import random_model
 from .results import Comparison
-from .timing import STEPS, timed_ms
+from .timing import timed_ms, wall_ms
 
 _TOKENS, _ROUNDS = 256, 5
 _LEAST_CYCLES = 8  # of whole drafts, which the context must hold after the prompt
@@ -114,12 +114,11 @@ class _Run:
 def _alone_ms(steps: Steps, slots: Sequence[int], tokens: int) -> float:
     before = (lengths := steps.lengths_of(len(slots))).clone()
 
-    def repeat() -> None:
-        for _ in range(STEPS):
-            steps(slots, tokens)
-            lengths.copy_(before)
+    def step() -> None:
+        steps(slots, tokens)
+        lengths.copy_(before)
 
-    return median(timed_ms(repeat)[1] for _ in range(_ROUNDS)) / STEPS
+    return wall_ms(step, rewind=lambda: None)
 
 
 @torch.no_grad()
@@ -140,7 +139,8 @@ def measure_speculation(case: Case, all_compiled: Any, gpu_lock: Any, draft: str
         ms = {name: run.turn_ms() for name, run in runs.items()}
         ms["cycle"], pinned = ours.turn_ms(is_pinned=True), _Pinned(ours.models.most_tokens, case.prompt)
         size = pinned.next(case.batch, ours.models.most_tokens)
-        ms["its steps alone"], ours.loop.sizes = ours.steps_ms(size), pinned
+        ms["its steps alone"] = ours.steps_ms(size)
         ms[f"token, were {size // 2} of {size - 1} accepted"] = ms["cycle"] / (size // 2 + 1)
+        ours.loop.sizes = pinned
         error, accurate = Answers(model, ours.answer, case, pinned.staying).verdict()
     return Comparison(case, ms, error, accurate)

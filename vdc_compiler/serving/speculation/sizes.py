@@ -24,7 +24,7 @@ class StepSizes:
 
     def __init__(self, most: int, price: Callable[[int], float]) -> None:
         """`price` gives the share of a plain step that one more token adds, for a number of rows."""
-        self.all, self._price = sizes_up_to(most), price
+        self.all, self._price = sizes_up_to(most), lambda rows: min(price(rows), _MOST_PRICE)
         self.drafted = self.accepted = 0
         self._hits, self._misses = 2.0, 0.2  # hopeful, so that the first draft is the longest
         self._pause, self._paused = _FIRST_PAUSE, 0
@@ -32,7 +32,7 @@ class StepSizes:
     def next(self, rows: int, room: int) -> int:
         if not (sizes := [size for size in self.all[1:] if rows and size <= room and fits(rows, size)]):
             return 1
-        chance, price = self._hits / (self._hits + self._misses), min(self._price(rows), _MOST_PRICE)
+        chance, price = self._hits / (self._hits + self._misses), self._price(rows)
         if paying := [size for size in sizes if chance ** (size - 1) >= price]:
             self._pause, self._paused = _FIRST_PAUSE, 0
             return paying[-1]
@@ -52,5 +52,5 @@ class StepSizes:
         self.drafted, self.accepted = self.drafted + (size - 1) * len(kept), self.accepted + hits
         self._hits = _MEMORY * self._hits + hits / len(kept)
         self._misses = _MEMORY * self._misses + misses / len(kept)
-        if hits / (hits + misses) >= min(self._price(len(kept)), _MOST_PRICE):  # It has paid, so the next try is now.
+        if hits / (hits + misses) >= self._price(len(kept)):  # It has paid, so the next try is now.
             self._pause = self._paused = _FIRST_PAUSE
