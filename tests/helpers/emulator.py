@@ -16,7 +16,7 @@ from vdc_compiler import LaunchError
 from vdc_compiler.codegen.cuda import _template
 from vdc_compiler.ir.expr.size import evaluator
 from vdc_compiler.ir.program import MAILBOX_FIELDS
-from vdc_compiler.ir.target import THREADS
+from vdc_compiler.ir.target import TENSOR_MAP_BYTES, THREADS
 from vdc_compiler.runtime import faults, kernel, trace
 
 HELPERS = Path(__file__).parent
@@ -69,11 +69,15 @@ def _library(cuda):
     return ctypes.CDLL(f"{folder}/{name}.so")
 
 
+def _tensor_map(address, shape, strides, box):
+    return np.array([address, *shape, *strides, *box], np.uint64).tobytes().ljust(TENSOR_MAP_BYTES, b"\0")
+
+
 def run(variant, tensors, values, late_turns=0):
     marks = trace.new_recording(variant.plan, "cpu")
     plan = replace(variant.plan, traced=True) if marks else variant.plan
     program, mailbox = plan.program, np.zeros(len(MAILBOX_FIELDS), np.int64)
-    streams = kernel.upload(program, "cpu")
+    streams = kernel.upload(program, "cpu", _tensor_map)
     parameter = kernel.Parameter(
         program, streams, mailbox=mailbox.ctypes.data, kernel=0, deadline_cycles=DEADLINE_CYCLES, traps=variant.traps
     )

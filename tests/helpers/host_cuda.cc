@@ -229,6 +229,28 @@ void bulk_load(u32 address, const void* from, u32 bytes, Barrier& landed, u64) {
   host::copies.push_back([=, &landed] { memcpy(to, from, bytes), landed.bytes -= bytes, landed.settle(); });
 }
 
+// The map is what `emulator.py` encodes.
+void box_load(u32 address, const void* encoded, uint4 at, Barrier& landed, u64) {
+  struct Map {
+    u64 start, shape[5], strides[4], box[5];
+  };
+  const auto& map = *static_cast<const Map*>(encoded);
+  u8* memory = shared_memory;
+  require_multiple(address, 128);
+  if (map.box[0] != 128 || at.z >= map.shape[3] || at.w >= map.shape[4]) abort();
+  host::copies.push_back([=, &landed] {
+    const u64 units = 8 * map.box[1] * map.box[2], start = map.start + at.z * map.strides[2] + at.w * map.strides[3];
+    for (u32 unit = 0, plain = address; unit < units; unit++, plain += 16) {
+      const u64 row = at.x + unit / 8 % map.box[1], line = at.y + unit / 8 / map.box[1];
+      const auto from =
+          reinterpret_cast<const u8*>(start + row * map.strides[0] + line * map.strides[1] + unit % 8 * 16);
+      u8* to = memory + (plain ^ (plain >> 3 & 0x70));
+      row < map.shape[1] && line < map.shape[2] ? memcpy(to, from, 16) : memset(to, 0, 16);
+    }
+    landed.bytes -= 16 * units, landed.settle();
+  });
+}
+
 // A copy lands as late as it may.
 void copy_or_zero(u32 address, const void* from, bool copies) {
   u8* to = shared_memory + address;

@@ -122,6 +122,9 @@ inline const u8* add(const u8* address, u64 bytes) { return address + bytes; }
 inline u64 evict_first_policy() { return 0; }
 void bulk_prefetch(const void* from, u32 bytes);
 void bulk_load(u32 address, const void* from, u32 bytes, Barrier& landed, u64 policy);
+inline void acquire_tensor_map(const void*) {}
+inline void box_prefetch(const void*, uint4) {}
+void box_load(u32 address, const void* map, uint4 at, Barrier& landed, u64 policy);
 void copy_or_zero(u32 address, const void* from, bool copies);
 void copy(u32 address, const void* from, u64 policy);
 void arrive_once_copied(Barrier& landed);

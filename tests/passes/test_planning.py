@@ -33,7 +33,7 @@ def test_a_deep_matmul_is_split(device, rows, depth, dtype):
 @pytest.mark.emulated
 @pytest.mark.parametrize(
     ("rows", "depth", "columns", "dtype", "splits"),
-    [(17, 328, 500, torch.float16, False), (64, 8192, 44, torch.bfloat16, True), (75, 64, 130, torch.bfloat16, False)],
+    [(17, 320, 500, torch.float16, False), (64, 8192, 44, torch.bfloat16, True), (75, 64, 130, torch.bfloat16, False)],
 )
 def test_matmuls_of_many_rows(device, rows, depth, columns, dtype, splits):
     def gated(x, gate, up, bias):
@@ -52,7 +52,7 @@ def test_many_rows_fetch_their_residual_during_the_hop(device):
     def block(x, up, down):
         return x + (x @ up.T).relu() @ down.T
 
-    inputs = [(torch.randn(shape) / 4).bfloat16() for shape in ([19, 72], [40, 72], [72, 40])]
+    inputs = [(torch.randn(shape) / 4).bfloat16() for shape in ([19, 128], [64, 128], [128, 64])]
     plan = plan_of(block, *inputs, target=gpu_of(7))
     assert "Wgmma<" in plan.cuda and all(access.writes for access in plan.schedule.ops[-1].effects.accesses)
     assert_matches_eager(block, *inputs, device=device)

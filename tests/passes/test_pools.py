@@ -54,7 +54,7 @@ def test_many_rows_from_a_pool_beside_the_gpus_own_weights(device, launches, tar
     offload(model, "0")
     assert torch.equal(run(x), before)
     loads = (op.routine for op in newest_ops(launches[-1]) if op.engine == "load")
-    assert {(bool(load.pool), load.tiling.aligned) for load in loads} == {(True, True), (False, False)}
+    assert {bool(load.pool) for load in loads} == {True, False}
 
 
 def test_staging_that_does_not_wait_for_room_is_refused():

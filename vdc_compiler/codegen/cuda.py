@@ -15,8 +15,8 @@ from ..ir.routines.base import ComputeRoutine
 from .routine import RoutineWriter, struct
 
 _CONSTANTS = {
-    target: "THREADS COMPUTE_WARPS COMPUTE_THREADS PIECES PIECE_BYTES WGMMA_PIECE_BYTES PITCH_BYTES SLOT_BYTES "
-    "GEMV_WARP_BYTES GEMV_FRAGMENT_BYTES MAX_SLOTS MAX_PIECE_KEYS CONTROL_BYTES",
+    target: "THREADS COMPUTE_WARPS COMPUTE_THREADS PIECES PIECE_BYTES LINE_BYTES PITCH_BYTES SLOT_BYTES FAR_SHIFT "
+    "TENSOR_MAP_BYTES GEMV_WARP_BYTES GEMV_FRAGMENT_BYTES MAX_SLOTS MAX_PIECE_KEYS CONTROL_BYTES",
     instructions: "MAX_WAITS SCRATCH_BIT SIZE_BIT NO_SIGNAL",
 }
 
@@ -109,7 +109,6 @@ def _layout(program: Program, instruction_set: int, traced: bool) -> Iterator[st
 def _features(program: Program, traced: bool) -> dict[str, bool]:
     """The engines leave out the code for whatever the program does not use."""
     loads = program.loads
-    weights = [load for load in loads if load.opcode == Opcode.LOAD_WEIGHTS]
     keys = [load for load in loads if load.opcode == Opcode.LOAD_KEYS]
     return {
         "TRACED": traced,
@@ -117,8 +116,7 @@ def _features(program: Program, traced: bool) -> dict[str, bool]:
         "SIZES_VARY": bool(program.sizes),
         "SCARCE_REGISTERS": any(routine.needs_most_registers for routine in program.routines),
         "LOADS": bool(program.ring.slots),
-        "WGMMA_TILES": any(load.tile_columns > target.PIECES for load in weights),
-        "ALIGNED_TILES": any(load.aligned for load in weights),
+        "BOXES": bool(program.boxes),
         "STRIPS": any(load.opcode == Opcode.LOAD_STRIP for load in loads),
         "PAGES": any(load.page_keys for load in keys),
         "UNEQUAL_ROWS": any(len(set(load.row_bytes)) > 1 for load in keys),

@@ -22,8 +22,10 @@ from ..ir.instructions import (
 )
 from ..ir.program import SIGNAL_BYTES, Bundle, Program, check_arguments, poison_of
 from ..ir.routines.base import ComputeRoutine, LoadRoutine
+from ..ir.routines.loads import LoadWeights
 from ..ir.routines.loops import Loops
 from ..ir.schedule import ENGINES, Engine, MicroOp, Schedule
+from ..ir.tiles import Box
 from ..ir.transform import rename_buffers, rewrite_reads
 
 Fields = dict[str, Any]
@@ -38,6 +40,7 @@ def encode(schedule: Schedule) -> Program:
         for op in schedule.ops
     ]
     bundles: dict[Bundle, int] = {}
+    boxes: dict[Box, int] = {}
     instructions: list[list[Fields]] = [[] for _ in ops]  # those that each op starts
 
     def append(index: int, fields: Fields, operands: Iterable[Buffer]) -> None:
@@ -49,7 +52,10 @@ def encode(schedule: Schedule) -> Program:
 
     for index, op in enumerate(ops):
         if isinstance(op.routine, LoadRoutine):
-            append(index, dict(op.routine.descriptor(memory.word)), (access.buffer for access in op.effects.accesses))
+            fields = dict(op.routine.descriptor(memory.word))
+            if isinstance(op.routine, LoadWeights) and (box := op.routine.box):
+                fields["box"] = boxes.setdefault(box, len(boxes) + 1)
+            append(index, fields, (access.buffer for access in op.effects.accesses))
     for run in _runs(ops):
         first, signal, operands = min(run), ops[max(run)].signal, dict[Buffer, Buffer]()
         bundle = tuple((at - first, _abstracted(routine, operands, memory.polled)) for at, routine in run.items())
@@ -60,6 +66,7 @@ def encode(schedule: Schedule) -> Program:
     return Program(
         _streams(schedule, instructions),
         tuple(bundles),
+        tuple(boxes),
         outputs,
         schedule.physical_sm_count,
         schedule.ring,

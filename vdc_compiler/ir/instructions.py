@@ -82,8 +82,9 @@ _HEADER = _words(
 # Starts and strides count in units of 16 bytes.
 _LOAD_DESCRIPTORS: dict[int, Fields] = {
     # Operands: the weight and, if `matrix_stride` is not zero, the matrix of each block of rows.
+    # `box` counts the program's boxes from one. It is zero if the tiles are not swizzled.
     Opcode.LOAD_WEIGHTS: _words(
-        "columns", "item_columns", "depth_bytes", "piece_bytes", "tile_columns", "aligned",
+        "columns", "item_columns", "depth_bytes", "piece_bytes", "tile_columns", "box",
         "start", "matrix_stride", "row_stride",
     ),
     # The same, for a weight that lies as `[depth, columns]`.

@@ -15,6 +15,7 @@ from .expr.size import Tree
 from .instructions import FORMATS
 from .routines.base import ComputeRoutine
 from .schedule import Engine, Ring
+from .tiles import Box
 
 MAX_ARGUMENTS = 4064
 """Sizes and pointers are kernel parameters, of which there are 32 KB."""
@@ -74,7 +75,7 @@ def check_arguments(count: int) -> int:
 LAUNCH_FIELDS = (
     "scratch", "stop", "marks", "mailbox", "kernel", "deadline_cycles", "traps",
     "load_stream", "load_length", "compute_stream", "compute_length", "outputs_table", "outputs_length",
-    "ring_start_bytes", "slots", "in_flight", "prefetch", "pace_cycles",
+    "maps_table", "maps_length", "ring_start_bytes", "slots", "in_flight", "prefetch", "pace_cycles",
 )  # fmt: skip
 """The kernel's parameter: these 64-bit words, then the arguments: symbols, inputs, outputs and sizes."""
 
@@ -108,6 +109,7 @@ class Program:
 
     streams: Mapping[Engine, np.ndarray]  # [instruction, word]
     bundles: tuple[Bundle, ...]  # each distinct one once
+    boxes: tuple[Box, ...]  # each gets a tensor map
     outputs: tuple[tuple[int, ...], ...]  # each one's `OUTPUT_FIELDS`
     sms: int
     ring: Ring

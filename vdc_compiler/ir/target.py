@@ -9,12 +9,15 @@ COMPUTE_THREADS = 32 * COMPUTE_WARPS
 THREADS = COMPUTE_THREADS + 4 * 32  # the sequencer, the tiler, and the load and prefetch engines
 
 PIECES = 8
-"""A tile is eight pieces, each one bulk copy. They are the eight rows of an ldmatrix."""
+"""A tile is eight pieces. They are the eight rows of an ldmatrix."""
 PIECE_BYTES = 2048
-PITCH_BYTES = PIECE_BYTES + 16  # pieces are padded so that ldmatrix meets no bank conflict
+LINE_BYTES = 128
+"""A bulk copy is split at the lines of both its ends. Only a copy of whole lines reaches the memory's full speed."""
+PITCH_BYTES = PIECE_BYTES + 16  # where pieces are not swizzled, they are padded against bank conflicts
 SLOT_BYTES = PIECES * PITCH_BYTES
-WGMMA_PIECE_BYTES = PIECE_BYTES // 4
-"""A tile for wgmma is 32 shorter pieces. In the slot, each further eight lie to the right of the eight before."""
+TENSOR_MAP_BYTES = 128
+FAR_SHIFT = 34
+"""A tensor map takes an address as two coordinates: its bits from this one on, and those below in units of 16 bytes."""
 HELD_TILES = 2
 """The compute engine pops tiles in pairs: sixteen columns of a weight, or a block's keys and values."""
 GEMV_WARP_BYTES = HELD_TILES * PIECES * PIECE_BYTES // COMPUTE_WARPS

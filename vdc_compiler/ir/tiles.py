@@ -5,9 +5,18 @@ A load and the routine that consumes it hold the same tiling, so they agree on e
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from .expr.index import ceil_div
-from .target import HELD_TILES, PIECES, SLOT_BYTES
+from .target import HELD_TILES, LINE_BYTES, PIECES, SLOT_BYTES
+
+
+class Box(NamedTuple):
+    """What one copy through a tensor map takes: some lines of each of some rows."""
+
+    row_stride_bytes: int
+    rows: int
+    lines: int
 
 
 @dataclass(frozen=True)
@@ -31,14 +40,17 @@ class WeightTiling(_ByColumns):
 
     A work item takes `item_columns` columns, and a tile holds `piece_bytes` of the depth for `tile_columns` of them.
 
-    Pieces are normally padded in their slot, against bank conflicts. Those from a pool are `aligned` instead: a copy is
-    split at the 128-byte lines of both its ends, and a link takes almost as long for part of a line as for all of it.
+    A `swizzled` tile is one copy of whole lines, through a tensor map. Any other has a copy for each of its pieces.
     """
 
     depth_bytes: int
     piece_bytes: int
     tile_columns: int = PIECES
-    aligned: bool = False
+    swizzled: bool = False
+
+    @property
+    def piece_lines(self) -> int:
+        return min(self.piece_bytes, self.depth_bytes) // LINE_BYTES
 
     @property
     def tile_bytes(self) -> int:

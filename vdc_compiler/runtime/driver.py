@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from ctypes import CDLL, addressof, c_char_p, c_void_p, cast
+from ctypes import CDLL, addressof, c_char_p, c_void_p, cast, string_at
 from functools import cache, lru_cache, partial
 from typing import Any, NamedTuple
 from weakref import finalize
@@ -11,7 +11,7 @@ import torch
 from cuda.bindings import driver
 
 from ..ir.errors import CompileError, LaunchError
-from ..ir.target import COHERENT, CXL, MIN_ARCH, PCIE_4, PCIE_5, Target, has_high_bandwidth
+from ..ir.target import COHERENT, CXL, MIN_ARCH, PCIE_4, PCIE_5, TENSOR_MAP_BYTES, Target, has_high_bandwidth
 
 _ONES = 0xFFFFFFFF
 _SEMAPHORE_BYTES = 64
@@ -112,6 +112,26 @@ def pin(size_bytes: int, index: int) -> tuple[int, Callable[[], None]]:
     if status == driver.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
         raise MemoryError(f"The host cannot pin {size_bytes:,} more bytes. Offload less.")
     return int(_checked((status, address))), partial(_release, driver.cuMemFreeHost, address, index)
+
+
+def tensor_map(address: int, shape: Sequence[int], strides: Sequence[int], box: Sequence[int]) -> bytes:
+    """Of a tensor of bytes, with the innermost dimension first. Its copies have the 128-byte swizzle."""
+    encoded = _checked(
+        driver.cuTensorMapEncodeTiled(
+            driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT8,
+            len(shape),
+            address,
+            list(map(driver.cuuint64_t, shape)),
+            list(map(driver.cuuint64_t, strides)),
+            list(map(driver.cuuint32_t, box)),
+            [driver.cuuint32_t(1)] * len(shape),
+            driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+            driver.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
+            driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_NONE,
+            driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+        )
+    )
+    return string_at(encoded.getPtr(), TENSOR_MAP_BYTES)
 
 
 class Module:

@@ -18,7 +18,7 @@ from ..ir.program import Program
 from ..ir.schedule import ENGINES, Ring
 from ..passes.slow_paths import SlowPath
 
-_SIZES = ("outputs", "sms", "sizes", "symbols", "arguments", "scratch_bytes", "reset_bytes")
+_SIZES = ("boxes", "outputs", "sms", "sizes", "symbols", "arguments", "scratch_bytes", "reset_bytes")
 
 
 @cache

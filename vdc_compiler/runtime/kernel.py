@@ -23,6 +23,7 @@ from ..ir.program import LAUNCH_FIELDS, Program
 from ..ir.target import THREADS
 from . import driver, faults, lifetime
 from .image import Image
+from .tensor_maps import Encode, table_of
 
 _CALLS_BEFORE_GRAPH = 4  # with the same arguments; building a graph takes as long as several launches
 _KEPT_CALLS = 64
@@ -46,10 +47,11 @@ class Parameter:
         return self._pack(scratch, stop or scratch, marks, self._fixed, arguments)
 
 
-def upload(program: Program, device: torch.device) -> dict[str, torch.Tensor]:
+def upload(program: Program, device: torch.device, encode: Encode = driver.tensor_map) -> dict[str, torch.Tensor]:
     tables = {f"{engine}_stream": words for engine, words in program.streams.items()}
     tables["outputs_table"] = np.array(program.outputs, np.uint64)
-    return {name: torch.from_numpy(words.view(np.int32)).to(device) for name, words in tables.items()}
+    uploaded = {name: torch.from_numpy(words.view(np.int32)).to(device) for name, words in tables.items()}
+    return uploaded | {"maps_table": table_of(program.boxes, device, encode)}
 
 
 class _RecentCalls(local):

@@ -48,8 +48,7 @@ class ComputeEngine(StreamEngine):
         held = [self.sm.tile(self.tiles + number) for number in range(len(tiles))]
         yield from (slot.landed.passing(lap) for slot, lap in held)
         for tile, (slot, _) in zip(tiles, held, strict=True):
-            for pieces, place in slot.places(tile):
-                pieces[:] = place
+            tile[:] = slot.place(tile)
             slot.lines.fill(POISON)
             slot.freed.phase += 1
         self.tiles += len(tiles)

@@ -98,8 +98,7 @@ def _exactly(source: np.ndarray, start: int, size_bytes: int) -> np.ndarray:
 
 def _land(slot: Slot, tile: Tile) -> None:
     if isinstance(tile, np.ndarray):
-        for pieces, place in slot.places(tile):
-            place[:] = pieces
+        slot.place(tile)[:] = tile
     else:
         for line, piece in enumerate(map(np.concatenate, tile)):
             slot.lines[line, : len(piece)] = piece

@@ -12,7 +12,7 @@ from ..ir.expr.scalar import Local
 from ..ir.expr.size import Values, evaluator
 from ..ir.instructions import SCRATCH_BIT, SIZE_BIT
 from ..ir.program import SIGNAL_BYTES, Cause, Program
-from ..ir.target import PIECES, PITCH_BYTES, WGMMA_PIECE_BYTES
+from ..ir.target import PIECE_BYTES, PIECES
 
 POISON = 0xFF
 
@@ -92,15 +92,14 @@ class Barrier:
 
 @dataclass
 class Slot:
-    lines: np.ndarray = field(default_factory=lambda: np.full((PIECES, PITCH_BYTES), POISON, np.uint8))
+    lines: np.ndarray = field(default_factory=lambda: np.full((PIECES, PIECE_BYTES), POISON, np.uint8))
     landed: Barrier = field(default_factory=Barrier)
     freed: Barrier = field(default_factory=Barrier)
 
-    def places(self, tile: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """A tile's pieces, eight at a time, and where they lie. Each further eight lie beside those before."""
-        for beside, first in enumerate(range(0, len(tile), PIECES)):
-            pieces, start = tile[first : first + PIECES], beside * WGMMA_PIECE_BYTES
-            yield pieces, self.lines[: len(pieces), start : start + tile.shape[1]]
+    def place(self, tile: np.ndarray) -> np.ndarray:
+        """Where a tile's pieces lie. More than eight are shorter."""
+        rows = self.lines if len(tile) <= PIECES else self.lines.ravel()[: tile.size].reshape(tile.shape)
+        return rows[: len(tile), : tile.shape[1]]
 
 
 class Sm:

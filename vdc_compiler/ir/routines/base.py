@@ -110,9 +110,9 @@ class LoadRoutine(Routine, abstract=True):
     def descriptor(self, word: Callable[[Extent], int]) -> Mapping[str, Any]:
         """Its instruction's opcode and fields. `word` encodes an offset or a stride, which may vary."""
 
-    @abstractmethod
     def needs_two_loaders(self, rings_bytes: int) -> bool:
         """Whether its copies are too short for one warp to issue in time, given the size of all SMs' rings."""
+        return False
 
 
 class ComputeRoutine(Routine, abstract=True):

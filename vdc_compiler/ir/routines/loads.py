@@ -10,8 +10,8 @@ from ..expr.size import Extent
 from ..expr.view import Strided
 from ..graph import Pages
 from ..instructions import Opcode
-from ..target import PIECES, Pool
-from ..tiles import KvTiling, StripTiling, WeightTiling
+from ..target import Pool
+from ..tiles import Box, KvTiling, StripTiling, WeightTiling
 from ..timing import SHORT_COPY_SHARE
 from ..weight import WeightIndex
 from .base import Access, Effects, Estimate, LoadRoutine
@@ -65,18 +65,21 @@ class LoadWeights(WeightLoad):
     def loaded_bytes(self, work_items: range, full: bool = True) -> int:
         return self._columns(work_items) * self.tiling.depth_bytes
 
-    def needs_two_loaders(self, rings_bytes: int) -> bool:
-        return self.tiling.tile_columns > PIECES
+    @property
+    def box(self) -> Box | None:
+        tiling, stride_bytes = self.tiling, self.weight.strides[0] * self.weight.buffer.dtype.itemsize
+        return Box(stride_bytes, tiling.tile_columns, tiling.piece_lines) if tiling.swizzled else None
 
     def duration_us(self, estimate: Estimate) -> float:
-        return self._duration_us(estimate, SHORT_COPY_SHARE if self.tiling.tile_columns > PIECES else 1)
+        return self._duration_us(estimate, 1)
 
     def describe(self) -> str:
         tiling = self.tiling
         return f"{tiling.item_columns} rows of {self.weight.buffer}, {tiling.depth_bytes} bytes each{self._source()}"
 
     def descriptor(self, word: Callable[[Extent], int]) -> Mapping[str, Any]:
-        return {"opcode": Opcode.LOAD_WEIGHTS, **asdict(self.tiling), **self._place(word)}
+        sizes = {name: size for name, size in asdict(self.tiling).items() if name != "swizzled"}
+        return {"opcode": Opcode.LOAD_WEIGHTS, **sizes, **self._place(word)}
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,6 @@
 """Copies a weight that arrives from a pool into the staging buffer, where it waits for its matmul."""
 
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from itertools import chain
 
 from ..expr.index import Var
@@ -37,8 +37,7 @@ class StageWeights(ComputeRoutine):
         return f"stage {self.tiling.item_columns} rows of tiles in {self.staging}"
 
     def emit_cuda(self, cuda: CudaWriter) -> None:
-        shape = f"{self.tiling.columns}, {self.tiling.item_columns}, {self.tiling.aligned:d}"
-        cuda.line(f"stage_weights<{shape}>(engine, {cuda.pointer(self.staging)});")
+        cuda.line(f"stage_weights<{cuda.parameters(**asdict(self.tiling))}>(engine, {cuda.pointer(self.staging)});")
 
     def simulate(self, sm: SimulatedSm) -> Steps:
         tiling = self.tiling

@@ -8,12 +8,10 @@ indexed, is streamed from its pool by the SMs that need it.
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import chain, count, groupby
-from typing import Any
+from itertools import count, groupby
 
 import torch
 
-from ...ir.dependencies import consumers
 from ...ir.expr.index import ceil_div, round_up
 from ...ir.expr.scalar import Buffer
 from ...ir.expr.view import Strided
@@ -23,7 +21,7 @@ from ...ir.routines.stage_weights import StageWeights
 from ...ir.schedule import MicroOp
 from ...ir.target import HELD_TILES, PIECE_BYTES, PIECES, Pool, Target, staging_bytes
 from ...ir.tiles import WeightTiling
-from .cost import loaded_bytes, pool_of
+from .cost import loaded_bytes
 
 _SM_IN_FLIGHT_BYTES = HELD_TILES * PIECES * PIECE_BYTES  # what even the smallest ring keeps in flight
 # The other SMs are left a multiple of this. Matmuls seldom use the odd ones, and staging catches up faster with them.
@@ -35,6 +33,7 @@ class Staging:
     pools: Mapping[Buffer, Pool]
     buffer: Buffer
     sms: range  # the GPU's last
+    swizzles: bool
 
     @staticmethod
     def of(graph: Graph, target: Target) -> "Staging":
@@ -47,7 +46,7 @@ class Staging:
         fitting = (weight for weight in weights if weight.size_bytes <= buffer.size)
         wanted = max((_sms_to_fill(pools[weight], target) for weight in fitting), default=0)
         sms = min(wanted, ceil_div(target.sms - 1, 8))
-        return Staging(pools, buffer, range(target.sms - sms, target.sms))
+        return Staging(pools, buffer, range(target.sms - sms, target.sms), target.has_bulk_copies)
 
 
 def _sms_to_fill(pool: Pool, target: Target) -> int:
@@ -71,15 +70,6 @@ def stream_from_pools(ops: Sequence[MicroOp], staging: Staging) -> tuple[MicroOp
             result += _copy(weight, end, staging, replace(stage[0], task=next(tasks)))
             starts[weight], end = end, end + weight.size_bytes
         result += (_redirected(op, starts, staging) for op in stage)
-    return _aligned_from_pools(result)
-
-
-def _aligned_from_pools(ops: Sequence[MicroOp]) -> tuple[MicroOp, ...]:
-    result = list(ops)
-    for index in chain.from_iterable(pair for pair in consumers(ops).items() if pool_of(ops[pair[0]])):
-        routine: Any = ops[index].routine
-        if isinstance(tiling := routine.tiling, WeightTiling):
-            result[index] = replace(ops[index], routine=replace(routine, tiling=replace(tiling, aligned=True)))
     return tuple(result)
 
 
@@ -98,7 +88,8 @@ def _staged(stage: Sequence[MicroOp], staging: Staging) -> list[Buffer]:
 
 def _copy(weight: Buffer, start: int, staging: Staging, like: MicroOp) -> Iterator[MicroOp]:
     rows, row = weight.size_bytes // PIECE_BYTES, PIECE_BYTES // weight.dtype.itemsize
-    tiling = WeightTiling(rows, round_up(ceil_div(rows, len(staging.sms)), PIECES), PIECE_BYTES, PIECE_BYTES)
+    item_rows = round_up(ceil_div(rows, len(staging.sms)), PIECES)
+    tiling = WeightTiling(rows, item_rows, PIECE_BYTES, PIECE_BYTES, swizzled=staging.swizzles)
     items = range(ceil_div(rows, tiling.item_columns))
     load = LoadWeights(tiling, Strided(weight, (rows, row), (row, 1)), pool=staging.pools[weight])
     for routine in (load, StageWeights(tiling, staging.buffer)):

@@ -1,11 +1,11 @@
 // The load engine and the prefetch engine. Each is one thread, and both go through the tiler's list.
 //
 // After a hop they have to catch up with the memory, so a tile may cost them only a small fraction of the time it takes
-// to arrive. One thread cannot issue wgmma's short pieces that quickly. So where there are some, the prefetch engine's
-// warp is a second load engine, and the two alternate: each has every other tile, and every other slot.
+// to arrive. Most weights' tiles are a single copy, of a box.
 //
 // The rows of a strip, or in short pages, are too short for bulk copies, and GPUs before sm_90 have none. The load
-// engine then runs on its whole warp, whose lanes copy 16 bytes each.
+// engine then runs on its whole warp, whose lanes copy 16 bytes each. Where one warp would be too slow, the prefetch
+// engine's is a second load engine, and the two alternate: each has every other tile, and every other slot.
 #pragma once
 #include "engine/machine.cuh"
 
@@ -35,26 +35,18 @@ template <bool WHOLE_WARP> struct Mover : Engine {
   }
 };
 
-// Left to itself, the compiler turns a long run of additions into multiplications: a quarter more instructions.
-DEVICE const u8* after(const u8* address, u64 bytes) {
-  return WGMMA_TILES ? ptx::add(address, bytes) : address + bytes;
-}
-
 // Calls `visit(offset in the slot, source, bytes)` for each of a tile's pieces.
 template <class Visit> DEVICE void for_pieces(const Tile& tile, Visit visit) {
   const u8* from = tile.start;
-  const int pitch = pitch_bytes(tile.aligned);
-  int left = tile.bytes, place = 0;
+  if (tile.bytes == PIECES * tile.piece_bytes) {
 #pragma unroll
-  for (; place < PIECE_BYTES && left >= PIECES * tile.piece_bytes; place += WGMMA_PIECE_BYTES) {
-#pragma unroll
-    for (int piece = 0; piece < PIECES; piece++, from = after(from, tile.stride_bytes))
-      visit(place + piece * pitch, from, tile.piece_bytes);
-    if (!WGMMA_TILES) return;
-    left -= PIECES * tile.piece_bytes;
+    for (int piece = 0; piece < PIECES; piece++, from += tile.stride_bytes)
+      visit(piece * PITCH_BYTES, from, tile.piece_bytes);
+    return;
   }
 #pragma unroll 1
-  for (; left > 0; place += pitch, from += tile.stride_bytes, left -= tile.piece_bytes)
+  for (int left = tile.bytes, place = 0; left > 0;
+       place += PITCH_BYTES, from += tile.stride_bytes, left -= tile.piece_bytes)
     visit(place, from, min(left, tile.piece_bytes));
 }
 
@@ -143,9 +135,8 @@ DEVICE void run_load_engine(const Launch& launch, u32 loader) {
   engine.for_tiles([&](const Tile& tile) {
     if (issued++ % LOADERS != loader) return true;
     if (!engine.passes(control().freed[next.slot], next.parity ^ 1, SLOT_TIMEOUT)) return false;
-    const bool gathers = GATHERS && tile.pages;
     // Orders the compute engine's reads of the slot before its refill.
-    if (!gathers && !tile.is_strip()) ptx::fence_shared_for_bulk();
+    if (!tile.is_gathered() && !tile.is_strip()) ptx::fence_shared_for_bulk();
     // A strip's tile is smaller, and takes longer to issue. But `oldest` may never fall a whole lap behind.
     if constexpr (STRIPS) {
       while (in_flight >= min(cap + tile.is_strip(), slots / LOADERS))
@@ -153,13 +144,15 @@ DEVICE void run_load_engine(const Launch& launch, u32 loader) {
     } else if (in_flight == cap && !await_oldest()) return false;
     ptx::Barrier& landed = control().landed[next.slot];
     const u32 slot = engine.slot(next.slot);
-    if (gathers) gather(tile, slot, landed, policy);
+    if (tile.is_gathered()) gather(tile, slot, landed, policy);
     else if (tile.is_strip()) copy_strip(tile, slot, landed, policy);
     else if constexpr (!HAS_BULK_COPIES) copy_pieces(tile, slot, landed, policy);
     else if (engine.leads()) {
       landed.arrive_expecting(tile.bytes);
-      for_pieces(tile,
-                 [&](int at, const u8* from, u32 bytes) { ptx::bulk_load(slot + at, from, bytes, landed, policy); });
+      if (tile.is_box()) ptx::box_load(slot, tile.map, tile.corner, landed, policy);
+      else
+        for_pieces(tile,
+                   [&](int at, const u8* from, u32 bytes) { ptx::bulk_load(slot + at, from, bytes, landed, policy); });
     } else landed.arrive();
     if (LOADERS == 1 && engine.leads()) atomicExch(&control().tiles_issued, issued);
     return advance(next), in_flight++, true;
@@ -187,8 +180,9 @@ DEVICE void run_prefetch_engine(const Launch& launch) {
     engine.await(overtaken_or_due, SLOT_TIMEOUT);
     if (engine.failed) return false;
     due = clock64() + pace_cycles * tile.bytes / (PIECES * PIECE_BYTES);
-    if (index++ >= issued && !(GATHERS && tile.pages))
-      for_pieces(tile, [](int, const u8* from, u32 bytes) { ptx::bulk_prefetch(from, bytes); });
+    if (index++ < issued || tile.is_gathered()) return true;
+    if (tile.is_box()) ptx::box_prefetch(tile.map, tile.corner);
+    else for_pieces(tile, [](int, const u8* from, u32 bytes) { ptx::bulk_prefetch(from, bytes); });
     return true;
   });
 }

@@ -21,31 +21,39 @@ template <class Instruction> struct Decoded : Instruction {
   }
 };
 
+struct TensorMap {
+  u8 opaque[TENSOR_MAP_BYTES];
+};
+
 struct alignas(16) Tile {
-  const u8* start;
-  u64 stride_bytes;        // between two pieces, in global memory
+  enum Kind : u8 { RUNS, BOX, STRIP, PAGED_ROWS };
+
+  union {
+    struct {
+      const u8* start;
+      u64 stride_bytes;  // between two pieces in global memory or, where rows are copied one by one, two rows
+    };
+    uint4 corner;  // of a box
+  };
   int piece_bytes, bytes;  // a last tile may have fewer pieces, and a shorter last one
   u32 op;
-  // The next six describe paged keys, whose rows are gathered one by one. `stride_bytes` is then the stride of a row.
   union {
-    u32 first_key, pitch_bytes;
+    u32 first_key, pitch_bytes;  // of paged rows, and of a strip's rows in the slot
   };
-  const u32* pages;
+  union {
+    const u32* pages;
+    const TensorMap* map;
+  };
   u16 rows, piece_rows, row_bytes;
   u8 page_shift;
-  bool aligned;  // for weights from a pool
+  Kind kind;
 
-  // A strip has no pieces, but `rows` of `row_bytes`. They lie `pitch_bytes` apart in the slot.
-  DEVICE bool is_strip() const { return STRIPS && !piece_bytes; }
+  DEVICE bool is_box() const { return BOXES && kind == BOX; }
+  DEVICE bool is_strip() const { return STRIPS && kind == STRIP; }
+  DEVICE bool is_gathered() const { return GATHERS && kind == PAGED_ROWS; }
 };
 
 DEVICE constexpr int strip_pitch_bytes(int columns) { return 2 * columns + 16; }
-
-// Where a tile's piece lies in its slot.
-DEVICE constexpr int pitch_bytes(bool aligned) { return ALIGNED_TILES && aligned ? PIECE_BYTES : PITCH_BYTES; }
-DEVICE u32 piece_place(u32 piece, bool aligned) {
-  return piece % PIECES * pitch_bytes(aligned) + piece / PIECES * WGMMA_PIECE_BYTES;
-}
 
 // For how long one SM has seen the launch make no progress. Its times are in ticks of 2^TICK_SHIFT cycles.
 constexpr int TICK_SHIFT = 16;

@@ -223,6 +223,24 @@ DEVICE void bulk_prefetch(const void* from, u32 bytes) {
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes) : "memory");
 }
 
+// The same for a box of a tensor map with five dimensions, which starts at zero in the first.
+
+DEVICE void acquire_tensor_map(const void* map) {
+  asm volatile("fence.proxy.tensormap::generic.acquire.gpu [%0], 128; prefetch.tensormap [%0];" ::"l"(map) : "memory");
+}
+DEVICE void box_load(u32 to, const void* map, uint4 at, Barrier& landed, u64 policy) {
+  asm volatile(
+      "cp.async.bulk.tensor.5d." VDC_SHARED
+      ".global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1, {0, %2, %3, %4, %5}], [%6], %7;" ::"r"(to),
+      "l"(map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "r"(shared_address(&landed)), "l"(policy)
+      : "memory");
+}
+DEVICE void box_prefetch(const void* map, uint4 at) {
+  asm volatile("cp.async.bulk.prefetch.tensor.5d.L2.global [%0, {0, %1, %2, %3, %4}];" ::"l"(map), "r"(at.x), "r"(at.y),
+               "r"(at.z), "r"(at.w)
+               : "memory");
+}
+
 // Copies of 16 bytes, which one thread starts and waits for in groups.
 
 DEVICE void copy_or_zero(u32 to, const void* from, bool copies) {

@@ -8,6 +8,18 @@ DEVICE i64 matrix_of(const Decoded<LoadInstruction>& load, u32 matrix_stride, u3
   return matrix_stride ? load.operand<int>(1)[load.work_item() / column_blocks] : 0;
 }
 
+// `runtime/tensor_maps.py` explains the coordinates.
+DEVICE Tile as_box(const Launch& launch, const LoadWeights& weights, Tile tile, u32 rows) {
+  const u32 box_bytes = min(weights.piece_bytes, weights.depth_bytes);
+  const u32 skipped_rows = weights.tile_columns - rows, skipped_bytes = box_bytes - tile.piece_bytes;
+  const u64 offset = u64(tile.start) - skipped_rows * tile.stride_bytes - skipped_bytes - launch.maps_table;
+  tile.corner = {skipped_rows, skipped_bytes / LINE_BYTES, u32(offset % (1ull << FAR_SHIFT) / 16),
+                 u32(offset >> FAR_SHIFT)};
+  tile.map = reinterpret_cast<const TensorMap*>(launch.maps_table) + weights.box - 1;
+  tile.bytes = weights.tile_columns * box_bytes, tile.kind = Tile::BOX;  // what is out of bounds arrives as zeros
+  return tile;
+}
+
 // The order is that of `WeightTiling.tile_groups`.
 template <class Visit>
 DEVICE void for_weight_tiles(const Launch& launch, const Decoded<LoadInstruction>& load, Visit visit) {
@@ -20,16 +32,15 @@ DEVICE void for_weight_tiles(const Launch& launch, const Decoded<LoadInstruction
   if (matrix < 0) return;
   const u64 stride_bytes = u64(weights.row_stride) * 16;
   const u8* start = load.operand<u8>(0) + (weights.start + matrix * weights.matrix_stride) * 16;
-  const int tile_columns = WGMMA_TILES ? weights.tile_columns : PIECES;
+  const int tile_columns = weights.tile_columns;
   const int group_columns = tile_columns == PIECES ? 2 * PIECES : item_columns;
   for (int group = first; group < end; group += group_columns)
     for (int at = 0; at < depth_bytes; at += piece_bytes)
 #pragma unroll 1
       for (int column = group; column < min(group + group_columns, end); column += tile_columns) {
         const int length = min(piece_bytes, depth_bytes - at), pieces = min(tile_columns, end - column);
-        Tile tile{start + column * stride_bytes + at, stride_bytes, length, pieces * length};
-        tile.aligned = ALIGNED_TILES && weights.aligned;
-        if (!visit(tile)) return;
+        const Tile tile{{{start + column * stride_bytes + at, stride_bytes}}, length, pieces * length};
+        if (!visit(BOXES && weights.box ? as_box(launch, weights, tile, pieces) : tile)) return;
       }
 }
 
@@ -39,8 +50,9 @@ template <class Visit> DEVICE void for_strip_tiles(const Decoded<LoadInstruction
   const u32 first = load.work_item() % column_blocks * strip.item_columns;
   const i64 matrix = matrix_of(load, strip.matrix_stride, column_blocks);
   if (matrix < 0) return;
-  Tile tile{load.operand<u8>(0) + (strip.start + matrix * strip.matrix_stride) * 16 + 2 * first};
-  tile.stride_bytes = u64(strip.row_stride) * 16, tile.pitch_bytes = strip_pitch_bytes(strip.item_columns);
+  Tile tile{{{load.operand<u8>(0) + (strip.start + matrix * strip.matrix_stride) * 16 + 2 * first,
+              u64(strip.row_stride) * 16}}};
+  tile.kind = Tile::STRIP, tile.pitch_bytes = strip_pitch_bytes(strip.item_columns);
   tile.row_bytes = 2 * min(strip.item_columns, strip.columns - first);
 #pragma unroll 1
   for (int left = strip.depth; left > 0; left -= tile.rows, tile.start += tile.rows * tile.stride_bytes) {
@@ -65,9 +77,9 @@ DEVICE void for_key_tiles(const Launch& launch, const Decoded<LoadInstruction>& 
       const u64 place = keys.starts[source] + split.request * resolved(launch, keys.request_strides[source]) +
                         head * resolved(launch, keys.head_strides[source]);
       const int rows = min(PIECES * piece_keys, split.end - key);
-      Tile tile{load.operand<u8>(source) + place * 16, u64(piece_bytes), piece_bytes, rows * row_bytes};
+      Tile tile{{{load.operand<u8>(source) + place * 16, u64(piece_bytes)}}, piece_bytes, rows * row_bytes};
       if (GATHERS && keys.gathers) {
-        tile.stride_bytes = u64(keys.key_stride) * 16;
+        tile.kind = Tile::PAGED_ROWS, tile.stride_bytes = u64(keys.key_stride) * 16;
         tile.pages = pages, tile.first_key = key, tile.page_shift = page_shift;
         tile.rows = rows, tile.piece_rows = piece_keys, tile.row_bytes = row_bytes;
       } else if (PAGES && keys.page_keys)
@@ -104,7 +116,11 @@ DEVICE void run_tiler(const Launch& launch) {
   };
 
   auto& load = control().loading;
-  for (Reader<LoadInstruction> reader(launch, launch.load_stream, launch.load_length); reader.read(load);) {
+  Reader<LoadInstruction> reader(launch, launch.load_stream, launch.load_length);
+  if constexpr (BOXES)
+    for (u32 map = lane(); map < launch.maps_length; map += 32)
+      ptx::acquire_tensor_map(reinterpret_cast<const TensorMap*>(launch.maps_table) + map);
+  while (reader.read(load)) {
     engine.op = load.op;
     if (load.counts[0]) {
       engine.await_signals(load, lane());

@@ -4,7 +4,7 @@
 // row. Both operands are read as 8 x 8 matrices of consecutive elements, so their product's diagonal sums to the
 // result.
 #pragma once
-#include "engine/compute.cuh"
+#include "matmul/weight_tile.cuh"
 
 template <class P> struct Gemv {
   static constexpr int PAIR = 2 * PIECES, FRAGMENTS = GEMV_WARP_BYTES / GEMV_FRAGMENT_BYTES;
@@ -52,12 +52,12 @@ template <class P> struct Gemv {
   // If the last pair has only one tile, that tile is used twice. Nobody reads the sums of pieces that do not exist.
   DEVICE Operand pop(int pair) const {
     const u32 first = engine.pop_tile(), second = pair * PAIR + PIECES < pieces ? engine.pop_tile() : first;
-    const u32 piece = 2 * warp(), start = engine.slot(piece < PIECES ? first : second) + 16 * lane();
+    const u32 piece = 2 * warp(), slot = engine.slot(piece < PIECES ? first : second);
     Operand weights;
 #pragma unroll
     for (int at = 0; at < GEMV_WARP_BYTES; at += GEMV_FRAGMENT_BYTES) {
-      const u32 place = (piece % PIECES + at / PIECE_BYTES) * pitch_bytes(P::ALIGNED) + at % PIECE_BYTES;
-      weights.fragments[at / GEMV_FRAGMENT_BYTES] = ptx::load_matrices_4(start + place);
+      const u32 row = tile_row<P>(slot, piece % PIECES + at / PIECE_BYTES);
+      weights.fragments[at / GEMV_FRAGMENT_BYTES] = ptx::load_matrices_4(in_row<P>(row, 16 * lane(), at % PIECE_BYTES));
     }
     engine.free_tiles(first, second);
     return weights;

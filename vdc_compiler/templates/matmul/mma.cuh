@@ -43,7 +43,7 @@ template <class P, class Sums = typename P::Format::template Accumulator<P>> str
 #pragma unroll UNROLL
     for (int piece = 0; piece < DEPTH_PIECES; piece++) {
       const u32 first = engine.pop_tile(), second = paired ? engine.pop_tile() : first;
-      const u32 weights = engine.slot(lane() & 8 ? second : first) + lane() % 8 * pitch_bytes(P::ALIGNED);
+      const u32 weights = tile_row<P>(engine.slot(lane() & 8 ? second : first), lane() % 8);
 #pragma unroll UNROLLED_SWEEPS
       for (int i = 0; i < SWEEPS; i++)
         pair_sums.add({piece, i}, weights, KEEPS_X ? kept[piece][i] : Sums::input({piece, i}, x), column);

@@ -5,7 +5,7 @@
 //   add(sweep, weights, input, column)   multiplies a sweep's weights from that column on; each lane has one's address
 //   for_sums(visit)                      calls visit(row, column, sum) for this lane's sums
 #pragma once
-#include "engine/compute.cuh"
+#include "matmul/weight_tile.cuh"
 
 // Each warp takes 64 bytes of the depth in a sweep, or 96 if values have twelve bits. Past the end of a ragged depth,
 // both operands read as zeros.
@@ -22,7 +22,9 @@ template <class P> struct Sweep {
     const bool exists = !may_be_ragged() || byte(offset) < min(P::PIECE_BYTES, P::DEPTH_BYTES - piece * P::PIECE_BYTES);
     return exists ? address : ptx::shared_address(&control().zeros);
   }
-  DEVICE u32 at(u32 piece_start, int offset) const { return unless_past_end(offset, piece_start + byte(offset)); }
+  DEVICE u32 at(u32 weights, int offset) const {
+    return unless_past_end(offset, in_row<P>(weights, warp() * WARP_BYTES + offset, number * BYTES));
+  }
   DEVICE u32 of_x(u32 x, int row, int offset) const {
     constexpr int WIDER = 8 * sizeof(typename P::Type) * THIRDS / BITS;
     return unless_past_end(offset,

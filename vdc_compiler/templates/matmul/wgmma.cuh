@@ -7,12 +7,12 @@
 // Few columns take as long as many, and one warpgroup would multiply them no faster than they arrive. So both
 // warpgroups then have the same columns, and each a half of every stage.
 #pragma once
-#include "engine/compute.cuh"
+#include "matmul/weight_tile.cuh"
 
 template <class P> struct Wgmma {
   using T = typename P::Type;
-  static constexpr int N = P::ROWS <= 32 ? 32 : 64;        // of the mma: the rows of x
-  static constexpr int STEP_BYTES = 32, LINE_BYTES = 128;  // of the depth: one mma's, and one swizzled line's
+  static constexpr int N = P::ROWS <= 32 ? 32 : 64;  // of the mma: the rows of x
+  static constexpr int STEP_BYTES = 32;              // of the depth, in one mma
   static constexpr int STAGE_LINES = P::STAGE_BYTES / (N * LINE_BYTES),
                        STAGE_STEPS = STAGE_LINES * LINE_BYTES / STEP_BYTES;
   static constexpr int STEPS = P::PIECE_BYTES / STEP_BYTES, PIECE_STAGES = STEPS / STAGE_STEPS;
@@ -85,7 +85,7 @@ template <class P> struct Wgmma {
 #pragma unroll
     for (int i = 0; i < STAGE_LINES * N / 32; i++) {
       const int down = i % (N / 32) * 32, row = own_row() + down, line = i / (N / 32), byte = at + line * LINE_BYTES;
-      const bool exists = row < rows && (RAGGED ? byte + own_unit() * 16 : at) < P::DEPTH_BYTES;
+      const bool exists = row < rows && (RAGGED ? byte : at) < P::DEPTH_BYTES;
       const u32 place = (line * N + row) * LINE_BYTES + (own_unit() ^ own_row() % 8) * 16;
       ptx::copy_or_zero(stages + fetched.slot * P::STAGE_BYTES + place, own_x + down * i64(P::X_STRIDE_BYTES) + byte,
                         exists);
@@ -100,14 +100,14 @@ template <class P> struct Wgmma {
     for (int first = 0; first < columns; first += P::TILE_COLUMNS) {
       const u32 tile = engine.pop_tile(), column = first_column() - first;
       if (column < P::TILE_COLUMNS) {
-        const int offset = first_step() * STEP_BYTES + lane() / 16 * 16;
-        const u32 row = engine.slot(tile) + piece_place(column + lane() % 16, P::ALIGNED) + offset;
+        const u32 row = tile_row<P>(engine.slot(tile), column + lane() % 16);
 #pragma unroll
         for (int i = 0; i < PIECE_STAGES * OWN_STEPS; i++) {
-          const int byte = (i / OWN_STEPS * STAGE_STEPS + i % OWN_STEPS) * STEP_BYTES;
-          const bool exists = !RAGGED || at + byte + offset < P::DEPTH_BYTES;
+          const int byte = (i / OWN_STEPS * STAGE_STEPS + i % OWN_STEPS) * STEP_BYTES, within = byte % LINE_BYTES;
+          const bool exists = !RAGGED || at + byte + first_step() * STEP_BYTES < P::DEPTH_BYTES;
+          const u32 place = in_row<P>(row, lane() / 16 * 16 + within, first_step() * STEP_BYTES + byte - within);
           weights[i / OWN_STEPS][i % OWN_STEPS] =
-              ptx::load_matrices_4(exists ? row + byte : ptx::shared_address(&control().zeros));
+              ptx::load_matrices_4(exists ? place : ptx::shared_address(&control().zeros));
         }
       }
       engine.free_tiles(tile, tile);

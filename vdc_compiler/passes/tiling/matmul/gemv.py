@@ -62,7 +62,8 @@ class GemvTiling(MmaTiling):
         sums = [task.local(torch.float32, round_up(columns * self.row_spans, pair_spans)) for _ in branch.weights]
         task.run_loops([fill])
         pieces, item_pieces = (count * row_bytes // PIECE_BYTES for count in (branch.columns, columns))
-        tiling, piece = WeightTiling(pieces, item_pieces, PIECE_BYTES, PIECE_BYTES), self.format.values_in(PIECE_BYTES)
+        tiling = WeightTiling(pieces, item_pieces, PIECE_BYTES, PIECE_BYTES, swizzled=self.swizzles())
+        piece = self.format.values_in(PIECE_BYTES)
         for weight, its_sums in zip(branch.weights, sums, strict=True):
             task.run(LoadWeights(tiling, replace(weight.storage, shape=(pieces, piece), strides=(piece, 1))))
             task.run(Gemv(tiling, staged, its_sums, self.span_bytes))

@@ -19,7 +19,6 @@ from ....ir.routines.loops import Loops
 from ....ir.routines.mma import Mma
 from ....ir.stages import Branch
 from ....ir.target import COMPUTE_WARPS, HELD_TILES, MAX_MMA_ROWS, PIECE_BYTES, PIECES, SLOT_BYTES
-from ....ir.tiles import WeightTiling
 from ....ir.timing import DISPATCH_US, ELEMENTS_PER_US, L2_READ_US, QUEUE_US, TILE_PAIR_US
 from ....ir.weight import Weight
 from ..task import Task
@@ -117,7 +116,7 @@ class MmaTiling(MatmulTiling):
         partials = task.local(torch.float32, COMPUTE_WARPS * rows * batched)
         pairs = self._room_for_pairs(task)
         for number, depth, step in self.filled_chunks(task, fills, prologue, split):
-            tiling = WeightTiling(branch.columns, columns, self.format.bytes_of(depth), self.format.bytes_of(piece))
+            tiling = self.tiles(branch, columns, depth, piece)
             if digits := Digits(staged, rows, depth, span, units, self.format) if span and units else None:
                 task.run(digits, step)
             for weight, its_sums, decoding in zip(branch.weights, sums, decodings, strict=True):

@@ -11,12 +11,13 @@ import torch
 
 from ....ir.expr.index import Checked, Index, Var, ceil_div, round_up, unflatten
 from ....ir.expr.scalar import Local, Read, Scalar
-from ....ir.expr.size import Size, bounds, planned
+from ....ir.expr.size import Size, bounds, planned, varies
 from ....ir.expr.view import Strided, View
 from ....ir.formats import WeightFormat
 from ....ir.loop import STEP, WORK_ITEM
 from ....ir.stages import Branch, MatmulStage
-from ....ir.target import PIECES, Target
+from ....ir.target import LINE_BYTES, PIECES, Target
+from ....ir.tiles import WeightTiling
 from ....ir.weight import Weight, WeightIndex
 from ..task import Task
 
@@ -121,6 +122,15 @@ class MatmulTiling(ABC):
         storage, itemsize = weight.storage, weight.storage.buffer.dtype.itemsize
         first, length = (self.format.bytes_of(values) // itemsize for values in (start, depth))
         return Strided(storage.buffer, (weight.columns, length), storage.strides, storage.offset + first)
+
+    def swizzles(self, *lengths_bytes: int) -> bool:
+        """Whether tensor maps can copy such lengths of the weights' rows."""
+        has_fixed_strides = not any(varies(weight.storage.strides[0]) for weight in self.stage.weights)
+        return self.target.has_bulk_copies and has_fixed_strides and not any(n % LINE_BYTES for n in lengths_bytes)
+
+    def tiles(self, branch: Branch, columns: int, depth: int, piece: int, tile_columns: int = PIECES) -> WeightTiling:
+        lengths = self.format.bytes_of(depth), self.format.bytes_of(piece)
+        return WeightTiling(branch.columns, columns, *lengths, tile_columns, self.swizzles(*lengths))
 
     def grid(self, branch: Branch, columns: int) -> tuple[int, int]:
         return ceil_div(self.all_rows, self.rows), ceil_div(branch.columns, columns)

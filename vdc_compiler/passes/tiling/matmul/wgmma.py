@@ -9,13 +9,13 @@ from ....ir.expr.scalar import Local
 from ....ir.routines.loads import LoadWeights
 from ....ir.routines.wgmma import Wgmma
 from ....ir.stages import Branch
-from ....ir.target import COMPUTE_WARPS, MAX_WGMMA_ROWS, PIECE_BYTES, PIECES, SWIZZLE_BYTES, WGMMA_PIECE_BYTES
-from ....ir.tiles import WeightTiling
-from ....ir.timing import L2_BYTES_PER_CYCLE, SHORT_COPY_SHARE
+from ....ir.target import COMPUTE_WARPS, MAX_WGMMA_ROWS, PIECE_BYTES, PIECES, SWIZZLE_BYTES
+from ....ir.timing import L2_BYTES_PER_CYCLE
 from ..task import Task
 from .tiling import MatmulTiling
 
 _MAX_ITEM_COLUMNS = 16 * COMPUTE_WARPS
+_PIECE_BYTES = PIECE_BYTES // 4  # so that a tile has more columns
 _STAGES, _STAGE_BYTES = 4, 16384
 _MIN_SMEM_BYTES = 160 * 1024  # for the input's stages and the sums, and a useful ring beside them
 _INSTRUCTION_ROWS = MAX_WGMMA_ROWS // 2, MAX_WGMMA_ROWS
@@ -28,7 +28,7 @@ class WgmmaTiling(MatmulTiling):
         """It costs the whole launch its prefetch, so it must fill more than half of its smallest instruction."""
         stage, target = self.stage, self.target
         plain = self.format.is_plain_half and not self.index and not stage.weights[0].scales
-        whole_lines = stage.k_splits == 1 or stage.x.shape[1] % (64 * stage.k_splits) == 0
+        whole_lines = stage.x.shape[1] % stage.k_splits == 0 and self.swizzles(self.format.bytes_of(self.depth))
         fills_rows = 2 * self.all_rows > _INSTRUCTION_ROWS[0]
         return plain and whole_lines and fills_rows and target.has_wgmma and target.smem_bytes >= _MIN_SMEM_BYTES
 
@@ -49,7 +49,7 @@ class WgmmaTiling(MatmulTiling):
 
     @property
     def memory_share(self) -> float:
-        return SHORT_COPY_SHARE
+        return 1.0
 
     def input_bytes(self, branch: Branch) -> int:
         padded_rows = next(rows for rows in _INSTRUCTION_ROWS if rows >= self.rows)
@@ -65,10 +65,8 @@ class WgmmaTiling(MatmulTiling):
         pipeline = task.local(torch.float32, max(_STAGES * _STAGE_BYTES // 4, self.rows * pitch), SWIZZLE_BYTES)
         # The last weight's sums take the place of the stages, which are no longer needed by then.
         sums = [*(task.local(torch.float32, self.rows * pitch) for _ in branch.weights[:-1]), pipeline]
-        tile_columns = PIECES * PIECE_BYTES // WGMMA_PIECE_BYTES
-        tiling = WeightTiling(
-            branch.columns, columns, self.format.bytes_of(self.depth), WGMMA_PIECE_BYTES, tile_columns
-        )
+        piece = self.format.values_in(_PIECE_BYTES)
+        tiling = self.tiles(branch, columns, self.depth, piece, PIECES * PIECE_BYTES // _PIECE_BYTES)
         for weight, its_sums in zip(branch.weights, sums, strict=True):
             task.run(LoadWeights(tiling, self.stored(weight, split * self.depth, self.depth)))
             task.run(Wgmma(tiling, self.rows, x, pipeline, _STAGES, _STAGE_BYTES, its_sums, pitch), split)
