@@ -103,6 +103,7 @@ struct Barrier {
 
   void init(u32 count), settle(), arrive(), arrive_expecting(u32 more);
   bool passed(u32 parity) const;
+  bool is_past(u32 parity) const { return passed(parity); }
 };
 
 bool sync_threads_or(int threads, bool flag);

@@ -75,7 +75,7 @@ def check_arguments(count: int) -> int:
 LAUNCH_FIELDS = (
     "scratch", "stop", "marks", "mailbox", "kernel", "deadline_cycles", "traps",
     "load_stream", "load_length", "compute_stream", "compute_length", "outputs_table", "outputs_length",
-    "maps_table", "maps_length", "ring_start_bytes", "slots", "in_flight", "prefetch", "pace_cycles",
+    "maps_table", "maps_length", "ring_start_bytes", "slots", "in_flight", "prefetch", "pace_cycles", "gap_cycles",
 )  # fmt: skip
 """The kernel's parameter: these 64-bit words, then the arguments: symbols, inputs, outputs and sizes."""
 

@@ -69,6 +69,7 @@ class Ring:
     pace_cycles: int  # between two prefetches
     run_ahead: bool  # whether an op's tiles may be requested before the op has begun
     loaders: int = 1  # warps of the load engine, which alternate; a second takes the prefetch engine's place
+    gap_cycles: int = 0  # between two loads, while half of the ring is full
 
     @property
     def arena_bytes(self) -> int:

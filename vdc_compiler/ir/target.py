@@ -87,6 +87,7 @@ class Target:
     sm_budget: int | None = None
     also_arch: int | None = None  # if set, only instructions that this architecture has too are used
     high_bandwidth: bool = False  # stored, so that setting SMs aside for staging changes no sum's order
+    swizzles: bool = True  # whether tensor maps are used where there are some
 
     def within(self, sms: int | None, smem_bytes: int | None) -> "Target":
         """This GPU under the user's budgets."""
@@ -111,6 +112,10 @@ class Target:
     @property
     def has_bulk_copies(self) -> bool:
         return self.instruction_set >= 90
+
+    @property
+    def has_tensor_maps(self) -> bool:
+        return self.has_bulk_copies and self.swizzles
 
     @property
     def has_wgmma(self) -> bool:

@@ -36,7 +36,7 @@ def plan(
 ) -> tuple[Fused, Schedule]:
     """`after` is shown each pass's result, and gives it back."""
     staging = Staging.of(graph, target)
-    workers = replace(target, sms=staging.sms.start)
+    workers = replace(target, sms=staging.sms.start, swizzles=enabled.swizzle)
     try:
         legal = legalise(graph, workers, enabled.balance)
         legal = after("legalise", find_recurrences(legal, workers) if enabled.fusion else legal)
@@ -54,6 +54,6 @@ def plan(
     ops = after("synchronise", synchronise(ops, polled, target))  # after placing: an SM's own order spares signals
     aliases = reuse_scratch(ops, external | polled | {staging.buffer}, target)  # relies on the waits that now exist
     physical_sms = assign_physical_sms(ops, target, workers.sms)  # late, so that a budget of SMs changes nothing above
-    ring = allocate_ring(ops, set(fused.inputs), polled, target, max(physical_sms) + 1, enabled)
+    ring = allocate_ring(ops, set(fused.inputs), target, max(physical_sms) + 1, enabled)
     schedule = Schedule(target, fused.inputs, fused.outputs, ops, ring, polled, aliases, physical_sms, graph.symbols)
     return fused, verified(schedule)

@@ -6,8 +6,10 @@ from math import nan
 
 import torch
 
+from ..expr.index import ceil_div
 from ..expr.scalar import Local
 from ..expr.view import Strided
+from ..target import MAX_WGMMA_ROWS
 from ..tiles import WeightTiling
 from ..timing import L2_READ_US
 from .base import (
@@ -21,7 +23,14 @@ from .base import (
 )
 from .mma import empty_weight
 
-_PIECE_US = 0.8  # for one piece of the depth, in all of a work item's columns
+GROUP_COLUMNS = 64
+"""Those of one warpgroup. If a work item has no more, both warpgroups take them, and divide the depth."""
+_TURN_US, _INPUT_BYTES_PER_US = 0.3, 64e3  # for one piece of the depth
+
+
+def pieces_us(tiling: WeightTiling, padded_rows: int) -> float:
+    piece_us = _TURN_US + padded_rows * tiling.piece_bytes / _INPUT_BYTES_PER_US
+    return tiling.depth_pieces * piece_us * ceil_div(tiling.item_columns, GROUP_COLUMNS)
 
 
 @dataclass(frozen=True)
@@ -30,6 +39,7 @@ class Wgmma(ComputeRoutine):
 
     tiling: WeightTiling
     rows: int
+    padded_rows: int  # those of the instruction
     x: Strided  # the whole input, of all work items and splits
     pipeline: Local  # the stages that `x` passes through
     stages: int
@@ -42,8 +52,12 @@ class Wgmma(ComputeRoutine):
     def declare_effects(self) -> Effects:
         return Effects((Access(self.x.buffer),), arena_writes=(self.pipeline, self.sums), tiling=self.tiling)
 
+    @property
+    def needs_most_registers(self) -> bool:
+        return self.padded_rows == MAX_WGMMA_ROWS
+
     def duration_us(self, estimate: Estimate) -> float:
-        return L2_READ_US + _PIECE_US * self.tiling.depth_pieces
+        return L2_READ_US + pieces_us(self.tiling, self.padded_rows)
 
     def describe(self) -> str:
         return f"wgmma {self.sums}[{self.rows}, {self.tiling.item_columns}] = {self.x.buffer} @ tiles"
@@ -54,6 +68,7 @@ class Wgmma(ComputeRoutine):
             type=x.buffer.dtype,
             **asdict(self.tiling),
             rows=self.rows,
+            padded_rows=self.padded_rows,
             x_stride_bytes=x.strides[0] * x.buffer.dtype.itemsize,
             stages=self.stages,
             stage_bytes=self.stage_bytes,

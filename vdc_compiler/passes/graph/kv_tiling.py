@@ -24,9 +24,10 @@ def kv_tiling(node: Attention, target: Target) -> KvTiling:
     fitting = [tiling for tiling in tilings if _fits(node, tiling, target)] or tilings[:1]
     narrow = [tiling for tiling in fitting if tiling.block_rows <= _MMA_ROWS][-1]
     splits = _worthwhile_splits(node, narrow.block_keys, narrow.whole_blocks)
-    if narrow.requests * narrow.items_per_split * splits <= target.sms:
-        return narrow
-    return min(fitting[fitting.index(narrow) :], key=lambda tiling: tiling.row_blocks)
+    wide = min(fitting[fitting.index(narrow) :], key=lambda tiling: tiling.row_blocks)
+    narrow_items, wide_items = (tiling.requests * tiling.items_per_split for tiling in (narrow, wide))
+    leaves_half_idle = max(2 * wide_items * wide.splits, narrow_items) <= target.sms
+    return narrow if narrow_items * splits <= target.sms or leaves_half_idle else wide
 
 
 def _tiling(node: Attention, block_rows: int, target: Target) -> KvTiling:

@@ -19,13 +19,17 @@ from .cost import loaded_bytes, pool_of
 
 _PREFETCH_L2 = 1 / 2  # the fraction of L2 for prefetched tiles; with more, they are evicted before they are used
 _MAX_PREFETCH_TILES = 16  # the tiler's list holds 24
-_PREFETCH_PACE = 0.78  # of a tile's time at the SM's fair share; any quicker, and hops wait in the memory's queues
+# In units of a tile's time at the SM's fair share:
+_PREFETCH_PACE = 0.9  # any quicker, and hops wait in the memory's queues
+_BUDGET_PREFETCH_PACE = 0.78  # where few SMs have rings, and so more of a hop is left to prefetches
+_LOAD_PACE = 1.25  # for loads that are not needed soon
+
 _LATENCY_MARGIN = 1.25  # for the time that it takes to see a tile land, and to ask for the next
 _TILE_BYTES = PIECES * PIECE_BYTES
 
 
 def allocate_ring(
-    ops: Sequence[MicroOp], inputs: Collection[Buffer], polled: Collection[Buffer], target: Target, physical_sms: int,
+    ops: Sequence[MicroOp], inputs: Collection[Buffer], target: Target, physical_sms: int,
     enabled: Optimizations,
 ) -> Ring:  # fmt: skip
     arena_bytes = max((local.stop_bytes for op in ops for local in op.effects.arena_writes), default=0)
@@ -42,27 +46,37 @@ def allocate_ring(
     slow_to_issue = [load for load in loads if not target.has_bulk_copies or load.needs_two_loaders(rings_bytes)]
 
     # What follows is passed at launch, so it may depend on the budget without changing the kernel's source.
-    target = replace(target, sms=physical_sms) if target.sm_budget else target
+    whole, target = target, replace(target, sms=physical_sms) if target.sm_budget else target
     tile_us = _TILE_BYTES / target.sm_bytes_per_us
-    has_short_stages = _has_short_stages(ops, polled, slots, target)
+    has_short_stages = _has_short_stages(ops, slots, target)
     # Requests beyond the fewest slow the hops, and there may be no lead over the compute engine to gain by them: not
     # where the ring holds whole stages, nor behind a router, nor where the compute engine would never use it up.
     favours_hops = has_short_stages or _is_routed(ops) or _mostly_widens(ops)
     # A prefetched tile from a pool might cross its link twice. And L2 is no quicker than a high-bandwidth memory.
     has_slack = target.has_bulk_copies and not (any(map(pool_of, ops)) or target.high_bandwidth)
 
-    # Just enough requests to cover the latency, and one that is being issued. A deeper queue slows the stream, and
-    # every hop that waits behind it.
-    cap = ceil(target.memory_latency_us / tile_us) + 1
+    cap = _cap(target)
+    cap = max(cap, min(_cap(whole) * whole.sms // target.sms, slots // 2))  # fewer SMs keep as much in flight
     may_lower_cap = favours_hops and has_slack and all(isinstance(load, LoadStrip) for load in slow_to_issue)
     if cap > 2 and may_lower_cap and (has_short_stages or _covers_latency(ops, cap - 1, target)):
         cap -= 1
-    cap, pace_cycles = cap if enabled.cap else slots, round(tile_us * target.clock_mhz * _PREFETCH_PACE)
+    pace = _BUDGET_PREFETCH_PACE if target.sms < whole.sms else _PREFETCH_PACE
+    cap, pace_cycles = cap if enabled.cap else slots, round(tile_us * target.clock_mhz * pace)
     if slow_to_issue:
         slots -= slots % 2
         return Ring(start_bytes, slots, min(round_up(cap, 2), slots), 0, pace_cycles, enabled.run_ahead, loaders=2)
     prefetch = _prefetched_tiles(ops, inputs, target) if enabled.prefetch and has_slack and not favours_hops else 0
-    return Ring(start_bytes, slots, min(cap, slots), prefetch, pace_cycles, enabled.run_ahead)
+    paces = enabled.pace and has_short_stages and not _mostly_widens(ops)
+    gap_cycles = paces * round(tile_us * target.clock_mhz * _LOAD_PACE)
+    return Ring(start_bytes, slots, min(cap, slots), prefetch, pace_cycles, enabled.run_ahead, gap_cycles=gap_cycles)
+
+
+def _cap(target: Target) -> int:
+    """Just enough requests to cover the latency, and one that is being issued.
+
+    A deeper queue slows the stream, and every hop that waits behind it.
+    """
+    return ceil(target.memory_latency_us * target.sm_bytes_per_us / _TILE_BYTES) + 1
 
 
 def _prefetched_tiles(ops: Sequence[MicroOp], inputs: Collection[Buffer], target: Target) -> int:
@@ -87,13 +101,10 @@ def _weight_loads(ops: Sequence[MicroOp]) -> list[MicroOp]:
     return [op for op in ops if isinstance(op.routine, WeightLoad)]
 
 
-def _has_short_stages(ops: Sequence[MicroOp], polled: Collection[Buffer], slots: int, target: Target) -> bool:
-    """Whether the rings hold the weights of an average stage. A batch's norms, on several SMs, count as stages."""
-    loads, streaming = _weight_loads(ops), {op.task for op in ops if op.effects.tiling}
-    maps = (op for op in ops if op.task not in streaming and len(op.sms) > 1)
-    between = {op.stage for op in maps if any(x.writes and x.buffer in polled for x in op.effects.accesses)}
-    stages = len({op.stage for op in loads}) + len(between)
-    return bool(loads) and sum(map(loaded_bytes, loads)) < stages * target.sms * slots * _TILE_BYTES
+def _has_short_stages(ops: Sequence[MicroOp], slots: int, target: Target) -> bool:
+    """Whether the rings hold the weights of an average stage."""
+    loads, rings_bytes = _weight_loads(ops), target.sms * slots * _TILE_BYTES
+    return sum(map(loaded_bytes, loads)) < len({op.stage for op in loads}) * rings_bytes
 
 
 def _covers_latency(ops: Sequence[MicroOp], tiles: int, target: Target) -> bool:

@@ -46,7 +46,7 @@ class Staging:
         fitting = (weight for weight in weights if weight.size_bytes <= buffer.size)
         wanted = max((_sms_to_fill(pools[weight], target) for weight in fitting), default=0)
         sms = min(wanted, ceil_div(target.sms - 1, 8))
-        return Staging(pools, buffer, range(target.sms - sms, target.sms), target.has_bulk_copies)
+        return Staging(pools, buffer, range(target.sms - sms, target.sms), target.has_tensor_maps)
 
 
 def _sms_to_fill(pool: Pool, target: Target) -> int:

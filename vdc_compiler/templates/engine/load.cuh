@@ -116,6 +116,12 @@ DEVICE void gather(const Tile& tile, u32 slot, ptx::Barrier& landed, u64 policy)
   ptx::arrive_once_copied(landed);
 }
 
+// Whether the compute engine has yet to free half of the ring before this slot.
+DEVICE bool is_well_ahead(Cursor next, u32 slots) {
+  const bool wraps = next.slot < slots / 2;
+  return !control().freed[next.slot + wraps * slots - slots / 2].is_past(next.parity ^ wraps);
+}
+
 // Runs ahead of the compute engine, across micro-ops, as far as the ring allows.
 DEVICE void run_load_engine(const Launch& launch, u32 loader) {
   if (!WARP_LOADS && !ptx::elected()) return;
@@ -123,7 +129,7 @@ DEVICE void run_load_engine(const Launch& launch, u32 loader) {
   const u32 slots = launch.slots, cap = launch.in_flight / LOADERS;
   const u64 policy = ptx::evict_first_policy();  // a tile is read once: activations and code keep their place in L2
   Cursor next{loader}, oldest{loader};
-  u32 issued = 0, in_flight = 0;
+  u32 issued = 0, in_flight = 0, issued_at = clock64();
   const auto advance = [&](Cursor& cursor) {
     for (int i = 0; i < LOADERS; i++) cursor.advance(slots);
   };
@@ -142,6 +148,11 @@ DEVICE void run_load_engine(const Launch& launch, u32 loader) {
       while (in_flight >= min(cap + tile.is_strip(), slots / LOADERS))
         if (!await_oldest()) return false;
     } else if (in_flight == cap && !await_oldest()) return false;
+    // Slots are freed just before a hop. Refilling them all at once would slow it.
+    if (const u32 gap = launch.gap_cycles; LOADERS == 1 && gap) {
+      while (u32(clock64()) - issued_at < gap && is_well_ahead(next, slots)) continue;
+      issued_at = clock64();
+    }
     ptx::Barrier& landed = control().landed[next.slot];
     const u32 slot = engine.slot(next.slot);
     if (tile.is_gathered()) gather(tile, slot, landed, policy);

@@ -120,20 +120,25 @@ struct Barrier {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)), "r"(bytes)
                  : "memory");
   }
-  // Whether the phase with this parity has completed. It may suspend the thread for a bounded time.
-  DEVICE bool passed(u32 parity) const {
-    u32 result;
 #define VDC_WAIT(KIND)                                                                                         \
   asm volatile("{ .reg .pred p; mbarrier." KIND ".parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }" \
                : "=r"(result)                                                                                  \
                : "r"(shared_address(this)), "r"(parity)                                                        \
                : "memory")
-    if constexpr (ARCH >= 90) VDC_WAIT("try_wait");
-    else VDC_WAIT("test_wait");
-#undef VDC_WAIT
-    if (ARCH < 90 && !result) __nanosleep(20);  // leaves issue slots to the warps that are being waited for
+  // Whether the phase with this parity has completed.
+  DEVICE bool is_past(u32 parity) const {
+    u32 result;
+    VDC_WAIT("test_wait");
     return result;
   }
+  // The same, but it may suspend the thread for a bounded time.
+  DEVICE bool passed(u32 parity) const {
+    u32 result;
+    if constexpr (ARCH >= 90) VDC_WAIT("try_wait");
+    else if (!(result = is_past(parity))) __nanosleep(20);  // leaves issue slots to the warps that are being waited for
+    return result;
+  }
+#undef VDC_WAIT
 };
 
 template <int THREADS> DEVICE void sync_threads() { asm volatile("bar.sync 1, %0;" ::"n"(THREADS) : "memory"); }
@@ -301,18 +306,15 @@ template <class T, int N> DEVICE void warpgroup_mma(float (&d)[N], uint4 a, u32 
 #define VDC_16(AT) VDC_4(AT), VDC_4(AT + 4), VDC_4(AT + 8), VDC_4(AT + 12)
 #define VDC_LOW "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15"
 #define VDC_HIGH "%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
-#define VDC_INPUTS "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(descriptor)
-#define VDC_WGMMA(TYPE)                                                                                \
-  if constexpr (N == 16)                                                                               \
-    asm volatile("wgmma.mma_async.sync.aligned.m64n32k16.f32." TYPE "." TYPE " {" VDC_LOW              \
-                 "}, {%16,%17,%18,%19}, %20, 1, 1, 1, 0;"                                              \
-                 : VDC_16(0)                                                                           \
-                 : VDC_INPUTS);                                                                        \
-  else                                                                                                 \
-    asm volatile("wgmma.mma_async.sync.aligned.m64n64k16.f32." TYPE "." TYPE " {" VDC_LOW "," VDC_HIGH \
-                 "}, {%32,%33,%34,%35}, %36, 1, 1, 1, 0;"                                              \
-                 : VDC_16(0), VDC_16(16)                                                               \
-                 : VDC_INPUTS)
+#define VDC_SHAPE(TYPE, ROWS, OPERANDS, ...)                                                                   \
+  if constexpr (2 * N == ROWS)                                                                                 \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n" #ROWS "k16.f32." TYPE "." TYPE " " OPERANDS ", 1, 1, 1, 0;" \
+               : __VA_ARGS__                                                                                   \
+               : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(descriptor))
+#define VDC_WGMMA(TYPE)                                                                       \
+  VDC_SHAPE(TYPE, 16, "{%0,%1,%2,%3,%4,%5,%6,%7}, {%8,%9,%10,%11}, %12", VDC_4(0), VDC_4(4)); \
+  VDC_SHAPE(TYPE, 32, "{" VDC_LOW "}, {%16,%17,%18,%19}, %20", VDC_16(0));                    \
+  VDC_SHAPE(TYPE, 64, "{" VDC_LOW "," VDC_HIGH "}, {%32,%33,%34,%35}, %36", VDC_16(0), VDC_16(16))
   if constexpr (same_type<T, bf16>) {
     VDC_WGMMA("bf16");
   } else {

@@ -11,8 +11,8 @@
 
 template <class P> struct Wgmma {
   using T = typename P::Type;
-  static constexpr int N = P::ROWS <= 32 ? 32 : 64;  // of the mma: the rows of x
-  static constexpr int STEP_BYTES = 32;              // of the depth, in one mma
+  static constexpr int N = P::PADDED_ROWS;  // of the mma: the rows of x
+  static constexpr int STEP_BYTES = 32;     // of the depth, in one mma
   static constexpr int STAGE_LINES = P::STAGE_BYTES / (N * LINE_BYTES),
                        STAGE_STEPS = STAGE_LINES * LINE_BYTES / STEP_BYTES;
   static constexpr int STEPS = P::PIECE_BYTES / STEP_BYTES, PIECE_STAGES = STEPS / STAGE_STEPS;
@@ -32,13 +32,14 @@ template <class P> struct Wgmma {
   const int first_row = work_item / COLUMN_BLOCKS * P::ROWS, rows = min(P::ROWS, all_rows - first_row);
   const int columns = min(P::ITEM_COLUMNS, P::COLUMNS - int(work_item % COLUMN_BLOCKS) * P::ITEM_COLUMNS);
   const u8* const own_x = reinterpret_cast<const u8*>(x) + (first_row + own_row()) * i64(P::X_STRIDE_BYTES) +
-                          engine.instruction->step * P::DEPTH_BYTES + own_unit() * 16;
+                          engine.instruction->step * P::DEPTH_BYTES + own_line() * LINE_BYTES + own_unit() * 16;
   float accumulators[N / 2] = {};
   uint4 weights[PIECE_STAGES][OWN_STEPS] = {};
   Cursor fetched, used;
 
   // The first 16 bytes that this thread copies.
-  DEVICE static int own_row() { return thread_number() / 8; }
+  DEVICE static int own_row() { return thread_number() / 8 % N; }
+  DEVICE static int own_line() { return N < 32 ? thread_number() / 8 / N : 0; }
   DEVICE static int own_unit() { return thread_number() % 8; }
 
   DEVICE static int first_column() { return 16 * (warp() % COLUMN_WARPS); }
@@ -84,9 +85,9 @@ template <class P> struct Wgmma {
   DEVICE void fetch(int& at) {
 #pragma unroll
     for (int i = 0; i < STAGE_LINES * N / 32; i++) {
-      const int down = i % (N / 32) * 32, row = own_row() + down, line = i / (N / 32), byte = at + line * LINE_BYTES;
-      const bool exists = row < rows && (RAGGED ? byte : at) < P::DEPTH_BYTES;
-      const u32 place = (line * N + row) * LINE_BYTES + (own_unit() ^ own_row() % 8) * 16;
+      const int down = 32 * i % N, line = 32 * i / N, row = own_row() + down, byte = at + line * LINE_BYTES;
+      const bool exists = row < rows && (RAGGED ? byte + own_line() * LINE_BYTES : at) < P::DEPTH_BYTES;
+      const u32 place = (32 * i + thread_number() / 8) * LINE_BYTES + (own_unit() ^ own_row() % 8) * 16;
       ptx::copy_or_zero(stages + fetched.slot * P::STAGE_BYTES + place, own_x + down * i64(P::X_STRIDE_BYTES) + byte,
                         exists);
     }

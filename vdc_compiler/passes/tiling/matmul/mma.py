@@ -35,7 +35,7 @@ _MIN_SLOTS = 6  # Scales may take half of what is left beside these.
 _MAX_SUMS, _MAX_COLUMNS = 2048, 256  # a work item may have this many sums, or this many columns if that is more
 _MAX_SCALED_COLUMNS = 512  # The ring hides a further wave of so many, and has more room the fewer scales wait.
 _WARP_SUMS, _WARP_COLUMNS = 128, 32  # what a warp holds before the warps' sums are added up, which takes a barrier
-_HIGH_BANDWIDTH_SHARE = 0.9  # what tiles of eight separate rows reach, where the bandwidth for each SM is high
+_SHARE, _HIGH_BANDWIDTH_SHARE = 0.99, 0.9  # of the memory's speed, which tiles of eight separate rows reach
 _ROW_US = 0.03  # what each further row of the input adds to a pair of tiles
 _MAX_K_SPLITS = 4  # With eight, adding up the splits takes longer than the shorter input saves.
 _TABLE_STEP = 32  # values
@@ -93,7 +93,7 @@ class MmaTiling(MatmulTiling):
 
     @property
     def memory_share(self) -> float:
-        return _HIGH_BANDWIDTH_SHARE if self.target.high_bandwidth else 1.0
+        return _HIGH_BANDWIDTH_SHARE if self.target.high_bandwidth else _SHARE
 
     def input_bytes(self, branch: Branch) -> int:
         return self.rows * self.depth * self.stage.x.dtype.itemsize

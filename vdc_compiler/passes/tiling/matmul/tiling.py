@@ -126,7 +126,7 @@ class MatmulTiling(ABC):
     def swizzles(self, *lengths_bytes: int) -> bool:
         """Whether tensor maps can copy such lengths of the weights' rows."""
         has_fixed_strides = not any(varies(weight.storage.strides[0]) for weight in self.stage.weights)
-        return self.target.has_bulk_copies and has_fixed_strides and not any(n % LINE_BYTES for n in lengths_bytes)
+        return self.target.has_tensor_maps and has_fixed_strides and not any(n % LINE_BYTES for n in lengths_bytes)
 
     def tiles(self, branch: Branch, columns: int, depth: int, piece: int, tile_columns: int = PIECES) -> WeightTiling:
         lengths = self.format.bytes_of(depth), self.format.bytes_of(piece)

@@ -7,25 +7,26 @@ import torch
 from ....ir.expr.index import ceil_div
 from ....ir.expr.scalar import Local
 from ....ir.routines.loads import LoadWeights
-from ....ir.routines.wgmma import Wgmma
+from ....ir.routines.wgmma import GROUP_COLUMNS, Wgmma, pieces_us
 from ....ir.stages import Branch
-from ....ir.target import COMPUTE_WARPS, MAX_WGMMA_ROWS, PIECE_BYTES, PIECES, SWIZZLE_BYTES
-from ....ir.timing import L2_BYTES_PER_CYCLE
+from ....ir.target import MAX_WGMMA_ROWS, PIECE_BYTES, PIECES, SWIZZLE_BYTES
+from ....ir.tiles import WeightTiling
 from ..task import Task
 from .tiling import MatmulTiling
 
-_MAX_ITEM_COLUMNS = 16 * COMPUTE_WARPS
+_MAX_ITEM_COLUMNS = 2 * GROUP_COLUMNS
 _PIECE_BYTES = PIECE_BYTES // 4  # so that a tile has more columns
-_STAGES, _STAGE_BYTES = 4, 16384
+_STAGES, _LONG_STAGES, _STAGE_BYTES = 4, 3, 16384
 _MIN_SMEM_BYTES = 160 * 1024  # for the input's stages and the sums, and a useful ring beside them
-_INSTRUCTION_ROWS = MAX_WGMMA_ROWS // 2, MAX_WGMMA_ROWS
+_INSTRUCTION_ROWS = 16, 32, MAX_WGMMA_ROWS
+_MEMORY_SHARE = 0.98
 
 
 class WgmmaTiling(MatmulTiling):
     streams_input = True
 
     def is_possible(self) -> bool:
-        """It costs the whole launch its prefetch, so it must fill more than half of its smallest instruction."""
+        """Fewer rows than fill half of its smallest instruction lose more by its signals than they gain."""
         stage, target = self.stage, self.target
         plain = self.format.is_plain_half and not self.index and not stage.weights[0].scales
         whole_lines = stage.x.shape[1] % stage.k_splits == 0 and self.swizzles(self.format.bytes_of(self.depth))
@@ -35,6 +36,10 @@ class WgmmaTiling(MatmulTiling):
     @property
     def rows(self) -> int:
         return ceil_div(self.all_rows, ceil_div(self.all_rows, MAX_WGMMA_ROWS))
+
+    @property
+    def padded_rows(self) -> int:
+        return next(rows for rows in _INSTRUCTION_ROWS if rows >= self.rows)
 
     @property
     def chunks(self) -> int:
@@ -49,25 +54,33 @@ class WgmmaTiling(MatmulTiling):
 
     @property
     def memory_share(self) -> float:
-        return 1.0
+        return _MEMORY_SHARE
 
     def input_bytes(self, branch: Branch) -> int:
-        padded_rows = next(rows for rows in _INSTRUCTION_ROWS if rows >= self.rows)
-        return len(branch.weights) * padded_rows * self.depth * self.stage.x.dtype.itemsize
+        return len(branch.weights) * self.padded_rows * self.depth * self.stage.x.dtype.itemsize
 
     def compute_us(self, branch: Branch, columns: int) -> float:
-        """The tensor cores keep up with the input."""
-        return self.input_bytes(branch) / (L2_BYTES_PER_CYCLE * self.target.clock_mhz)
+        return len(branch.weights) * pieces_us(self._tiles(branch, columns), self.padded_rows)
+
+    def _tiles(self, branch: Branch, columns: int) -> WeightTiling:
+        """Where the warpgroups divide the depth, their registers hold a longer piece. That halves their turns."""
+        is_long = columns <= GROUP_COLUMNS and 2 * _PIECE_BYTES * self.padded_rows <= _STAGE_BYTES
+        piece_bytes = _PIECE_BYTES * (1 + is_long)
+        piece, tile_columns = self.format.values_in(piece_bytes), PIECES * PIECE_BYTES // piece_bytes
+        return self.tiles(branch, columns, self.depth, piece, tile_columns)
 
     def multiply(self, task: Task, branch: Branch, columns: int, split: int) -> tuple[Sequence[Local], int]:
         x, pitch = self.stage.x.strided, columns + 4  # padded against bank conflicts
         assert x, "fusion has put it in memory"
-        pipeline = task.local(torch.float32, max(_STAGES * _STAGE_BYTES // 4, self.rows * pitch), SWIZZLE_BYTES)
+        tiling = self._tiles(branch, columns)
+        stages = _STAGES if tiling.piece_bytes == _PIECE_BYTES else _LONG_STAGES
+        stage_bytes = min(self.padded_rows * tiling.piece_bytes, _STAGE_BYTES)
+        pipeline = task.local(torch.float32, max(stages * stage_bytes // 4, self.rows * pitch), SWIZZLE_BYTES)
         # The last weight's sums take the place of the stages, which are no longer needed by then.
         sums = [*(task.local(torch.float32, self.rows * pitch) for _ in branch.weights[:-1]), pipeline]
-        piece = self.format.values_in(_PIECE_BYTES)
-        tiling = self.tiles(branch, columns, self.depth, piece, PIECES * PIECE_BYTES // _PIECE_BYTES)
         for weight, its_sums in zip(branch.weights, sums, strict=True):
             task.run(LoadWeights(tiling, self.stored(weight, split * self.depth, self.depth)))
-            task.run(Wgmma(tiling, self.rows, x, pipeline, _STAGES, _STAGE_BYTES, its_sums, pitch), split)
+            task.run(
+                Wgmma(tiling, self.rows, self.padded_rows, x, pipeline, stages, stage_bytes, its_sums, pitch), split
+            )
         return sums, pitch
