@@ -50,7 +50,7 @@ def plan(
     groups = after("decompose", decompose(fused, workers))
     ops = after("place", stream_from_pools(place(groups, workers), staging))
     polled = choose_polled(ops, external)
-    ops = preload(ops, polled) if enabled.run_ahead else ops
+    ops = preload(ops, polled) if enabled.run_ahead and target.high_bandwidth else ops
     ops = after("synchronise", synchronise(ops, polled, target))  # after placing: an SM's own order spares signals
     aliases = reuse_scratch(ops, external | polled | {staging.buffer}, target)  # relies on the waits that now exist
     physical_sms = assign_physical_sms(ops, target, workers.sms)  # late, so that a budget of SMs changes nothing above

@@ -1,7 +1,7 @@
 """Has a gemv take its first tiles into registers before it waits for its input.
 
 The load engine stops once the ring is full. With a high bandwidth for each SM that happens before a hop is over, and
-the compute engine's registers are the only room that is left.
+the compute engine's registers are the only room that is left. Elsewhere it gains less than those registers are worth.
 """
 
 from collections.abc import Collection, Sequence

@@ -20,7 +20,7 @@ from .cost import loaded_bytes, pool_of
 _PREFETCH_L2 = 1 / 2  # the fraction of L2 for prefetched tiles; with more, they are evicted before they are used
 _MAX_PREFETCH_TILES = 16  # the tiler's list holds 24
 # In units of a tile's time at the SM's fair share:
-_PREFETCH_PACE = 0.9  # any quicker, and hops wait in the memory's queues
+_PREFETCH_PACE = 0.95  # any quicker, and hops wait in the memory's queues
 _BUDGET_PREFETCH_PACE = 0.78  # where few SMs have rings, and so more of a hop is left to prefetches
 _LOAD_PACE = 1.25  # for loads that are not needed soon
 

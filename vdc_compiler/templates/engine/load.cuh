@@ -141,6 +141,11 @@ DEVICE void run_load_engine(const Launch& launch, u32 loader) {
   engine.for_tiles([&](const Tile& tile) {
     if (issued++ % LOADERS != loader) return true;
     if (!engine.passes(control().freed[next.slot], next.parity ^ 1, SLOT_TIMEOUT)) return false;
+    // Slots are freed just before a hop. Refilling them all at once would slow it.
+    if (const u32 gap = launch.gap_cycles; LOADERS == 1 && gap) {
+      while (u32(clock64()) - issued_at < gap && is_well_ahead(next, slots)) continue;
+      issued_at = clock64();
+    }
     // Orders the compute engine's reads of the slot before its refill.
     if (!tile.is_gathered() && !tile.is_strip()) ptx::fence_shared_for_bulk();
     // A strip's tile is smaller, and takes longer to issue. But `oldest` may never fall a whole lap behind.
@@ -148,11 +153,6 @@ DEVICE void run_load_engine(const Launch& launch, u32 loader) {
       while (in_flight >= min(cap + tile.is_strip(), slots / LOADERS))
         if (!await_oldest()) return false;
     } else if (in_flight == cap && !await_oldest()) return false;
-    // Slots are freed just before a hop. Refilling them all at once would slow it.
-    if (const u32 gap = launch.gap_cycles; LOADERS == 1 && gap) {
-      while (u32(clock64()) - issued_at < gap && is_well_ahead(next, slots)) continue;
-      issued_at = clock64();
-    }
     ptx::Barrier& landed = control().landed[next.slot];
     const u32 slot = engine.slot(next.slot);
     if (tile.is_gathered()) gather(tile, slot, landed, policy);

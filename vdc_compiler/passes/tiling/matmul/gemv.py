@@ -1,4 +1,4 @@
-"""The tiling for one row whose weight streams in memory order, which a high-bandwidth memory delivers sooner."""
+"""The tiling for one row whose weight streams in memory order, which the memory delivers sooner."""
 
 from collections.abc import Sequence
 from dataclasses import replace
