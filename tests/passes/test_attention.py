@@ -50,6 +50,15 @@ def test_few_splits_leave_an_sm_to_each_slice_of_the_rows(device, heads, tokens,
     assert [bool(op.routine.row_slice) for op in ops if isinstance(op.routine, Attend)] == [True]
 
 
+def test_query_rows_take_the_sms_that_one_pass_would_leave_idle():
+    def rows(sms):
+        operands = *inputs(1, 4, 1, 16, 384, 128), masks("holes", 1, 4, 16, 384)
+        ops = plan_of(grouped, *operands, target=gpu_of(sms)).schedule.ops
+        return {op.routine.rows for op in ops if isinstance(op.routine, Attend)}
+
+    assert (rows(3), rows(5)) == ({64}, {16})
+
+
 @pytest.mark.parametrize("sizes", [(16, 8, 600, 128), (9, 5, 300, 256), (20, 1, 300, 512)], ids=str)
 def test_many_query_rows_share_one_pass_over_the_keys(device, sizes):
     heads, tokens, keys, size = sizes

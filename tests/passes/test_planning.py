@@ -20,7 +20,7 @@ from vdc_compiler.runtime.ablation import ablated
 
 
 @pytest.mark.emulated
-@pytest.mark.parametrize(("rows", "depth", "dtype"), [(16, 4096, torch.bfloat16), (11, 3392, torch.float32)])
+@pytest.mark.parametrize(("rows", "depth", "dtype"), [(8, 8192, torch.bfloat16), (11, 3392, torch.float32)])
 def test_a_deep_matmul_is_split(device, rows, depth, dtype):
     def gated(x, gate, up, residual):
         return residual + (x @ gate.T).sigmoid() * (x @ up.T)
@@ -33,7 +33,12 @@ def test_a_deep_matmul_is_split(device, rows, depth, dtype):
 @pytest.mark.emulated
 @pytest.mark.parametrize(
     ("rows", "depth", "columns", "dtype", "splits"),
-    [(17, 320, 500, torch.float16, False), (64, 8192, 44, torch.bfloat16, True), (75, 64, 130, torch.bfloat16, False)],
+    [
+        (11, 1344, 44, torch.bfloat16, False),
+        (17, 320, 500, torch.float16, False),
+        (64, 8192, 44, torch.bfloat16, True),
+        (75, 64, 130, torch.bfloat16, False),
+    ],
 )
 def test_matmuls_of_many_rows(device, rows, depth, columns, dtype, splits):
     def gated(x, gate, up, bias):
@@ -94,12 +99,13 @@ def test_each_optimization_changes_the_plan_and_not_the_result(device, optimizat
     def block(outer, inner):
         return nn.Sequential(nn.Linear(outer, inner), nn.RMSNorm(inner), nn.GELU(), nn.Linear(inner, outer))
 
-    with torch.device("meta"):  # so wide that prefetching pays
-        wide = block(4096, 4096), torch.empty(2, 4096)
+    with torch.device("meta"):  # Prefetches are for long stages, and the loads' pace is for short ones.
+        width = 64 if optimization == "pace" else 4096
+        planned = block(width, width), torch.empty(2, width)
     with ablated(optimization):
-        without = plan_of(*wide).schedule
+        without = plan_of(*planned).schedule
         assert_matches_eager(block(64, 640), torch.randn(2, 64), device=device)
-    assert without != plan_of(*wide).schedule
+    assert without != plan_of(*planned).schedule
 
 
 @pytest.mark.emulated
@@ -149,14 +155,19 @@ def test_few_tiles_are_in_flight_where_hops_matter_most():
     assert ring(65536, 1024, torch.int8) == (3, False)  # two of its half tiles would not keep the memory busy
 
 
-def test_the_norms_of_a_batch_make_its_stages_short():
-    def layers(x, weights):
-        for weight in weights:
-            x = torch.nn.functional.rms_norm(x, [4096]) @ weight.T
-        return x
+def test_fewer_sms_keep_as_many_tiles_in_flight():
+    x, weight = (torch.empty(n, 4096, device="meta").bfloat16() for n in (1, 16384))
+    whole, half = (plan_of(torch.nn.functional.linear, x, weight, sms=sms).schedule.ring for sms in (None, 66))
+    assert half.in_flight == 2 * whole.in_flight
 
-    def prefetches(rows):
-        x, *weights = (torch.empty(n, 4096, device="meta").bfloat16() for n in (rows, 4096, 4096))
-        return bool(plan_of(layers, x, weights).schedule.ring.prefetch)
 
-    assert prefetches(1) and not prefetches(8)
+@pytest.mark.emulated
+def test_boxes_of_any_rows_and_lines(device):
+    def products(x, weight):
+        lone, repeated, shifted = weight[3:4, :1088], weight[:1, :1088].expand(9, -1), weight[2:, 8:]
+        return x @ lone.T, x @ repeated.T, x @ shifted.T, x[:, :1080] @ weight[:, :1080].T
+
+    inputs = torch.randn(2, 1088).bfloat16(), torch.randn(21, 1096).bfloat16()
+    loads = plan_of(products, *inputs, target=gpu_of(7)).program.loads
+    assert {load.depth_bytes: bool(load.box) for load in loads} == {2176: True, 2160: False}
+    assert_matches_eager(products, *inputs, device=device)

@@ -67,7 +67,7 @@ class LoadWeights(WeightLoad):
 
     @property
     def box(self) -> Box | None:
-        tiling, stride_bytes = self.tiling, self.weight.strides[0] * self.weight.buffer.dtype.itemsize
+        tiling, stride_bytes = self.tiling, 16 * _units(self.weight.strides[0], self.weight)
         return Box(stride_bytes, tiling.tile_columns, tiling.piece_lines) if tiling.swizzled else None
 
     def duration_us(self, estimate: Estimate) -> float:

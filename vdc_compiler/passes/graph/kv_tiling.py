@@ -19,7 +19,10 @@ _MIN_SPLIT_BLOCKS = 3  # With many splits, shorter ones take longer to merge tha
 
 
 def kv_tiling(node: Attention, target: Target) -> KvTiling:
-    """All rows share one pass over the keys if they fit, unless there are SMs to spare for a block of each sixteen."""
+    """All rows share one pass over the keys if they fit, unless there are SMs to spare for a block of each sixteen.
+
+    There are if those blocks keep all their splits, or if the shared pass would leave half of the SMs idle.
+    """
     tilings = [_tiling(node, rows, target) for rows in _BLOCK_ROWS]
     fitting = [tiling for tiling in tilings if _fits(node, tiling, target)] or tilings[:1]
     narrow = [tiling for tiling in fitting if tiling.block_rows <= _MMA_ROWS][-1]

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
-from math import gcd
+from math import gcd, lcm
 
 import torch
 
@@ -18,7 +18,7 @@ from ....ir.routines.loads import LoadWeights
 from ....ir.routines.loops import Loops
 from ....ir.routines.mma import Mma
 from ....ir.stages import Branch
-from ....ir.target import COMPUTE_WARPS, HELD_TILES, MAX_MMA_ROWS, PIECE_BYTES, PIECES, SLOT_BYTES
+from ....ir.target import COMPUTE_WARPS, HELD_TILES, LINE_BYTES, MAX_MMA_ROWS, PIECE_BYTES, PIECES, SLOT_BYTES
 from ....ir.timing import DISPATCH_US, ELEMENTS_PER_US, L2_READ_US, QUEUE_US, TILE_PAIR_US
 from ....ir.weight import Weight
 from ..task import Task
@@ -57,8 +57,9 @@ class MmaTiling(MatmulTiling):
         """How much of the input's depth the arena holds at once, and how much of that one tile covers."""
         form, room = self.format, self.target.smem_bytes // self.rows // self.stage.x.dtype.itemsize
         longest = form.values_in(min(PIECE_BYTES, max(form.bytes_of(int(room * _MAX_INPUT_SMEM)) // 256, 1) * 256))
-        longest -= longest % form.sweep_values
-        piece = round_up(ceil_div(self.depth, ceil_div(self.depth, longest)), form.sweep_values)
+        lines = form.values_in(lcm(form.bytes_of(form.sweep_values), LINE_BYTES))  # whole ones can be swizzled
+        unit = lines if self.depth % lines == 0 and lines <= longest else form.sweep_values
+        piece = round_up(ceil_div(self.depth, ceil_div(self.depth, longest - longest % unit)), unit)
         pieces = ceil_div(self.depth, piece)
         chunks = ceil_div(pieces, max(int(room * _INPUT_SMEM) // piece, 1))
         return min(ceil_div(pieces, chunks) * piece, self.depth), piece
