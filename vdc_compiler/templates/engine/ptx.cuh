@@ -231,7 +231,7 @@ DEVICE void bulk_prefetch(const void* from, u32 bytes) {
 // The same for a box of a tensor map with five dimensions, which starts at zero in the first.
 
 DEVICE void acquire_tensor_map(const void* map) {
-  asm volatile("fence.proxy.tensormap::generic.acquire.gpu [%0], 128; prefetch.tensormap [%0];" ::"l"(map) : "memory");
+  asm volatile("fence.proxy.tensormap::generic.acquire.sys [%0], 128; prefetch.tensormap [%0];" ::"l"(map) : "memory");
 }
 DEVICE void box_load(u32 to, const void* map, uint4 at, Barrier& landed, u64 policy) {
   asm volatile(
