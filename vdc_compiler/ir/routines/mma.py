@@ -16,10 +16,13 @@ from ..transform import memories
 from .base import ComputeRoutine, CudaWriter, Effects, Estimate, SimulatedSm, Steps
 from .digits import Digits
 
+# A pair of 4-bit tiles takes as long as so many of halves:
+_DIGITS_PAIRS, _DIGIT_ROW_PAIRS, _WIDENED_PAIRS = 1.0, 0.38, 5.7
 
-def pairs_us(tiling: WeightTiling) -> float:
+
+def pairs_us(tiling: WeightTiling, pair_us: float = TILE_PAIR_US) -> float:
     """The time to multiply a work item's tiles, a pair at a time."""
-    return DISPATCH_US + TILE_PAIR_US * ceil_div(tiling.item_columns, HELD_TILES * PIECES) * tiling.depth_pieces
+    return DISPATCH_US + pair_us * ceil_div(tiling.item_columns, HELD_TILES * PIECES) * tiling.depth_pieces
 
 
 def empty_weight(tiling: WeightTiling, work_item: int) -> np.ndarray:
@@ -66,7 +69,10 @@ class Mma(ComputeRoutine):
         return bool(self.scales) and self.rows > 8
 
     def duration_us(self, estimate: Estimate) -> float:
-        return pairs_us(self.tiling)
+        if self.format.bits > 4:
+            return pairs_us(self.tiling)
+        pairs = _DIGITS_PAIRS + _DIGIT_ROW_PAIRS * self.rows if self.digits else _WIDENED_PAIRS
+        return pairs_us(self.tiling, pairs * TILE_PAIR_US)
 
     def describe(self) -> str:
         assigns = "+=" if self.accumulate else "="

@@ -15,6 +15,7 @@ from ...ir.target import PIECE_BYTES, PIECES, Pool, Target
 from ...ir.timing import HOP_US, LAUNCH_US, POLL_US, QUEUE_US
 
 _PREFETCH_WORTH = 0.25  # of a slot in the ring: L2 delivers a prefetched tile only a little faster than the memory
+_PACED_QUEUE = 0.4  # of a hop's wait behind the weights, which is left where loads keep a gap
 
 
 def loaded_bytes(op: MicroOp, full: bool = True) -> int:
@@ -44,7 +45,7 @@ def predict(schedule: Schedule, full: bool) -> Prediction:
     timeline = partial(_timeline, schedule, target, durations, preloaded, hand_overs(schedule))
     # Hops queue behind the weights, and the more so the busier the memory is.
     busy = sum(map(loaded_bytes, ops, all_live)) / target.memory_bytes_per_us / timeline(queue_us=0).time_us
-    return timeline(queue_us=QUEUE_US * busy**2)
+    return timeline(queue_us=QUEUE_US * busy**2 * (_PACED_QUEUE if schedule.ring.gap_cycles else 1))
 
 
 def _timeline(
