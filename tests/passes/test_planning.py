@@ -155,6 +155,12 @@ def test_few_tiles_are_in_flight_where_hops_matter_most():
     assert ring(65536, 1024, torch.int8) == (3, False)  # two of its half tiles would not keep the memory busy
 
 
+def test_only_a_long_ring_keeps_a_gap_between_its_loads():
+    x, weight = (torch.empty(n, 1024, device="meta").bfloat16() for n in (1, 1024))
+    long, short = (plan_of(torch.nn.functional.linear, x, weight, smem=n).schedule.ring for n in (None, 100_000))
+    assert long.gap_cycles and not short.gap_cycles
+
+
 def test_fewer_sms_keep_as_many_tiles_in_flight():
     x, weight = (torch.empty(n, 4096, device="meta").bfloat16() for n in (1, 16384))
     whole, half = (plan_of(torch.nn.functional.linear, x, weight, sms=sms).schedule.ring for sms in (None, 66))

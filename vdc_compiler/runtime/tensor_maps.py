@@ -1,7 +1,8 @@
 """Tensor maps that name no tensor, so that a kernel needs no new ones when its weights move.
 
-A map has five dimensions: a line's bytes, a box's rows, its lines, and two that reach any address from the table's own.
-Where a tile is smaller than its box, the copy starts further in, so that the rest is out of bounds and is not read.
+A map has five dimensions: a line's bytes, a box's rows, its lines, and two that reach any address from the table's own,
+modulo 2^64. Where a tile is smaller than its box, the copy starts further in. The rest is then out of bounds,
+and is not read.
 """
 
 from collections.abc import Callable, Sequence

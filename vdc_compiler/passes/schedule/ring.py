@@ -19,6 +19,7 @@ from .cost import loaded_bytes, pool_of
 
 _PREFETCH_L2 = 1 / 2  # the fraction of L2 for prefetched tiles; with more, they are evicted before they are used
 _MAX_PREFETCH_TILES = 16  # the tiler's list holds 24
+
 # In units of a tile's time at the SM's fair share:
 _PREFETCH_PACE = 0.95  # any quicker, and hops wait in the memory's queues
 _BUDGET_PREFETCH_PACE = 0.78  # where few SMs have rings, and so more of a hop is left to prefetches
@@ -29,9 +30,8 @@ _TILE_BYTES = PIECES * PIECE_BYTES
 
 
 def allocate_ring(
-    ops: Sequence[MicroOp], inputs: Collection[Buffer], target: Target, physical_sms: int,
-    enabled: Optimizations,
-) -> Ring:  # fmt: skip
+    ops: Sequence[MicroOp], inputs: Collection[Buffer], target: Target, physical_sms: int, enabled: Optimizations
+) -> Ring:
     arena_bytes = max((local.stop_bytes for op in ops for local in op.effects.arena_writes), default=0)
     start_bytes = round_up(CONTROL_BYTES + arena_bytes, 128)
     loads = [op.routine for op in ops if isinstance(op.routine, LoadRoutine)]
@@ -66,7 +66,8 @@ def allocate_ring(
         slots -= slots % 2
         return Ring(start_bytes, slots, min(round_up(cap, 2), slots), 0, pace_cycles, enabled.run_ahead, loaders=2)
     prefetch = _prefetched_tiles(ops, inputs, target) if enabled.prefetch and has_slack and not favours_hops else 0
-    paces = enabled.pace and has_short_stages and not _mostly_widens(ops)
+    # Half of a short ring is full even while the compute engine keeps up, so a gap would slow its stream.
+    paces = enabled.pace and has_short_stages and slots // 2 > cap + HELD_TILES and not _mostly_widens(ops)
     gap_cycles = paces * round(tile_us * target.clock_mhz * _LOAD_PACE)
     return Ring(start_bytes, slots, min(cap, slots), prefetch, pace_cycles, enabled.run_ahead, gap_cycles=gap_cycles)
 

@@ -19,14 +19,14 @@ _PIECE_BYTES = PIECE_BYTES // 4  # so that a tile has more columns
 _STAGES, _LONG_STAGES, _STAGE_BYTES = 4, 3, 16384
 _MIN_SMEM_BYTES = 160 * 1024  # for the input's stages and the sums, and a useful ring beside them
 _INSTRUCTION_ROWS = 16, 32, MAX_WGMMA_ROWS
-_MEMORY_SHARE = 0.98
+_MEMORY_SHARE = 0.98  # of the memory's speed, which tiles of such short pieces reach
 
 
 class WgmmaTiling(MatmulTiling):
     streams_input = True
 
     def is_possible(self) -> bool:
-        """Fewer rows than fill half of its smallest instruction lose more by its signals than they gain."""
+        """It waits for signals where mma polls. That pays only if rows fill most of its smallest instruction."""
         stage, target = self.stage, self.target
         plain = self.format.is_plain_half and not self.index and not stage.weights[0].scales
         whole_lines = stage.x.shape[1] % stage.k_splits == 0 and self.swizzles(self.format.bytes_of(self.depth))
