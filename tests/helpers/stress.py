@@ -33,7 +33,7 @@ BEFORE = {
         "DEVICE void sync_threads() {": None,
         "DEVICE bool sync_threads_or(bool flag) {": None,
     },
-    "engine/load.cuh": {"// Orders the compute engine's reads": WIPE_SLOT},
+    "engine/load.cuh": {"if (!tile.is_gathered() && !tile.is_strip())": WIPE_SLOT},
     "engine/kernel.cuh": {"ptx::fence_shared_for_bulk();": WIPE_ALL},
     "engine/compute.cuh": {"mark(SIGNALLED);": "dawdle();", "return tile;": "dawdle();"},
 }

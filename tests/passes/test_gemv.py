@@ -12,6 +12,7 @@ from torch.nn import functional as F
 
 from vdc_compiler import offload
 from vdc_compiler.cli.models import SHAPES
+from vdc_compiler.ir.dependencies import consumers
 from vdc_compiler.ir.errors import ScheduleError
 from vdc_compiler.ir.routines.gemv import Gemv
 from vdc_compiler.ir.routines.mma import Mma
@@ -75,7 +76,9 @@ def test_pools_and_budgets_change_no_bit(device, launches, sms):
     before = compiled(model, device, target=H200)(x)
     offload(model, "*.weight")
     assert torch.equal(compiled(model, device, target=H200, sms=sms)(x), before)
-    assert any(isinstance(op.routine, Gemv) for op in newest_ops(launches[-1]))
+    ops = newest_ops(launches[-1])
+    loads = [ops[load].routine for load, user in consumers(ops).items() if isinstance(ops[user].routine, Gemv)]
+    assert {(bool(load.pool), load.tiling.swizzled) for load in loads} == {(False, True), (True, True)}
 
 
 @pytest.mark.gpu

@@ -53,8 +53,9 @@ def test_many_rows_from_a_pool_beside_the_gpus_own_weights(device, launches, tar
     before = run(x)
     offload(model, "0")
     assert torch.equal(run(x), before)
-    loads = (op.routine for op in newest_ops(launches[-1]) if op.engine == "load")
+    loads = [op.routine for op in newest_ops(launches[-1]) if op.engine == "load"]
     assert {bool(load.pool) for load in loads} == {True, False}
+    assert {load.tiling.swizzled for load in loads if load.pool} == {target == "h100"}  # whole lines cross the link
 
 
 def test_staging_that_does_not_wait_for_room_is_refused():

@@ -25,11 +25,17 @@ from .mma import empty_weight
 
 GROUP_COLUMNS = 64
 """Those of one warpgroup. If a work item has no more, both warpgroups take them, and divide the depth."""
+INSTRUCTION_ROWS = 16, 32, MAX_WGMMA_ROWS
 _TURN_US, _INPUT_BYTES_PER_US = 0.3, 64e3  # for one piece of the depth
 
 
-def pieces_us(tiling: WeightTiling, padded_rows: int) -> float:
-    piece_us = _TURN_US + padded_rows * tiling.piece_bytes / _INPUT_BYTES_PER_US
+def padded_rows(rows: int) -> int:
+    """Those of the smallest instruction that takes so many."""
+    return next(size for size in INSTRUCTION_ROWS if size >= rows)
+
+
+def pieces_us(tiling: WeightTiling, rows: int) -> float:
+    piece_us = _TURN_US + padded_rows(rows) * tiling.piece_bytes / _INPUT_BYTES_PER_US
     return tiling.depth_pieces * piece_us * ceil_div(tiling.item_columns, GROUP_COLUMNS)
 
 
@@ -39,7 +45,6 @@ class Wgmma(ComputeRoutine):
 
     tiling: WeightTiling
     rows: int
-    padded_rows: int  # those of the instruction
     x: Strided  # the whole input, of all work items and splits
     pipeline: Local  # the stages that `x` passes through
     stages: int
@@ -54,10 +59,10 @@ class Wgmma(ComputeRoutine):
 
     @property
     def needs_most_registers(self) -> bool:
-        return self.padded_rows == MAX_WGMMA_ROWS
+        return padded_rows(self.rows) == MAX_WGMMA_ROWS
 
     def duration_us(self, estimate: Estimate) -> float:
-        return L2_READ_US + pieces_us(self.tiling, self.padded_rows)
+        return L2_READ_US + pieces_us(self.tiling, self.rows)
 
     def describe(self) -> str:
         return f"wgmma {self.sums}[{self.rows}, {self.tiling.item_columns}] = {self.x.buffer} @ tiles"
@@ -68,7 +73,7 @@ class Wgmma(ComputeRoutine):
             type=x.buffer.dtype,
             **asdict(self.tiling),
             rows=self.rows,
-            padded_rows=self.padded_rows,
+            padded_rows=padded_rows(self.rows),
             x_stride_bytes=x.strides[0] * x.buffer.dtype.itemsize,
             stages=self.stages,
             stage_bytes=self.stage_bytes,

@@ -13,7 +13,7 @@ from ...ir.routines.loads import LoadStrip, WeightLoad
 from ...ir.routines.loops import Loops
 from ...ir.routines.mma import Mma
 from ...ir.schedule import MicroOp, Ring
-from ...ir.target import CONTROL_BYTES, HELD_TILES, MAX_SLOTS, PIECE_BYTES, PIECES, SLOT_BYTES, Target
+from ...ir.target import CONTROL_BYTES, HELD_TILES, LINE_BYTES, MAX_SLOTS, PIECE_BYTES, PIECES, SLOT_BYTES, Target
 from ..optimizations import Optimizations
 from .cost import loaded_bytes, pool_of
 
@@ -33,7 +33,7 @@ def allocate_ring(
     ops: Sequence[MicroOp], inputs: Collection[Buffer], target: Target, physical_sms: int, enabled: Optimizations
 ) -> Ring:
     arena_bytes = max((local.stop_bytes for op in ops for local in op.effects.arena_writes), default=0)
-    start_bytes = round_up(CONTROL_BYTES + arena_bytes, 128)
+    start_bytes = round_up(CONTROL_BYTES + arena_bytes, LINE_BYTES)  # a box lands only at a line's start
     loads = [op.routine for op in ops if isinstance(op.routine, LoadRoutine)]
     needed = start_bytes + bool(loads) * HELD_TILES * SLOT_BYTES
     if needed > target.smem_bytes:

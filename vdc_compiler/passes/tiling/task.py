@@ -32,7 +32,7 @@ from ...ir.instructions import MAX_OPERANDS
 from ...ir.loop import STEP, Guard, Loop, guards, shuffled
 from ...ir.routines.base import Routine
 from ...ir.routines.loops import Loops
-from ...ir.target import COMPUTE_THREADS, COMPUTE_WARPS, CONTROL_BYTES, Target
+from ...ir.target import COMPUTE_THREADS, COMPUTE_WARPS, CONTROL_BYTES, LINE_BYTES, Target
 from .reductions import (
     by_group,
     in_bands,
@@ -89,7 +89,7 @@ class Task:
     @property
     def most_bytes(self) -> int:
         """Of shared memory beside the ring, if it gets no further locals but optional copies."""
-        return round_up(CONTROL_BYTES + self._used_bytes + self.spare_bytes, 128)
+        return round_up(CONTROL_BYTES + self._used_bytes + self.spare_bytes, LINE_BYTES)
 
     def local(self, dtype: torch.dtype, size: int, alignment_bytes: int = 16) -> Local:
         local = Local(round_up(CONTROL_BYTES + self._used_bytes, alignment_bytes) - CONTROL_BYTES, dtype, size)

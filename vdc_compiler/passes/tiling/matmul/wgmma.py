@@ -7,7 +7,7 @@ import torch
 from ....ir.expr.index import ceil_div
 from ....ir.expr.scalar import Local
 from ....ir.routines.loads import LoadWeights
-from ....ir.routines.wgmma import GROUP_COLUMNS, Wgmma, pieces_us
+from ....ir.routines.wgmma import GROUP_COLUMNS, INSTRUCTION_ROWS, Wgmma, padded_rows, pieces_us
 from ....ir.stages import Branch
 from ....ir.target import MAX_WGMMA_ROWS, PIECE_BYTES, PIECES, SWIZZLE_BYTES
 from ....ir.tiles import WeightTiling
@@ -18,7 +18,6 @@ _MAX_ITEM_COLUMNS = 2 * GROUP_COLUMNS
 _PIECE_BYTES = PIECE_BYTES // 4  # so that a tile has more columns
 _STAGES, _LONG_STAGES, _STAGE_BYTES = 4, 3, 16384
 _MIN_SMEM_BYTES = 160 * 1024  # for the input's stages and the sums, and a useful ring beside them
-_INSTRUCTION_ROWS = 16, 32, MAX_WGMMA_ROWS
 _MEMORY_SHARE = 0.98  # of the memory's speed, which tiles of such short pieces reach
 
 
@@ -30,16 +29,12 @@ class WgmmaTiling(MatmulTiling):
         stage, target = self.stage, self.target
         plain = self.format.is_plain_half and not self.index and not stage.weights[0].scales
         whole_lines = stage.x.shape[1] % stage.k_splits == 0 and self.swizzles(self.format.bytes_of(self.depth))
-        fills_rows = 2 * self.all_rows > _INSTRUCTION_ROWS[0]
+        fills_rows = 2 * self.all_rows > INSTRUCTION_ROWS[0]
         return plain and whole_lines and fills_rows and target.has_wgmma and target.smem_bytes >= _MIN_SMEM_BYTES
 
     @property
     def rows(self) -> int:
         return ceil_div(self.all_rows, ceil_div(self.all_rows, MAX_WGMMA_ROWS))
-
-    @property
-    def padded_rows(self) -> int:
-        return next(rows for rows in _INSTRUCTION_ROWS if rows >= self.rows)
 
     @property
     def chunks(self) -> int:
@@ -57,14 +52,14 @@ class WgmmaTiling(MatmulTiling):
         return _MEMORY_SHARE
 
     def input_bytes(self, branch: Branch) -> int:
-        return len(branch.weights) * self.padded_rows * self.depth * self.stage.x.dtype.itemsize
+        return len(branch.weights) * padded_rows(self.rows) * self.depth * self.stage.x.dtype.itemsize
 
     def compute_us(self, branch: Branch, columns: int) -> float:
-        return len(branch.weights) * pieces_us(self._tiles(branch, columns), self.padded_rows)
+        return len(branch.weights) * pieces_us(self._tiles(branch, columns), self.rows)
 
     def _tiles(self, branch: Branch, columns: int) -> WeightTiling:
         """Where the warpgroups divide the depth, their registers hold a longer piece. That halves their turns."""
-        is_long = columns <= GROUP_COLUMNS and 2 * _PIECE_BYTES * self.padded_rows <= _STAGE_BYTES
+        is_long = columns <= GROUP_COLUMNS and 2 * _PIECE_BYTES * padded_rows(self.rows) <= _STAGE_BYTES
         piece_bytes = _PIECE_BYTES * (1 + is_long)
         piece, tile_columns = self.format.values_in(piece_bytes), PIECES * PIECE_BYTES // piece_bytes
         return self.tiles(branch, columns, self.depth, piece, tile_columns)
@@ -74,13 +69,11 @@ class WgmmaTiling(MatmulTiling):
         assert x, "fusion has put it in memory"
         tiling = self._tiles(branch, columns)
         stages = _STAGES if tiling.piece_bytes == _PIECE_BYTES else _LONG_STAGES
-        stage_bytes = min(self.padded_rows * tiling.piece_bytes, _STAGE_BYTES)
+        stage_bytes = min(padded_rows(self.rows) * tiling.piece_bytes, _STAGE_BYTES)
         pipeline = task.local(torch.float32, max(stages * stage_bytes // 4, self.rows * pitch), SWIZZLE_BYTES)
         # The last weight's sums take the place of the stages, which are no longer needed by then.
         sums = [*(task.local(torch.float32, self.rows * pitch) for _ in branch.weights[:-1]), pipeline]
         for weight, its_sums in zip(branch.weights, sums, strict=True):
             task.run(LoadWeights(tiling, self.stored(weight, split * self.depth, self.depth)))
-            task.run(
-                Wgmma(tiling, self.rows, self.padded_rows, x, pipeline, stages, stage_bytes, its_sums, pitch), split
-            )
+            task.run(Wgmma(tiling, self.rows, x, pipeline, stages, stage_bytes, its_sums, pitch), split)
         return sums, pitch
