@@ -1,7 +1,6 @@
 """Prompts that are packed and compiled, against `generate`'s own. The simulator runs them here too."""
 
-from types import SimpleNamespace
-
+import emulator
 import numpy as np
 import pytest
 import torch
@@ -12,14 +11,13 @@ from support import TINY, decoder
 
 from vdc_compiler import passes
 from vdc_compiler.cli.gate import judge
-from vdc_compiler.decoding import pages, prompt_attention
+from vdc_compiler.decoding import pages, prompt_attention, turn_attention
 from vdc_compiler.decoding.hf import packed_prompt, prefill, stepper
 from vdc_compiler.decoding.hf.allow_list import NotServed
 from vdc_compiler.decoding.packing import Chunk, Prompts, chunks
 from vdc_compiler.decoding.pages import Span
-from vdc_compiler.decoding.prompt_buffers import PromptBuffers
 from vdc_compiler.runtime import stream_capture, tape
-from vdc_compiler.runtime.nvrtc import compile_cuda
+from vdc_compiler.runtime.standalone import Standalone
 
 SHOWN = {"return_dict_in_generate": True, "output_logits": True}
 
@@ -89,6 +87,33 @@ def test_half_types_pass_the_gate(device, name, caplog, monkeypatch):
     assert (verdict := judge(*results, logits(theirs))).passed and not eager_prompts(caplog), verdict
 
 
+@pytest.mark.parametrize("name", ["llama", "mistral"])
+def test_turns_of_one_length_share_a_tape_whatever_their_past(device, name, monkeypatch):
+    """The long turn's first chunk reads the caller's cache, and its second the pages."""
+    if device == "cpu":
+        monkeypatch.setattr(prompt_attention, "TURN_DEVICES", ("cpu",))
+        monkeypatch.setattr(Standalone, "launch", emulator.launch_standalone)
+        monkeypatch.setattr(turn_attention, "_BLOCKS", 4)
+        monkeypatch.setattr(packed_prompt.PackedPrompt, "_agrees_with_eager", lambda _: True)  # It needs the library.
+    monkeypatch.setattr(stream_capture, "is_safe", lambda: True)
+    monkeypatch.delattr(prompt_attention, "_attend_by_spans")
+    model = causal_model(*FAMILIES.get(name, ("llama", GROUPED))).to(device)
+    ids = prompts(model, 100)["input_ids"]
+
+    def after(past, new, generate):
+        with torch.no_grad():
+            cache = with_cache(model, model(ids[:, :past]).past_key_values)
+        turn = {"input_ids": ids[:, : past + new], "attention_mask": torch.ones_like(ids[:, : past + new])}
+        return generate(model, **turn, **cache, **SHOWN, pad_token_id=0, max_new_tokens=1).logits[0]
+
+    def logits(generate):
+        return torch.cat([after(*turn, generate) for turn in ((5, 9), (40, 16), (77, 3), (1, 12), (30, 60))])
+
+    results = logits(ours), logits(theirs)
+    model.double()
+    assert (verdict := judge(*results, logits(theirs))).passed, verdict
+
+
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 def test_a_length_that_comes_again_runs_from_a_tape_and_sees_new_weights(device, launches, mode):
     model, settings = decoder(TINY, device, torch.float32), {"max_new_tokens": 1} | SHOWN
@@ -155,25 +180,3 @@ def test_a_few_padded_lengths_waste_little():
     assert len(set(padded.values())) == 40 and all(n <= length < max(n + 16, 1.125 * n) for n, length in padded.items())
     packed = list(chunks(Prompts(np.zeros((2, 3, 90)), past=10, firsts=[0, 90, 20]), length=64))
     assert [chunk.tokens for chunk in packed] == [64, 64, 52] and not any(chunk.padding for chunk in packed)
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_a_turn_and_its_past_are_merged_by_their_log_sums(dtype):
-    def attention(query, keys, values):
-        batch = (x.transpose(0, 1)[None] for x in (query, keys, values))
-        whole = torch.nn.functional.scaled_dot_product_attention(*batch, is_causal=True, enable_gqa=True)
-        return whole[0].transpose(0, 1)[30:]
-
-    turn = Prompts(np.zeros((2, 1, 16), np.int64), 30, [0])
-    (chunk,) = chunks(turn, 48)
-    inputs = [torch.randn(30 + chunk.padded_tokens, heads, 40, device="cuda", dtype=dtype) for heads in (6, 2, 2)]
-    past = SimpleNamespace(read=lambda _: [x[:30].transpose(0, 1) for x in inputs[1:]])
-    with PromptBuffers(inputs[0].device).stage(turn, chunk, [None], lambda _: past).attention:
-        merged = prompt_attention.prompt_attention(*(x[30:] for x in inputs), 0, None)
-    verdict = judge(merged, attention(*inputs), attention(*(x.double() for x in inputs)))
-    assert verdict.passed, verdict
-
-
-def test_the_merge_compiles():
-    assert all(compile_cuda(kernel.cuda, 80).cubin for kernel in prompt_attention.MERGE_KERNELS.values())

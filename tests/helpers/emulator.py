@@ -20,7 +20,8 @@ from vdc_compiler.ir.target import TENSOR_MAP_BYTES, THREADS
 from vdc_compiler.runtime import faults, kernel, trace
 
 HELPERS = Path(__file__).parent
-ENTRY = 'extern "C" void enter(void* words) { vdcores(*static_cast<Launch*>(words)); }'
+ENTRY = "template <class P> void call(void (*f)(P), void* at) {{ f(*(P*)at); }}\n"
+ENTRY += 'extern "C" void enter(void* at) {{ call({}, at); }}'
 FLAGS = "-std=c++17 -pipe -fPIC -w -fno-strict-aliasing -ffp-contract=off -U_FORTIFY_SOURCE"
 LESS_CODE = "-fno-exceptions -fno-rtti -fno-asynchronous-unwind-tables -fvisibility-inlines-hidden"
 CHECKS = "-fsanitize=alignment -fsanitize-trap=alignment"  # a misaligned access is an illegal instruction
@@ -56,17 +57,24 @@ def _object(folder, source):
 
 
 @cache
-def _library(cuda):
+def _library(cuda, name):
     """The kernel's code runs for less time than optimizing it would take."""
     prelude, body = re.split(r"namespace ptx \{.*\}  // namespace ptx", cuda, flags=re.DOTALL)
-    folder, name = _folder(re.sub(r"//.*", "", prelude).strip()).name, sha256(cuda.encode()).hexdigest()
+    folder, file = _folder(re.sub(r"//.*", "", prelude).strip()).name, sha256(f"{name} {cuda}".encode()).hexdigest()
     if not hasattr(ctypes.pythonapi, "emulated_launch"):  # among the symbols of the process
         _clang(folder, f"-O2 -shared -Wl,-Bsymbolic -include host.h {HELPERS}/host_cuda.cc -o host.so")
         ctypes.CDLL(f"{folder}/host.so", ctypes.RTLD_GLOBAL)
-    engines, routines = engines_and_routines(body)
-    objects = _object(folder, engines + ENTRY), _object(folder, routines)
-    subprocess.run(["ld", "-shared", "-Bsymbolic", *objects, "-o", f"{name}.so"], cwd=folder, check=True)
-    return ctypes.CDLL(f"{folder}/{name}.so")
+    first, *others = engines_and_routines(body) if name == "vdcores" else [body]
+    objects = (_object(folder, source) for source in (first + ENTRY.format(name), *others))
+    subprocess.run(["ld", "-shared", "-Bsymbolic", *objects, "-o", f"{file}.so"], cwd=folder, check=True)
+    return ctypes.CDLL(f"{folder}/{file}.so")
+
+
+def launch_standalone(standalone, _, blocks, parameter):
+    constants, source = standalone.cuda.split("//", 1)  # They go after the prelude, which is compiled once.
+    cuda = "#define ARCH 90\n//" + source.replace("}  // namespace ptx\n", "}  // namespace ptx\n" + constants)
+    entry = _library(cuda, standalone.name).enter
+    assert not ctypes.pythonapi.emulated_launch(entry, parameter, blocks, standalone.threads, 0)
 
 
 def _tensor_map(address, shape, strides, box):
@@ -85,7 +93,7 @@ def run(variant, tensors, values, late_turns=0):
     scratch = torch.full(evaluator([program.scratch_bytes])(values), 0xFE, dtype=torch.uint8)
     scratch[: program.reset_bytes] = 0xFF
     words = parameter.bound(scratch.data_ptr(), marks, pointers, values)
-    entry = _library(plan.cuda).enter
+    entry = _library(plan.cuda, "vdcores").enter
     trapped = ctypes.pythonapi.emulated_launch(entry, words, program.sms, THREADS, late_turns)
     assert bool(trapped) == bool(mailbox[0] and variant.traps)
     if mailbox[0]:

@@ -133,6 +133,14 @@ class Span(NamedTuple):
     tokens: range
 
 
+class Stored(NamedTuple):
+    """Where one layer holds some tokens."""
+
+    keys: Tensor  # [page, head, token, :]
+    values: Tensor
+    places: Tensor | range  # [2, token]: each one's page and its place in that; or their places in the first page
+
+
 class PagedCache:
     """Rows are numbered as in the batch. When one leaves, those after it move up."""
 
@@ -289,6 +297,12 @@ class Places:
             by_token = new.stride(0) < new.stride(1)
             vectors = (new.transpose(0, 1) if by_token else new).to(stored.dtype).contiguous()
             _vectors(stored).index_copy_(0, self._index(pool, len(new), by_token=by_token), _vectors(vectors))
+
+    def stored(self, layer: int) -> Stored | None:
+        if not (pool := self._cache.pool_of.get(layer)):
+            return None
+        keys, values = self._cache.tensors_of[layer]
+        return Stored(keys, values, self._at[pool])
 
     def read(self, layer: int) -> list[Tensor]:
         """The keys and the values, as `[head, token, :]`. Those behind the layer's window are arbitrary numbers."""

@@ -1,17 +1,15 @@
-"""Causal attention within a packed chunk of prompts, and over what their rows hold in the pages. A library runs it.
+"""Causal attention within a packed chunk of prompts, and over what their rows hold in the pages.
 
 It is an op of the prompt's graph, but which tokens belong together is no part of that graph. So one trace, one plan and
-one tape serve any requests with any past.
+one tape serve any requests with any past. A library runs it, but for the chunks of `turn_attention.py`.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
-from enum import Enum, auto
 from functools import cache, partial
 from itertools import pairwise
-from struct import pack
 from typing import Any, Protocol
 
 import numpy as np
@@ -20,22 +18,15 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
-from ..ir.expr.index import ceil_div
 from ..ir.expr.scalar import HALF_TYPES
-from ..runtime.standalone import Standalone
 from ..runtime.stream_capture import Start
 from ..runtime.tape import HostOp
 from .packing import Chunk
-from .pages import Span
+from .pages import Span, Stored
+from .turn_attention import MAX_TURN_TOKENS, Turn
 
+TURN_DEVICES = ("cuda",)
 _MAX_FLASH_HEAD_SIZE = 256
-_MERGE_THREADS = 256
-MERGE_KERNELS = {
-    dtype: Standalone(
-        "attention/merge_past.cuh", "merge_past", _MERGE_THREADS, IS_BFLOAT16=int(dtype == torch.bfloat16)
-    )
-    for dtype in HALF_TYPES
-}
 
 
 def _takes_flash(query: Tensor, values: Tensor) -> bool:
@@ -44,27 +35,22 @@ def _takes_flash(query: Tensor, values: Tensor) -> bool:
     return fits and query.is_cuda and query.dtype in HALF_TYPES
 
 
-def _flash(*arguments: Any, is_causal: bool = True) -> tuple[Tensor, Tensor]:
+def _flash(*arguments: Any) -> Tensor:
     """Takes the tensors, the spans' ends and greatest lengths, the scale and the window.
 
-    Its mask ends in the lower right. It returns the result and each row's log-sum-exp.
+    Its mask ends in the lower right.
     """
     *spans, scale, window = arguments
     sides = {"window_size_left": window - 1, "window_size_right": 0} if window else {}
-    return torch.ops.aten._flash_attention_forward.default(*spans, 0.0, is_causal, False, scale=scale, **sides)[:2]
-
-
-def _flash_of_one(
-    query: Tensor, keys: Tensor, values: Tensor, scale: float | None, window: int | None = None
-) -> tuple[Tensor, Tensor]:
-    """A single span is a batch of one, whose keys FlashAttention can split among SMs."""
-    batch = query[None], keys[None], values[None]
-    return _flash(*batch, None, None, query.shape[0], keys.shape[0], scale, window)
+    return torch.ops.aten._flash_attention_forward.default(*spans, 0.0, True, False, scale=scale, **sides)[0]
 
 
 class Past(Protocol):
     def read(self, layer: int) -> Sequence[Tensor]:
         """The keys and the values of some spans, as `[head, token, :]`."""
+
+    def stored(self, layer: int) -> Stored | None:
+        """Where they lie, unless the layer has none."""
 
 
 FindPast = Callable[[list[Span]], Past]
@@ -87,16 +73,15 @@ class _Keys:
             runs = zip(pairwise(past_ends), pairwise(past_ends[-1] + self.query_ends), strict=True)
             self._order = np.concatenate([np.arange(*run) for both in runs for run in both])
 
-    def past(self, layer: int, dtype: torch.dtype) -> list[Tensor]:
-        """The keys and the values, as `[head, token, :]`."""
-        assert self._past
-        return [rows.to(dtype).contiguous() for rows in self._past.read(layer)]
+    def stored(self, layer: int) -> Stored | None:
+        return self._past.stored(layer) if self._past else None
 
     def with_past(self, layer: int, keys: Tensor, values: Tensor) -> Sequence[Tensor]:
         """All are `[token, head, :]`."""
         if not self._past:
             return keys, values
-        pairs = zip(self.past(layer, keys.dtype), (keys, values), strict=True)
+        olds = (rows.to(keys.dtype).contiguous() for rows in self._past.read(layer))
+        pairs = zip(olds, (keys, values), strict=True)
         joined = [torch.cat([old, new.transpose(0, 1).contiguous()], 1).transpose(0, 1) for old, new in pairs]
         return joined if self._order is None else [x.index_select(0, self._on(x.device)[2]) for x in joined]
 
@@ -107,11 +92,12 @@ class _Keys:
         return self._uploaded
 
     def by_flash(self, query: Tensor, keys: Tensor, values: Tensor, scale: float | None) -> Tensor:
-        if len(self.query_ends) == 2:
-            return _flash_of_one(query, keys, values, scale, self.window)[0][0]
+        if len(self.query_ends) == 2:  # a batch of one, whose keys FlashAttention can split among SMs
+            batch = query[None], keys[None], values[None]
+            return _flash(*batch, None, None, query.shape[0], keys.shape[0], scale, self.window)[0]
         query_ends, key_ends, _ = self._on(query.device)
         queries, most = (max(b - a for a, b in pairwise(ends)) for ends in (self.query_ends, self.key_ends))
-        return _flash(query, keys, values, query_ends, key_ends, queries, most, scale, self.window)[0]
+        return _flash(query, keys, values, query_ends, key_ends, queries, most, scale, self.window)
 
     def by_masks(self, query: Tensor, keys: Tensor, values: Tensor, scale: float | None) -> Tensor:
         """Not with cuDNN, which would make a plan for each length."""
@@ -127,12 +113,6 @@ class _Keys:
         return torch.cat(results)
 
 
-class _Kind(Enum):
-    FRESH = auto()  # requests that start in the chunk
-    CONTINUED = auto()  # one request, with a past
-    MIXED = auto()
-
-
 class ChunkAttention:
     """Enter it around the graph of one chunk."""
 
@@ -143,18 +123,20 @@ class ChunkAttention:
         windows: Sequence[int | None],
         find_past: FindPast | None,
         ends: Tensor,
-        spare: Callable[[torch.Size, torch.dtype], Tensor],
+        pasts: Tensor,
     ) -> None:
         """`firsts` has each row's first live token, and `windows` each layer's. `ends` is zero, then `chunk.ends`.
 
-        `spare` gives room for a tensor of some shape for each token. It is the same for every layer and chunk.
+        `pasts` has room for a turn to describe each layer's past.
         """
-        self.windows, self.ends, self.spare = windows, ends, spare
+        self.windows, self.ends = windows, ends
         self.keys = cache(lambda window: _Keys(chunk, firsts, window, find_past))
         has_past = any(tokens.start > firsts[row] for row, tokens in chunk.live)
-        is_mixed = chunk.padding or (has_past and len(chunk.live) > 1)
-        self.kind = _Kind.MIXED if is_mixed else _Kind.CONTINUED if has_past else _Kind.FRESH
-        self.setting = tuple(windows), self.kind
+        self.is_fresh = not (has_past or chunk.padding)  # all its requests start in it
+        self.turn, is_turn = None, has_past and len(chunk.spans) == 1 and chunk.padded_tokens <= MAX_TURN_TOKENS
+        if is_turn and pasts.device.type in TURN_DEVICES:
+            self.turn = Turn([self.keys(window).stored(layer) for layer, window in enumerate(windows)], pasts)
+        self.setting = tuple(windows), self.is_fresh, self.turn and self.turn.heads
 
     def __enter__(self) -> None:
         self._token = _current.set(self)
@@ -167,42 +149,18 @@ _current: ContextVar[ChunkAttention] = ContextVar("chunk")
 
 
 def _start(query: Tensor, keys: Tensor, values: Tensor, layer: int, scale: float | None, out: Tensor) -> Start | None:
-    """Does what is the same for all chunks of a kind, and returns the rest. All tensors are `[token, head, :]`.
+    """Does what is the same for all chunks of a setting, and returns the rest. All tensors are `[token, head, :]`.
 
     The tokens that fill the chunk up may get garbage, which stays in their rows.
     """
-    chunk, length, is_flash = _current.get(), query.shape[0], _takes_flash(query, values)
-    if is_flash and chunk.kind is _Kind.FRESH:
-        out.copy_(_flash(query, keys, values, chunk.ends, chunk.ends, length, length, scale, chunk.windows[layer])[0])
-        return None
-    if is_flash and chunk.kind is _Kind.CONTINUED and not chunk.windows[layer]:
-        own, log_sums = _flash_of_one(query, keys, values, scale)
-        out.copy_(own[0])
-        return _merging_past(query, out, log_sums, keys.shape[1], layer, scale)
-    return partial(_attend_by_spans, query, keys, values, layer, scale, out)
-
-
-def _merging_past(query: Tensor, out: Tensor, log_sums: Tensor, groups: int, layer: int, scale: float | None) -> Start:
-    """`out` has attended to the chunk alone. The host runs the rest in every layer, so all that can be is done here.
-
-    The past is read where it lies. It needs no mask, so the heads of a group count as more tokens, and share its keys.
-    """
-    tokens, heads, size = query.shape
-    by_group = query.unflatten(1, (groups, -1)).transpose(1, 2)
-    rows = _current.get().spare(query.shape[1:], query.dtype)[:tokens].view(by_group.shape).copy_(by_group)
-    rows, log_sums = rows.flatten(0, 1)[None], log_sums.contiguous()
-    kernel, blocks = MERGE_KERNELS[out.dtype], ceil_div(out.numel(), 8 * _MERGE_THREADS)
-    assert out.is_contiguous()
-
-    def merge() -> None:
-        keys, values = (x[None].transpose(1, 2) for x in _current.get().keys(None).past(layer, rows.dtype))
-        lengths = rows.shape[1], keys.shape[1]
-        past, past_log_sums = _flash(rows, keys, values, None, None, *lengths, scale, None, is_causal=False)
-        tensors = out, past.contiguous(), log_sums, past_log_sums.contiguous()
-        parameter = pack("4Q4I", *map(Tensor.data_ptr, tensors), tokens, groups, heads // groups, size)
-        kernel.launch(out.get_device(), blocks, parameter)
-
-    return merge
+    chunk, length = _current.get(), query.shape[0]
+    if chunk.is_fresh and _takes_flash(query, values):
+        out.copy_(_flash(query, keys, values, chunk.ends, chunk.ends, length, length, scale, chunk.windows[layer]))
+    elif chunk.turn and chunk.turn.takes(layer, keys, values):
+        chunk.turn.attend((query, keys, values), layer, scale, chunk.windows[layer], out)
+    else:
+        return partial(_attend_by_spans, query, keys, values, layer, scale, out)
+    return None
 
 
 def _attend_by_spans(query: Tensor, keys: Tensor, values: Tensor, layer: int, scale: float | None, out: Tensor) -> None:

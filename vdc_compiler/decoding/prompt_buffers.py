@@ -14,6 +14,7 @@ from ..runtime.tape import Tapes
 from .compiled import mark_varying
 from .packing import CHUNK_TOKENS, Chunk, TokenSource
 from .prompt_attention import ON_TAPE, ChunkAttention, FindPast
+from .turn_attention import PAST_FIELDS
 
 
 class Staged(NamedTuple):
@@ -46,7 +47,7 @@ class PromptBuffers:
     def __init__(self, device: torch.device) -> None:
         self._integers = torch.empty(4 * CHUNK_TOKENS + 4, dtype=torch.int64, device=device)
         self._views: dict[tuple[int, int], tuple[Tensor, ...]] = {}
-        self._spare = cache(lambda shape, dtype: torch.empty(CHUNK_TOKENS, *shape, dtype=dtype, device=device))
+        self._pasts = cache(lambda layers: torch.empty(layers, PAST_FIELDS, dtype=torch.int64, device=device))
         self.causal = torch.ones(1, 1, 1, 1, dtype=torch.bool, device=device)
         self.tapes = Tapes(device, ON_TAPE)
         self.windows: Sequence[int | None] | None = None
@@ -63,7 +64,7 @@ class PromptBuffers:
         host = np.concatenate([chunk.packed(prompts).ravel(), last, np.array(ends, np.int32).view(np.int64)])
         whole, *views = self._views.get(sizes) or self._views.setdefault(sizes, self._split(*sizes))
         whole.copy_(torch.from_numpy(host), non_blocking=True)
-        attention = ChunkAttention(chunk, prompts.firsts, windows, find_past, views[2], self._spare)
+        attention = ChunkAttention(chunk, prompts.firsts, windows, find_past, views[2], self._pasts(len(windows)))
         return Staged(chunk, views[0], views[1], attention, self.tapes)
 
     def _split(self, tokens: int, spans: int) -> tuple[Tensor, ...]:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from transformers import Cache, EncoderDecoderCache, cache_utils
 
-from ..pages import PAGE_TOKENS, KvFormat, PagedCache, Places, Span
+from ..pages import PAGE_TOKENS, KvFormat, PagedCache, Places, Span, Stored
 from .recurrent import counts_tokens, load_states, store_states
 
 ATTENTION_LAYERS = (
@@ -79,12 +79,17 @@ class OneSpan:
     def __init__(self, layers: Sequence[Any], length: int, spans: Sequence[Span]) -> None:
         self._layers, self._length, ((_, self._tokens),) = layers, length, spans
 
+    def _places(self, keys: Tensor) -> range:
+        dropped = max(self._length - keys.shape[2], 0)  # by a sliding window
+        return range(self._tokens.start - dropped, self._tokens.stop - dropped)
+
+    def stored(self, layer: int) -> Stored | None:
+        held = without_rows(self._layers, layer)
+        return Stored(held.keys, held.values, self._places(held.keys)) if has_rows(held) else None
+
     def read(self, layer: int) -> list[Tensor]:
-        keys, values = self._layers[layer].keys, self._layers[layer].values
-        if keys.shape[2] == len(self._tokens) == self._length:  # the usual case, for which the host has little time
-            return [keys[0], values[0]]
-        start = self._tokens.start - max(self._length - keys.shape[2], 0)
-        return [rows[0, :, start : start + len(self._tokens)] for rows in (keys, values)]
+        places = self._places(self._layers[layer].keys)
+        return [rows[0, :, places.start : places.stop] for rows in row_tensors([self._layers[layer]])]
 
 
 class Reader:
