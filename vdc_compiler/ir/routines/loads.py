@@ -12,7 +12,7 @@ from ..graph import Pages
 from ..instructions import Opcode
 from ..target import Pool
 from ..tiles import Box, KvTiling, StripTiling, WeightTiling
-from ..timing import SHORT_COPY_SHARE
+from ..timing import SECTOR_COPY_SHARE, SHORT_COPY_SHARE
 from ..weight import WeightIndex
 from .base import Access, Effects, Estimate, LoadRoutine
 
@@ -95,7 +95,7 @@ class LoadStrip(WeightLoad):
         return True
 
     def duration_us(self, estimate: Estimate) -> float:
-        return self._duration_us(estimate, SHORT_COPY_SHARE)
+        return self._duration_us(estimate, SHORT_COPY_SHARE if self.tiling.item_columns > 16 else SECTOR_COPY_SHARE)
 
     def describe(self) -> str:
         tiling = self.tiling

@@ -11,11 +11,11 @@ from ...ir.routines.attend import Attend
 from ...ir.routines.base import ComputeRoutine, LoadRoutine
 from ...ir.routines.loads import WeightLoad
 from ...ir.schedule import ENGINES, MicroOp, Schedule, Wait
-from ...ir.target import PIECE_BYTES, PIECES, Pool, Target
+from ...ir.target import HELD_TILES, PIECE_BYTES, PIECES, Pool, Target
 from ...ir.timing import HOP_US, LAUNCH_US, POLL_US, QUEUE_US
 
 _PREFETCH_WORTH = 0.25  # of a slot in the ring: L2 delivers a prefetched tile only a little faster than the memory
-_PACED_QUEUE = 0.4  # of a hop's wait behind the weights, which is left where loads keep a gap
+_MEAN_QUEUE, _PACED_QUEUE = 0.8, 0.3  # of the longest wait behind the weights, without and with a gap between loads
 
 
 def loaded_bytes(op: MicroOp, full: bool = True) -> int:
@@ -43,9 +43,9 @@ def predict(schedule: Schedule, full: bool) -> Prediction:
     durations = [op.duration_us(target, live) for op, live in zip(ops, all_live, strict=True)]
     preloaded = [user.preloaded_tiles if isinstance(user, ComputeRoutine) else 0 for user in users]
     timeline = partial(_timeline, schedule, target, durations, preloaded, hand_overs(schedule))
-    # Hops queue behind the weights, and the more so the busier the memory is.
+    # Reads from L2 queue behind the weights, and the more so the busier the memory is.
     busy = sum(map(loaded_bytes, ops, all_live)) / target.memory_bytes_per_us / timeline(queue_us=0).time_us
-    return timeline(queue_us=QUEUE_US * busy**2 * (_PACED_QUEUE if schedule.ring.gap_cycles else 1))
+    return timeline(queue_us=QUEUE_US * busy**2 * (_PACED_QUEUE if schedule.ring.gap_cycles else _MEAN_QUEUE))
 
 
 def _timeline(
@@ -57,7 +57,8 @@ def _timeline(
     queue_us: float,
 ) -> Prediction:
     ops, ring = schedule.ops, schedule.ring
-    lead, tile_us = ring.slots + _PREFETCH_WORTH * ring.prefetch, PIECES * PIECE_BYTES / target.sm_bytes_per_us
+    lead = ring.slots - HELD_TILES + _PREFETCH_WORTH * ring.prefetch
+    tile_us = PIECES * PIECE_BYTES / target.sm_bytes_per_us
     free = {engine: np.full(schedule.physical_sm_count, LAUNCH_US) for engine in ENGINES}
     link_free = dict.fromkeys(target.pools, LAUNCH_US)
     hops = np.zeros(schedule.sms, int)
@@ -66,8 +67,10 @@ def _timeline(
     for wave, index in ((each, number) for each in schedule.waves() for number in each.ops):
         op, sources = ops[index], sources_of[index]
         physical, virtual = slice(wave.physical_sms.start, wave.physical_sms.stop), slice(wave.sms.start, wave.sms.stop)
-        seen = (ends[source][0] + (HOP_US if wait else POLL_US) + queue_us for source, wait in sources.items())
+        seen = (ends[source][0] + (HOP_US if wait else POLL_US) for source, wait in sources.items())
         start = np.maximum(free[op.engine][physical], max(seen, default=0.0))
+        if sources or (op.engine == "compute" and not all(access.writes for access in op.effects.accesses)):
+            start = start + queue_us
         if op.engine == "load":  # it leads its consumer by as much as the ring, the registers and L2 hold
             start = np.maximum(start, free["compute"][physical] - (lead + preloaded_tiles[index]) * tile_us)
         end = start + durations[index]
