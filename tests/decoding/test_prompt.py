@@ -49,6 +49,7 @@ def test_chunks_of_any_requests_after_any_past(device, name, caplog, monkeypatch
         model, **prompts(model, 5), max_new_tokens=2, output_logits=True, return_dict_in_generate=True
     )
     monkeypatch.delattr(passes, "plan")
+    monkeypatch.delattr(torch._C, "_set_sdp_use_cudnn")  # That setting is the process's, and threads would race for it.
     with torch.compiler.set_stance("fail_on_recompile"):
         for lengths in ((1,), (70, 3, 30), (9, 16)):
             first, expected = assert_generates_alike(model, **prompts(model, *lengths), max_new_tokens=2, **SHOWN)

@@ -15,9 +15,10 @@ from typing import Any, Protocol
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.backends.cuda import SDPAParams, can_use_efficient_attention
 from torch.nn.functional import scaled_dot_product_attention
 
+from ..ir.expr.index import round_up
 from ..ir.expr.scalar import HALF_TYPES
 from ..runtime.stream_capture import Start
 from ..runtime.tape import HostOp
@@ -27,6 +28,7 @@ from .turn_attention import MAX_TURN_TOKENS, Turn
 
 TURN_DEVICES = ("cuda",)
 _MAX_FLASH_HEAD_SIZE = 256
+_BIAS_ALIGNMENT = 16  # elements, of each row
 
 
 def _takes_flash(query: Tensor, values: Tensor) -> bool:
@@ -43,6 +45,16 @@ def _flash(*arguments: Any) -> Tensor:
     *spans, scale, window = arguments
     sides = {"window_size_left": window - 1, "window_size_right": 0} if window else {}
     return torch.ops.aten._flash_attention_forward.default(*spans, 0.0, True, False, scale=scale, **sides)[0]
+
+
+def _masked(query: Tensor, keys: Tensor, values: Tensor, mask: Tensor, scale: float | None) -> Tensor:
+    """Not with cuDNN, which would make a plan for each length. `sdpa_kernel` would turn that off for every thread."""
+    rows, length = mask.shape
+    bias = query.new_zeros(rows, round_up(length, _BIAS_ALIGNMENT))[:, :length].masked_fill_(~mask, -torch.inf)
+    inputs = query, keys, values, bias.expand(*query.shape[:2], rows, length)
+    if can_use_efficient_attention(SDPAParams(*inputs, 0.0, False, False)):
+        return torch.ops.aten._scaled_dot_product_efficient_attention.default(*inputs, False, scale=scale)[0]
+    return scaled_dot_product_attention(*inputs, scale=scale)
 
 
 class Past(Protocol):
@@ -100,7 +112,6 @@ class _Keys:
         return _flash(query, keys, values, query_ends, key_ends, queries, most, scale, self.window)
 
     def by_masks(self, query: Tensor, keys: Tensor, values: Tensor, scale: float | None) -> Tensor:
-        """Not with cuDNN, which would make a plan for each length."""
         results, group = [], query.shape[1] // keys.shape[1]
         for (start, stop), span in zip(pairwise(self.query_ends), pairwise(self.key_ends), strict=True):
             key, value = (x[slice(*span)].repeat_interleave(group, 1) for x in (keys, values))
@@ -108,8 +119,7 @@ class _Keys:
             mask = query.new_ones(stop - start, len(key), dtype=torch.bool).tril(past)
             mask = mask.triu(past - self.window + 1) if self.window else mask
             rows, key, value = (x.transpose(0, 1)[None] for x in (query[start:stop], key, value))
-            with sdpa_kernel([SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
-                results.append(scaled_dot_product_attention(rows, key, value, mask, scale=scale)[0].transpose(0, 1))
+            results.append(_masked(rows, key, value, mask, scale)[0].transpose(0, 1))
         return torch.cat(results)
 
 
