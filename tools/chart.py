@@ -41,7 +41,7 @@ def main() -> None:
     for name, draw in (("performance.svg", shares), ("budgets.svg", budgets)):
         figure, axes = plt.subplots(figsize=(8, 3), layout="constrained")
         draw(axes)
-        axes.set(ylim=(0, 105))
+        axes.set(ylim=(0, 115))
         axes.spines[["top", "right"]].set_visible(False)
         axes.legend(frameon=False, loc="upper left")
         figure.savefig(PAGE.with_name(name), metadata={"Date": None, "Creator": None})
