@@ -103,7 +103,7 @@ def test_turns_of_one_length_share_a_tape_whatever_their_past(device, name, monk
 
     def after(past, new, generate):
         with torch.no_grad():
-            cache = with_cache(model, model(ids[:, :past]).past_key_values)
+            cache = with_cache(model, cache_of(model(ids[:, :past])))
         turn = {"input_ids": ids[:, : past + new], "attention_mask": torch.ones_like(ids[:, : past + new])}
         return generate(model, **turn, **cache, **SHOWN, pad_token_id=0, max_new_tokens=1).logits[0]
 

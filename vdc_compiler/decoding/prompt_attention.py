@@ -143,10 +143,11 @@ class ChunkAttention:
         self.keys = cache(lambda window: _Keys(chunk, firsts, window, find_past))
         has_past = any(tokens.start > firsts[row] for row, tokens in chunk.live)
         self.is_fresh = not (has_past or chunk.padding)  # all its requests start in it
-        self.turn, is_turn = None, has_past and len(chunk.spans) == 1 and chunk.padded_tokens <= MAX_TURN_TOKENS
+        is_turn = has_past and len(chunk.spans) == 1 and chunk.padded_tokens <= MAX_TURN_TOKENS
+        self.turn = None
         if is_turn and pasts.device.type in TURN_DEVICES:
             self.turn = Turn([self.keys(window).stored(layer) for layer, window in enumerate(windows)], pasts)
-        self.setting = tuple(windows), self.is_fresh, self.turn and self.turn.heads
+        self.setting = tuple(windows), self.is_fresh, self.turn and self.turn.formats
 
     def __enter__(self) -> None:
         self._token = _current.set(self)

@@ -8,7 +8,6 @@ from collections.abc import Sequence
 from functools import cache
 from math import e, log2
 from struct import pack
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,7 +15,7 @@ from torch import Tensor
 from ..ir.expr.index import ceil_div
 from ..ir.expr.scalar import HALF_TYPES
 from ..runtime.standalone import Standalone
-from .pages import Stored
+from .pages import KvFormat, Stored
 
 MAX_TURN_TOKENS = 512
 """A longer chunk keeps the GPU busy while the host starts FlashAttention, which is then quicker."""
@@ -28,14 +27,6 @@ _BLOCKS = 256  # The keys are split until there are about two blocks for each SM
 _THREADS, _BLOCK_ROWS, _TILE_KEYS, _STAGES, _MERGED_RUN = 128, 64, 32, 3, 4
 _COPY_BYTES = 16
 _NO_WINDOW = (1 << 31) - 1
-
-
-class Heads(NamedTuple):
-    """Of keys and values alike."""
-
-    number: int
-    size: int
-    dtype: torch.dtype
 
 
 @cache
@@ -75,14 +66,15 @@ class Turn:
         self._pasts, self._described = pasts, described  # The kernel needs them alive.
         fields = [past and _fields(past, described.device) for past in pasts]
         described.copy_(torch.tensor([row or [0] * PAST_FIELDS for row in fields]), non_blocking=True)
-        self.heads = tuple(
-            Heads(past.keys.shape[1], past.keys.shape[3], past.keys.dtype) if past and row else None
+        self.formats = tuple(
+            KvFormat.of(past.keys, past.values) if past and row else None
             for past, row in zip(pasts, fields, strict=True)
         )
         """Of each layer whose past the kernel can read."""
 
     def takes(self, layer: int, keys: Tensor, values: Tensor) -> bool:
-        return keys.shape == values.shape and self.heads[layer] == (*keys.shape[1:], keys.dtype)
+        """Both are `[token, head, :]`."""
+        return self.formats[layer] == KvFormat.of(keys.transpose(0, 1), values.transpose(0, 1))
 
     def attend(
         self, inputs: Sequence[Tensor], layer: int, scale: float | None, window: int | None, out: Tensor
