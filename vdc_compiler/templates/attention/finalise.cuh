@@ -1,11 +1,11 @@
 // What becomes of a KV split's sums: they are divided by their total weight, after a merge with any other splits'.
 #pragma once
+#include "attention/score.cuh"
 #include "engine/compute.cuh"
 
-DEVICE float dead_score() { return __int_as_float(0xff800000); }
 DEVICE float weight(float score, float top) {
   constexpr float LOG2_E = 1.44269504f;
-  return ptx::exp2((score - (top == dead_score() ? 0.f : top)) * LOG2_E);  // zero for a dead key, even among dead keys
+  return ptx::exp2(below_top(score, top) * LOG2_E);
 }
 
 template <class A> struct Finalise {

@@ -3,6 +3,7 @@
 //
 // The query heads of a KV head count as further rows. A block of `attend_split` takes some rows and a split of the
 // keys, and each of its warps keeps sixteen rows in registers. `merge_splits` then weighs the splits.
+#include "attention/score.cuh"
 #include "engine/pack.cuh"
 
 template <bool> struct Half {
@@ -33,8 +34,7 @@ struct Turn {
 
 extern __shared__ __align__(16) u8 shared_memory[];  // for each stage, a tile of keys and one of values
 
-DEVICE float dead_score() { return __int_as_float(0xff800000); }
-DEVICE float weight_of(float score, float top) { return ptx::exp2(score - (top == dead_score() ? 0.f : top)); }
+DEVICE float weight_of(float score, float top) { return ptx::exp2(below_top(score, top)); }
 
 struct Split {
   const Turn& turn;
@@ -128,7 +128,7 @@ struct Split {
         score = u32(first_distance - (i / 2 * 8 + i % 2)) < turn.window ? score * turn.scale : dead_score();
         top = max(top, score);
       }
-      for (int distance = 1; distance < 4; distance *= 2) top = max(top, __shfl_xor_sync(ALL_LANES, top, distance));
+      top = fold_lanes<4>(top, [](float a, float b) { return max(a, b); });
       const float fade = weight_of(tops[half], top);
       tops[half] = top, totals[half] *= fade;
 #pragma unroll
@@ -160,8 +160,7 @@ struct Split {
   DEVICE void store() const {
 #pragma unroll
     for (int half = 0; half < 2; half++) {
-      float total = totals[half];
-      for (int distance = 1; distance < 4; distance *= 2) total += __shfl_xor_sync(ALL_LANES, total, distance);
+      const float total = fold_lanes<4>(totals[half], [](float a, float b) { return a + b; });
       if (first_row + 8 * half >= rows) continue;
       const int at = split * rows * turn.kv_heads + vector(half);
       const float share = total ? 1 / total : 0;

@@ -2,14 +2,6 @@
 #pragma once
 #include "engine/poison.cuh"
 
-// Folds each group of LANES neighbouring lanes, always in the same order. Every lane gets its group's result.
-template <int LANES, class T, class Fold> DEVICE T fold_lanes(T value, Fold fold) {
-#pragma unroll
-  for (int distance = LANES / 2; distance; distance /= 2)
-    value = fold(value, T(__shfl_xor_sync(ALL_LANES, +value, distance)));
-  return value;
-}
-
 struct Compute : Engine {
   const Decoded<ComputeInstruction>* instruction = nullptr;
   Cursor ring;

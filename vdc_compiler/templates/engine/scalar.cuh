@@ -1,4 +1,4 @@
-// The scalar operations that generated code needs beyond C's, with PyTorch's meaning.
+// The scalar operations that generated code needs beyond C's, with PyTorch's meaning, and their fold over lanes.
 #pragma once
 #include "engine/ptx.cuh"
 
@@ -47,3 +47,11 @@ template <class T> DEVICE T shifted_right(T value, T count) { return i64(value) 
 DEVICE i64 floor_div(i64 a, i64 b) { return a / b - (a % b && (a < 0) != (b < 0)); }
 
 __host__ __device__ constexpr int ceil_div(int count, int unit) { return (count + unit - 1) / unit; }
+
+// Folds each group of LANES neighbouring lanes, always in the same order. Every lane gets its group's result.
+template <int LANES, class T, class Fold> DEVICE T fold_lanes(T value, Fold fold) {
+#pragma unroll
+  for (int distance = LANES / 2; distance; distance /= 2)
+    value = fold(value, T(__shfl_xor_sync(ALL_LANES, +value, distance)));
+  return value;
+}
