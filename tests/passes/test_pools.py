@@ -17,6 +17,7 @@ from vdc_compiler.ir.errors import ScheduleError
 from vdc_compiler.ir.routines.stage_weights import StageWeights
 from vdc_compiler.ir.verify import verified
 from vdc_compiler.runtime import driver, lifetime
+from vdc_compiler.runtime.ablation import ablated
 from vdc_compiler.runtime.pools import pool_of
 
 
@@ -56,6 +57,14 @@ def test_many_rows_from_a_pool_beside_the_gpus_own_weights(device, launches, tar
     loads = [op.routine for op in newest_ops(launches[-1]) if op.engine == "load"]
     assert {bool(load.pool) for load in loads} == {True, False}
     assert {load.tiling.swizzled for load in loads if load.pool} == {target == "h100"}  # whole lines cross the link
+
+
+def test_the_ablation_of_swizzled_tiles_reaches_staging():
+    offload(model := stack("meta"), "*")
+    with ablated("swizzle"):
+        ops = explain(model, torch.ones(3, 128, device="meta"))._plans[0].schedule.ops
+    assert any(isinstance(op.routine, StageWeights) for op in ops)
+    assert not any(op.routine.tiling.swizzled for op in ops if op.engine == "load")
 
 
 def test_staging_that_does_not_wait_for_room_is_refused():

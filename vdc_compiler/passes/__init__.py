@@ -35,8 +35,9 @@ def plan(
     graph: Graph, target: Target, enabled: Optimizations, after: Callable[[str, Any], Any] = lambda _, program: program
 ) -> tuple[Fused, Schedule]:
     """`after` is shown each pass's result, and gives it back."""
+    target = replace(target, swizzles=enabled.swizzle)
     staging = Staging.of(graph, target)
-    workers = replace(target, sms=staging.sms.start, swizzles=enabled.swizzle)
+    workers = replace(target, sms=staging.sms.start)
     try:
         legal = legalise(graph, workers, enabled.balance)
         legal = after("legalise", find_recurrences(legal, workers) if enabled.fusion else legal)
