@@ -77,8 +77,8 @@ def launch_standalone(standalone, _, blocks, parameter):
     assert not ctypes.pythonapi.emulated_launch(entry, parameter, blocks, standalone.threads, 0)
 
 
-def _tensor_map(address, shape, strides, box):
-    return np.array([address, *shape, *strides, *box], np.uint64).tobytes().ljust(TENSOR_MAP_BYTES, b"\0")
+def _tensor_map(address, shape, strides, box, swizzle):
+    return np.array([address, *shape, *strides, *box, swizzle], np.uint64).tobytes().ljust(TENSOR_MAP_BYTES, b"\0")
 
 
 def run(variant, tensors, values, late_turns=0):

@@ -232,20 +232,25 @@ void bulk_load(u32 address, const void* from, u32 bytes, Barrier& landed, u64) {
 // The map is what `emulator.py` encodes.
 void box_load(u32 address, const void* encoded, uint4 at, Barrier& landed, u64) {
   struct Map {
-    u64 start, shape[5], strides[4], box[5];
+    u64 start, shape[5], strides[4], box[5], swizzle;
   };
   const auto& map = *static_cast<const Map*>(encoded);
   u8* memory = shared_memory;
   require_multiple(address, 128);
-  if (map.box[0] != 128 || at.z >= map.shape[3] || at.w >= map.shape[4]) abort();
+  require_multiple(2 * map.shape[0] | 2 * map.box[0] | map.strides[0] | map.strides[1], 16);
+  if (map.swizzle && map.swizzle != 2 * map.box[0]) abort();
+  if (map.box[0] > 256 || map.box[1] > 256 || map.box[2] > 256 || at.z >= map.shape[3] || at.w >= map.shape[4]) abort();
   host::copies.push_back([=, &landed] {
-    const u64 units = 8 * map.box[1] * map.box[2], start = map.start + at.z * map.strides[2] + at.w * map.strides[3];
+    const u64 run_units = map.box[0] / 8, units = run_units * map.box[1] * map.box[2];
+    const u64 start = map.start + at.z * map.strides[2] + at.w * map.strides[3];
     for (u32 unit = 0, plain = address; unit < units; unit++, plain += 16) {
-      const u64 row = at.x + unit / 8 % map.box[1], line = at.y + unit / 8 / map.box[1];
+      const u64 in_run = unit % run_units, run = unit / run_units;
+      const u64 inner = at.x + run % map.box[1], outer = at.y + run / map.box[1];
       const auto from =
-          reinterpret_cast<const u8*>(start + row * map.strides[0] + line * map.strides[1] + unit % 8 * 16);
-      u8* to = memory + (plain ^ (plain >> 3 & 0x70));
-      row < map.shape[1] && line < map.shape[2] ? memcpy(to, from, 16) : memset(to, 0, 16);
+          reinterpret_cast<const u8*>(start + inner * map.strides[0] + outer * map.strides[1] + 16 * in_run);
+      u8* to = memory + (map.swizzle ? plain ^ (plain >> 3 & map.swizzle - 16) : plain);
+      8 * in_run < map.shape[0] && inner < map.shape[1] && outer < map.shape[2] ? memcpy(to, from, 16)
+                                                                                : memset(to, 0, 16);
     }
     landed.bytes -= 16 * units, landed.settle();
   });

@@ -155,6 +155,23 @@ def test_few_tiles_are_in_flight_where_hops_matter_most():
     assert ring(65536, 1024, torch.int8) == (3, False)  # two of its half tiles would not keep the memory busy
 
 
+def test_nothing_is_prefetched_beside_strips_or_bare_hops():
+    def prefetch(step):
+        x, large, small = (torch.empty(rows, 4096, device="meta").bfloat16() for rows in (1, 16384, 64))
+        return plan_of(step, x, large, small).schedule.ring.prefetch
+
+    assert prefetch(lambda x, large, _: x @ large.T)
+    assert not prefetch(lambda x, large, _: x @ large.view(4096, -1))
+    assert not prefetch(lambda x, large, small: (x @ large.T)[:, :4096] @ small.T)
+
+
+def test_the_gap_between_loads_follows_the_sm_with_the_most_weights():
+    x, *weights = (torch.empty(n, 1024, device="meta").bfloat16() for n in (1, 8 * 132, 8 * 66))
+    on_all, on_half = (plan_of(torch.nn.functional.linear, x, weight).schedule for weight in weights)
+    assert on_all.sms == 2 * on_half.sms
+    assert on_all.ring.gap_cycles == pytest.approx(2 * on_half.ring.gap_cycles, abs=1)
+
+
 def test_only_a_long_ring_keeps_a_gap_between_its_loads():
     x, weight = (torch.empty(n, 1024, device="meta").bfloat16() for n in (1, 1024))
     long, short = (plan_of(torch.nn.functional.linear, x, weight, smem=n).schedule.ring for n in (None, 100_000))

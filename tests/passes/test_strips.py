@@ -32,6 +32,22 @@ def test_a_strip_of_any_width(device, launches, rows, depth, columns, dtype, lik
 
 
 @pytest.mark.emulated
+@pytest.mark.parametrize(("columns", "pitch_bytes"), [(16, 32), (32, 64), (48, 96), (64, 128), (128, 272)])
+def test_a_box_of_each_layout(device, launches, columns, pitch_bytes):
+    """The last strip is narrower than its box, and the last tile shorter."""
+    x, weight = integers(3, 592, device=device), integers(592, 3 * columns - 8, device=device)
+    ours = compiled(torch.mm, device, target=gpu_of(3))(x, weight)
+    assert torch.equal(ours, (x.double() @ weight.double()).bfloat16())
+    assert [load.boxes["last_box"][:2] for load in strips(launches)] == [(2 * columns - 16, pitch_bytes)]
+
+
+@pytest.mark.emulated
+def test_a_weight_whose_rows_are_one_in_memory(device, launches):
+    x, weight = integers(2, 128, device=device), integers(1, 192, device=device).expand(128, -1)
+    assert torch.equal(compiled(torch.mm, device, target=gpu_of(3))(x, weight), x @ weight) and strips(launches)
+
+
+@pytest.mark.emulated
 def test_a_shallow_weight_streams_if_scalar_loops_would_take_long(device, launches):
     """Such are the heads of latent attention's map, in a batch."""
     x, weights = integers(33, 32, 16, device=device), integers(33, 16, 256, device=device)

@@ -7,7 +7,7 @@ from functools import cache
 from importlib.resources import files
 from itertools import takewhile
 
-from ..ir import instructions, target
+from ..ir import instructions, target, tiles
 from ..ir.graph import KvSplit
 from ..ir.instructions import FORMATS, Fields, Format, Opcode
 from ..ir.program import LAUNCH_FIELDS, MAILBOX_FIELDS, OUTPUT_FIELDS, SIGNAL_BYTES, Bundle, Cause, Mark, Program
@@ -18,6 +18,7 @@ _CONSTANTS = {
     target: "THREADS COMPUTE_WARPS COMPUTE_THREADS PIECES PIECE_BYTES LINE_BYTES PITCH_BYTES SLOT_BYTES FAR_SHIFT "
     "TENSOR_MAP_BYTES GEMV_WARP_BYTES GEMV_FRAGMENT_BYTES MAX_SLOTS MAX_PIECE_KEYS CONTROL_BYTES",
     instructions: "MAX_WAITS SCRATCH_BIT SIZE_BIT NO_SIGNAL",
+    tiles: "STRIP_STEP",
 }
 
 
@@ -110,6 +111,7 @@ def _features(program: Program, traced: bool) -> dict[str, bool]:
     """The engines leave out the code for whatever the program does not use."""
     loads = program.loads
     keys = [load for load in loads if load.opcode == Opcode.LOAD_KEYS]
+    strips = [load for load in loads if load.opcode == Opcode.LOAD_STRIP]
     return {
         "TRACED": traced,
         "RUN_AHEAD": program.ring.run_ahead,
@@ -117,7 +119,8 @@ def _features(program: Program, traced: bool) -> dict[str, bool]:
         "SCARCE_REGISTERS": any(routine.needs_most_registers for routine in program.routines),
         "LOADS": bool(program.ring.slots),
         "BOXES": bool(program.boxes),
-        "STRIPS": any(load.opcode == Opcode.LOAD_STRIP for load in loads),
+        "STRIPS": bool(strips),
+        "WARP_STRIPS": not all(load.box for load in strips),
         "PAGES": any(load.page_keys for load in keys),
         "UNEQUAL_ROWS": any(len(set(load.row_bytes)) > 1 for load in keys),
         "GATHERS": any(load.gathers for load in keys),

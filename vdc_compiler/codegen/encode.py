@@ -22,7 +22,7 @@ from ..ir.instructions import (
 )
 from ..ir.program import SIGNAL_BYTES, Bundle, Program, check_arguments, poison_of
 from ..ir.routines.base import ComputeRoutine, LoadRoutine
-from ..ir.routines.loads import LoadWeights
+from ..ir.routines.loads import WeightLoad
 from ..ir.routines.loops import Loops
 from ..ir.schedule import ENGINES, Engine, MicroOp, Schedule
 from ..ir.tiles import Box
@@ -53,8 +53,8 @@ def encode(schedule: Schedule) -> Program:
     for index, op in enumerate(ops):
         if isinstance(op.routine, LoadRoutine):
             fields = dict(op.routine.descriptor(memory.word))
-            if isinstance(op.routine, LoadWeights) and (box := op.routine.box):
-                fields["box"] = boxes.setdefault(box, len(boxes) + 1)
+            if isinstance(op.routine, WeightLoad):
+                fields |= {field: boxes.setdefault(box, len(boxes) + 1) for field, box in op.routine.boxes.items()}
             append(index, fields, (access.buffer for access in op.effects.accesses))
     for run in _runs(ops):
         first, signal, operands = min(run), ops[max(run)].signal, dict[Buffer, Buffer]()

@@ -82,13 +82,16 @@ _HEADER = _words(
 # Starts and strides count in units of 16 bytes.
 _LOAD_DESCRIPTORS: dict[int, Fields] = {
     # Operands: the weight and, if `matrix_stride` is not zero, the matrix of each block of rows.
-    # `box` counts the program's boxes from one. It is zero if the tiles are not swizzled.
+    # `box` counts the program's boxes from one. It is zero if the tiles are not boxes.
     Opcode.LOAD_WEIGHTS: _words(
         "columns", "item_columns", "depth_bytes", "piece_bytes", "tile_columns", "box",
         "start", "matrix_stride", "row_stride",
     ),
-    # The same, for a weight that lies as `[depth, columns]`.
-    Opcode.LOAD_STRIP: _words("columns", "item_columns", "depth", "tile_rows", "start", "matrix_stride", "row_stride"),
+    # The same, for a weight that lies as `[depth, columns]`. A matrix's last strip has `last_box`.
+    Opcode.LOAD_STRIP: _words(
+        "columns", "item_columns", "depth", "tile_rows", "pitch_bytes", "box", "last_box",
+        "start", "matrix_stride", "row_stride",
+    ),
     # Operands: the keys, the values, the KV splits and, if `page_keys` is not zero, the page table.
     # Paged rows are gathered one by one, `key_stride` apart, unless each tile is one run in a page.
     Opcode.LOAD_KEYS: _words(

@@ -10,13 +10,21 @@ from typing import NamedTuple
 from .expr.index import ceil_div
 from .target import HELD_TILES, LINE_BYTES, PIECES, SLOT_BYTES
 
+STRIP_STEP = 16  # rows or columns: the side of the square that one mma takes
+
 
 class Box(NamedTuple):
-    """What one copy through a tensor map takes: some lines of each of some rows."""
+    """What one copy through a tensor map takes: runs of bytes, from two nested loops. The inner loop comes first."""
 
-    row_stride_bytes: int
-    rows: int
-    lines: int
+    run_bytes: int
+    pitch_bytes: int  # of the runs in the slot, where zeros fill what a run leaves
+    counts: tuple[int, int]
+    strides_bytes: tuple[int, int]
+
+
+def is_swizzled(pitch_bytes: int) -> bool:
+    """Whether a box of such runs has the 16-byte units of each permuted, by the address of its line in the slot."""
+    return pitch_bytes in (LINE_BYTES // 4, LINE_BYTES // 2, LINE_BYTES)
 
 
 @dataclass(frozen=True)
@@ -80,18 +88,21 @@ class WeightTiling(_ByColumns):
 class StripTiling(_ByColumns):
     """The tiles of a half weight `[depth, columns]`. A work item takes a strip of columns, and a tile some of its rows.
 
-    In the slot, 16 bytes of padding follow each row, against bank conflicts.
+    A `boxed` tile is one copy, through a tensor map. Any other is copied 16 bytes at a time.
     """
 
-    depth: int  # a multiple of 16, as `item_columns` is
+    depth: int  # a multiple of `STRIP_STEP`, as `item_columns` is
+    boxed: bool = False
 
     @property
     def pitch_bytes(self) -> int:
-        return 2 * self.item_columns + 16
+        """Padding avoids bank conflicts, but slows a box. So one is padded only if all its rows would share banks."""
+        row_bytes = 2 * self.item_columns
+        return row_bytes if self.boxed and (is_swizzled(row_bytes) or row_bytes % LINE_BYTES) else row_bytes + 16
 
     @property
     def tile_rows(self) -> int:
-        return SLOT_BYTES // self.pitch_bytes // 16 * 16
+        return min(SLOT_BYTES // self.pitch_bytes // STRIP_STEP * STRIP_STEP, self.depth)
 
     @property
     def tile_bytes(self) -> int:

@@ -11,5 +11,5 @@ ELEMENTS_PER_US = 24_000  # that generated scalar code computes on one SM
 TILE_PAIR_US = 0.3  # to multiply two tiles with mma.sync
 KEY_BLOCK_US = 0.7  # for attention over a tile of keys and one of values
 MERGE_US = 2.4  # for three trips to L2: to store the sums of a KV split, take a ticket, and read the others'
-SHORT_COPY_SHARE = 0.9  # of the memory's speed, which the short rows of a strip reach
+SHORT_COPY_SHARE = 0.9  # of the memory's speed, which warps reach that copy a strip's short rows
 SECTOR_COPY_SHARE = 0.7  # the same, where a row is a single sector of 32 bytes

@@ -8,7 +8,7 @@ class Optimizations(NamedTuple):
     cap: bool = True  # without it, the whole ring may be in flight
     prefetch: bool = True
     pace: bool = True  # without it, a free slot is always refilled at once
-    swizzle: bool = True  # without it, each piece of a weight's tile is a copy, and nothing runs on wgmma
+    swizzle: bool = True  # without it, no tile is a box of a tensor map, and nothing runs on wgmma
     balance: bool = True  # without it, every request has the same number of SMs for its attention
     fusion: bool = True  # without it, every node of the graph is a stage
 

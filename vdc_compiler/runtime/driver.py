@@ -114,11 +114,11 @@ def pin(size_bytes: int, index: int) -> tuple[int, Callable[[], None]]:
     return int(_checked((status, address))), partial(_release, driver.cuMemFreeHost, address, index)
 
 
-def tensor_map(address: int, shape: Sequence[int], strides: Sequence[int], box: Sequence[int]) -> bytes:
-    """Of a tensor of bytes, with the innermost dimension first. Its copies have the 128-byte swizzle."""
+def tensor_map(address: int, shape: Sequence[int], strides: Sequence[int], box: Sequence[int], swizzle: int) -> bytes:
+    """Of 16-bit elements, with the innermost dimension first. The other strides and the swizzle's span are in bytes."""
     encoded = _checked(
         driver.cuTensorMapEncodeTiled(
-            driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT8,
+            driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT16,
             len(shape),
             address,
             list(map(driver.cuuint64_t, shape)),
@@ -126,8 +126,8 @@ def tensor_map(address: int, shape: Sequence[int], strides: Sequence[int], box: 
             list(map(driver.cuuint32_t, box)),
             [driver.cuuint32_t(1)] * len(shape),
             driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-            driver.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
-            driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_NONE,
+            getattr(driver.CUtensorMapSwizzle, "CU_TENSOR_MAP_SWIZZLE_" + (f"{swizzle}B" if swizzle else "NONE")),
+            driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,  # a neighbour needs the rest of a line
             driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
         )
     )

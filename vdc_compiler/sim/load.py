@@ -48,7 +48,7 @@ class LoadEngine(StreamEngine):
 
     def _strip_tiles(self, load: SimpleNamespace, work_item: int) -> Iterator[Tile]:
         """Here a piece is an eighth of the tile's rows, without their padding."""
-        tiling = StripTiling(load.columns, load.item_columns, load.depth)
+        tiling = StripTiling(load.columns, load.item_columns, load.depth, bool(load.box))
         weight, columns = self._matrix(load, tiling.row_block_of(work_item)), tiling.columns_of(work_item)
         if weight is None:
             return

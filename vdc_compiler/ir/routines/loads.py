@@ -1,5 +1,6 @@
 """The load engine's routines: they stream a weight, or the live rows of a KV cache, through the ring."""
 
+from abc import abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass
 from typing import Any
@@ -10,8 +11,8 @@ from ..expr.size import Extent
 from ..expr.view import Strided
 from ..graph import Pages
 from ..instructions import Opcode
-from ..target import Pool
-from ..tiles import Box, KvTiling, StripTiling, WeightTiling
+from ..target import LINE_BYTES, Pool
+from ..tiles import STRIP_STEP, Box, KvTiling, StripTiling, WeightTiling
 from ..timing import SECTOR_COPY_SHARE, SHORT_COPY_SHARE
 from ..weight import WeightIndex
 from .base import Access, Effects, Estimate, LoadRoutine
@@ -35,6 +36,15 @@ class WeightLoad(LoadRoutine, abstract=True):
             return Effects((Access(weight.buffer), Access(self.index.matrices)), tiling=self.tiling)
         span = Layout(weight.shape, weight.strides, weight.buffer.dtype).span
         return Effects((Access(weight.buffer, Var("element", span) + weight.offset),), tiling=self.tiling)
+
+    @property
+    @abstractmethod
+    def boxes(self) -> Mapping[str, Box]:
+        """By the fields of the descriptor that number them."""
+
+    @property
+    def _stride_bytes(self) -> int:
+        return 16 * _units(self.weight.strides[0], self.weight)
 
     def _columns(self, work_items: range) -> int:
         return sum(len(self.tiling.columns_of(item)) for item in work_items)
@@ -66,9 +76,11 @@ class LoadWeights(WeightLoad):
         return self._columns(work_items) * self.tiling.depth_bytes
 
     @property
-    def box(self) -> Box | None:
-        tiling, stride_bytes = self.tiling, 16 * _units(self.weight.strides[0], self.weight)
-        return Box(stride_bytes, tiling.tile_columns, tiling.piece_lines) if tiling.swizzled else None
+    def boxes(self) -> Mapping[str, Box]:
+        if not self.tiling.swizzled:
+            return {}
+        counts = self.tiling.tile_columns, self.tiling.piece_lines
+        return {"box": Box(LINE_BYTES, LINE_BYTES, counts, (self._stride_bytes, LINE_BYTES))}
 
     def duration_us(self, estimate: Estimate) -> float:
         return self._duration_us(estimate, 1)
@@ -84,26 +96,40 @@ class LoadWeights(WeightLoad):
 
 @dataclass(frozen=True)
 class LoadStrip(WeightLoad):
-    """Of a weight `[depth, columns]`. A strip's rows are too short for bulk copies, so whole warps copy them."""
+    """Of a weight `[depth, columns]`. Where its tiles are not boxes, whole warps copy their short rows."""
 
     tiling: StripTiling
 
     def loaded_bytes(self, work_items: range, full: bool = True) -> int:
         return 2 * self._columns(work_items) * self.tiling.depth
 
+    @property
+    def boxes(self) -> Mapping[str, Box]:
+        """The last strip of a matrix may be narrower than the others."""
+        if not (tiling := self.tiling).boxed:
+            return {}
+        counts = STRIP_STEP, tiling.tile_rows // STRIP_STEP
+        strides = self._stride_bytes, STRIP_STEP * self._stride_bytes
+        return {
+            field: Box(2 * len(tiling.columns_of(item)), tiling.pitch_bytes, counts, strides)
+            for field, item in (("box", 0), ("last_box", -1))
+        }
+
     def needs_two_loaders(self, rings_bytes: int) -> bool:
-        return True
+        return not self.tiling.boxed
 
     def duration_us(self, estimate: Estimate) -> float:
-        return self._duration_us(estimate, SHORT_COPY_SHARE if self.tiling.item_columns > 16 else SECTOR_COPY_SHARE)
+        warps_share = SHORT_COPY_SHARE if self.tiling.item_columns > STRIP_STEP else SECTOR_COPY_SHARE
+        return self._duration_us(estimate, 1 if self.tiling.boxed else warps_share)
 
     def describe(self) -> str:
         tiling = self.tiling
         return f"{tiling.item_columns} columns of {self.weight.buffer}, in {tiling.depth} rows{self._source()}"
 
     def descriptor(self, word: Callable[[Extent], int]) -> Mapping[str, Any]:
-        tiling = self.tiling
-        return {"opcode": Opcode.LOAD_STRIP, **asdict(tiling), "tile_rows": tiling.tile_rows, **self._place(word)}
+        names = "columns", "item_columns", "depth", "tile_rows", "pitch_bytes"
+        sizes = {name: getattr(self.tiling, name) for name in names}
+        return {"opcode": Opcode.LOAD_STRIP, **sizes, **self._place(word)}
 
 
 @dataclass(frozen=True)

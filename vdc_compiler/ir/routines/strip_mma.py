@@ -1,6 +1,6 @@
 """A matmul on `mma.sync` whose half weight lies as `[in, out]`. Its input lies in the arena."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -8,14 +8,14 @@ import torch
 from ..expr.index import ceil_div
 from ..expr.scalar import Local
 from ..target import COMPUTE_WARPS, HELD_TILES, PIECES
-from ..tiles import StripTiling
+from ..tiles import STRIP_STEP, StripTiling, is_swizzled
 from ..timing import DISPATCH_US, TILE_PAIR_US
 from .base import ComputeRoutine, CudaWriter, Effects, Estimate, SimulatedSm, Steps
 
 
 def depth_warps(item_columns: int) -> int:
     """Warps divide a strip's columns, sixteen at a time. Where it is narrow, this many also divide the depth."""
-    return max(COMPUTE_WARPS >> (ceil_div(item_columns, 16) - 1).bit_length(), 1)
+    return max(COMPUTE_WARPS >> (ceil_div(item_columns, STRIP_STEP) - 1).bit_length(), 1)
 
 
 @dataclass(frozen=True)
@@ -47,8 +47,11 @@ class StripMma(ComputeRoutine):
             cuda.line(f"if (!*{cuda.pointer(self.has_rows)}) return;")
         parameters = cuda.parameters(
             type=self.x.dtype,
-            **asdict(self.tiling),
+            item_columns=self.tiling.item_columns,
+            depth=self.tiling.depth,
             tile_rows=self.tiling.tile_rows,
+            pitch_bytes=self.tiling.pitch_bytes,
+            swizzled=is_swizzled(self.tiling.pitch_bytes),
             depth_warps=depth_warps(self.tiling.item_columns),
             rows=self.rows,
             x_pitch_bytes=self.x.size // self.rows * self.x.dtype.itemsize,

@@ -3,13 +3,14 @@
 // After a hop they have to catch up with the memory, so a tile may cost them only a small fraction of the time it takes
 // to arrive. Most weights' tiles are a single copy, of a box.
 //
-// The rows of a strip, or in short pages, are too short for bulk copies, and GPUs before sm_90 have none. The load
-// engine then runs on its whole warp, whose lanes copy 16 bytes each. Where one warp would be too slow, the prefetch
-// engine's is a second load engine, and the two alternate: each has every other tile, and every other slot.
+// The rows in short pages, or of a strip that has no box, are too short for bulk copies, and GPUs before sm_90 have
+// none. The load engine then runs on its whole warp, whose lanes copy 16 bytes each. Where one warp would be too slow,
+// the prefetch engine's is a second load engine, and the two alternate: each has every other tile, and every other
+// slot.
 #pragma once
 #include "engine/machine.cuh"
 
-constexpr bool WARP_LOADS = GATHERS || STRIPS || !HAS_BULK_COPIES;
+constexpr bool WARP_LOADS = GATHERS || WARP_STRIPS || !HAS_BULK_COPIES;
 
 // An engine of one thread, or of a warp whose lanes keep in step.
 template <bool WHOLE_WARP> struct Mover : Engine {
@@ -149,7 +150,7 @@ DEVICE void run_load_engine(const Launch& launch, u32 loader) {
     // Orders the compute engine's reads of the slot before its refill.
     if (!tile.is_gathered() && !tile.is_strip()) ptx::fence_shared_for_bulk();
     // A strip's tile is smaller, and takes longer to issue. But `oldest` may never fall a whole lap behind.
-    if constexpr (STRIPS) {
+    if constexpr (WARP_STRIPS) {
       while (in_flight >= min(cap + tile.is_strip(), slots / LOADERS))
         if (!await_oldest()) return false;
     } else if (in_flight == cap && !await_oldest()) return false;

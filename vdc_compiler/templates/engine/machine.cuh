@@ -49,11 +49,9 @@ struct alignas(16) Tile {
   Kind kind;
 
   DEVICE bool is_box() const { return BOXES && kind == BOX; }
-  DEVICE bool is_strip() const { return STRIPS && kind == STRIP; }
+  DEVICE bool is_strip() const { return WARP_STRIPS && kind == STRIP; }
   DEVICE bool is_gathered() const { return GATHERS && kind == PAGED_ROWS; }
 };
-
-DEVICE constexpr int strip_pitch_bytes(int columns) { return 2 * columns + 16; }
 
 // For how long one SM has seen the launch make no progress. Its times are in ticks of 2^TICK_SHIFT cycles.
 constexpr int TICK_SHIFT = 16;

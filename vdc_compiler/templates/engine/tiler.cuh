@@ -8,16 +8,30 @@ DEVICE i64 matrix_of(const Decoded<LoadInstruction>& load, u32 matrix_stride, u3
   return matrix_stride ? load.operand<int>(1)[load.work_item() / column_blocks] : 0;
 }
 
-// `runtime/tensor_maps.py` explains the coordinates.
-DEVICE Tile as_box(const Launch& launch, const LoadWeights& weights, Tile tile, u32 rows) {
-  const u32 box_bytes = min(weights.piece_bytes, weights.depth_bytes);
-  const u32 skipped_rows = weights.tile_columns - rows, skipped_bytes = box_bytes - tile.piece_bytes;
-  const u64 offset = u64(tile.start) - skipped_rows * tile.stride_bytes - skipped_bytes - launch.maps_table;
-  tile.corner = {skipped_rows, skipped_bytes / LINE_BYTES, u32(offset % (1ull << FAR_SHIFT) / 16),
-                 u32(offset >> FAR_SHIFT)};
-  tile.map = reinterpret_cast<const TensorMap*>(launch.maps_table) + weights.box - 1;
-  tile.bytes = weights.tile_columns * box_bytes, tile.kind = Tile::BOX;  // what is out of bounds arrives as zeros
+// The tile whose box is the program's `number`th, less the first rounds of its two loops. `start` is where those would
+// begin. `runtime/tensor_maps.py` explains the coordinates.
+DEVICE Tile box_tile(const Launch& launch, u32 number, int box_bytes, const u8* start, u32 inner, u32 outer) {
+  const u64 offset = u64(start) - launch.maps_table;
+  Tile tile{};
+  tile.corner = {inner, outer, u32(offset % (1ull << FAR_SHIFT) / 16), u32(offset >> FAR_SHIFT)};
+  tile.map = reinterpret_cast<const TensorMap*>(launch.maps_table) + number - 1;
+  tile.bytes = box_bytes, tile.kind = Tile::BOX;  // what is out of bounds arrives as zeros
   return tile;
+}
+
+DEVICE Tile as_box(const Launch& launch, const LoadWeights& weights, const Tile& tile, u32 rows) {
+  const u32 row_bytes = min(weights.piece_bytes, weights.depth_bytes);
+  const u32 skipped_rows = weights.tile_columns - rows, skipped_bytes = row_bytes - tile.piece_bytes;
+  const u8* start = tile.start - skipped_rows * tile.stride_bytes - skipped_bytes;
+  return box_tile(launch, weights.box, weights.tile_columns * row_bytes, start, skipped_rows,
+                  skipped_bytes / LINE_BYTES);
+}
+
+DEVICE Tile as_box(const Launch& launch, const LoadStrip& strip, const Tile& tile, bool is_last) {
+  const u32 skipped_rows = strip.tile_rows - tile.rows;
+  const u8* start = tile.start - skipped_rows * tile.stride_bytes;
+  return box_tile(launch, is_last ? strip.last_box : strip.box, strip.tile_rows * strip.pitch_bytes, start, 0,
+                  skipped_rows / STRIP_STEP);
 }
 
 // The order is that of `WeightTiling.tile_groups`.
@@ -44,7 +58,8 @@ DEVICE void for_weight_tiles(const Launch& launch, const Decoded<LoadInstruction
       }
 }
 
-template <class Visit> DEVICE void for_strip_tiles(const Decoded<LoadInstruction>& load, Visit visit) {
+template <class Visit>
+DEVICE void for_strip_tiles(const Launch& launch, const Decoded<LoadInstruction>& load, Visit visit) {
   const LoadStrip& strip = load.strip;
   const u32 column_blocks = ceil_div(strip.columns, strip.item_columns);
   const u32 first = load.work_item() % column_blocks * strip.item_columns;
@@ -52,12 +67,13 @@ template <class Visit> DEVICE void for_strip_tiles(const Decoded<LoadInstruction
   if (matrix < 0) return;
   Tile tile{{{load.operand<u8>(0) + (strip.start + matrix * strip.matrix_stride) * 16 + 2 * first,
               u64(strip.row_stride) * 16}}};
-  tile.kind = Tile::STRIP, tile.pitch_bytes = strip_pitch_bytes(strip.item_columns);
+  tile.kind = Tile::STRIP, tile.pitch_bytes = strip.pitch_bytes;
   tile.row_bytes = 2 * min(strip.item_columns, strip.columns - first);
 #pragma unroll 1
   for (int left = strip.depth; left > 0; left -= tile.rows, tile.start += tile.rows * tile.stride_bytes) {
     tile.rows = min(int(strip.tile_rows), left), tile.bytes = tile.rows * tile.row_bytes;
-    if (!visit(tile)) return;
+    const bool is_box = BOXES && (!WARP_STRIPS || strip.box);
+    if (!visit(is_box ? as_box(launch, strip, tile, first + strip.item_columns >= strip.columns) : tile)) return;
   }
 }
 
@@ -133,7 +149,7 @@ DEVICE void run_tiler(const Launch& launch) {
       if (!RUN_AHEAD && load.opcode != WAIT)
         engine.await([&] { return __nanosleep(20), control().computing > load.op; }, QUEUE_TIMEOUT);
       if (load.opcode == LOAD_WEIGHTS) for_weight_tiles(launch, load, list);
-      if (STRIPS && load.opcode == LOAD_STRIP) for_strip_tiles(load, list);
+      if (STRIPS && load.opcode == LOAD_STRIP) for_strip_tiles(launch, load, list);
       if (load.opcode == LOAD_KEYS) for_key_tiles(launch, load, list);
     }
     if (!engine.warp_is_sound()) return;

@@ -10,7 +10,7 @@ from ....ir.expr.view import Strided
 from ....ir.routines.loads import LoadStrip
 from ....ir.routines.strip_mma import StripMma, depth_warps
 from ....ir.stages import Branch
-from ....ir.tiles import StripTiling
+from ....ir.tiles import STRIP_STEP, StripTiling
 from ....ir.timing import SHORT_COPY_SHARE
 from ..task import Task
 from .mma import MmaTiling
@@ -26,18 +26,18 @@ class StripMmaTiling(MmaTiling):
         return min(super().max_columns, _MAX_STRIP_COLUMNS)
 
     def columns_of(self, branch: Branch, weight_rows: int) -> int:
-        return 16 * max(weight_rows // 16 // len(branch.weights), 1)
+        return STRIP_STEP * max(weight_rows // STRIP_STEP // len(branch.weights), 1)
 
     @property
     def memory_share(self) -> float:
-        return SHORT_COPY_SHARE
+        return 1 if self.has_tensor_maps else SHORT_COPY_SHARE
 
     def multiply(self, task: Task, branch: Branch, columns: int, split: int) -> tuple[Sequence[Local], int]:
         staged, has_rows, fills = self.staged_input(task, branch, columns)
         prologue = task.prepare(fills)
         sums = [task.local(torch.float32, depth_warps(columns) * self.rows * columns) for _ in branch.weights]
         for number, depth, step in self.filled_chunks(task, fills, prologue, split):
-            tiling = StripTiling(branch.columns, columns, depth)
+            tiling = StripTiling(branch.columns, columns, depth, self.has_tensor_maps)
             first = split * self.depth + number * self.chunk_and_piece[0]
             for weight, its_sums in zip(branch.weights, sums, strict=True):
                 whole, stride = weight.storage, weight.storage.strides[1]

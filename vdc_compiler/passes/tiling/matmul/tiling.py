@@ -123,10 +123,15 @@ class MatmulTiling(ABC):
         first, length = (self.format.bytes_of(values) // itemsize for values in (start, depth))
         return Strided(storage.buffer, (weight.columns, length), storage.strides, storage.offset + first)
 
+    @property
+    def has_tensor_maps(self) -> bool:
+        """A map is made once, and holds the stride of a weight's rows."""
+        strides = (stride for weight in self.stage.weights for stride in weight.storage.strides)
+        return self.target.has_tensor_maps and not any(map(varies, strides))
+
     def swizzles(self, *lengths_bytes: int) -> bool:
-        """Whether tensor maps can copy such lengths of the weights' rows."""
-        has_fixed_strides = not any(varies(weight.storage.strides[0]) for weight in self.stage.weights)
-        return self.target.has_tensor_maps and has_fixed_strides and not any(n % LINE_BYTES for n in lengths_bytes)
+        """Whether tensor maps can copy such lengths of the weights' rows as whole lines."""
+        return self.has_tensor_maps and not any(n % LINE_BYTES for n in lengths_bytes)
 
     def tiles(self, branch: Branch, columns: int, depth: int, piece: int, tile_columns: int = PIECES) -> WeightTiling:
         lengths = self.format.bytes_of(depth), self.format.bytes_of(piece)
