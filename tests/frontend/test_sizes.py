@@ -12,6 +12,7 @@ from torch.nn import functional as F
 
 from vdc_compiler import LaunchError
 from vdc_compiler.cli.gate import judge
+from vdc_compiler.codegen.loops import emit_loops
 from vdc_compiler.ir.expr.scalar import Reduce
 from vdc_compiler.ir.expr.size import varies
 from vdc_compiler.runtime.launcher import Launcher
@@ -185,6 +186,27 @@ def assert_generates(model, generations, device, plans, launches):
 def test_a_growing_cache_and_a_new_prompt(device, plans, launches):
     generations = [(65, 2, None), (67, 0, None), (91, 300 if device == "cuda" else 9, None)]
     assert_generates(causal_model("qwen3", GROUPED), generations, device, plans, launches)
+
+
+@pytest.mark.emulated
+def test_a_growing_cache_is_copied_once_and_in_vectors(device, launches):
+    """An SM copies several heads, and the last one fewer."""
+
+    def step(query, cache, new):
+        cache = torch.cat([cache, new], dim=2)
+        return torch.nn.functional.scaled_dot_product_attention(query, cache, cache), cache
+
+    query, cache, new = (torch.randn(1, 5, rows, 64, device=device).bfloat16() for rows in (1, 40, 1))
+    torch._dynamo.mark_dynamic(cache, 2)
+    ours, expected = (way(query, cache, new) for way in (compiled(step, device, target=gpu_of(2)), step))
+    torch.testing.assert_close(ours[0], expected[0], rtol=0.02, atol=0.02)
+    assert torch.equal(ours[1], expected[1])
+    plan = launches[-1].variant().plan
+    old_rows = next(buffer for buffer in plan.schedule.inputs if varies(buffer.size))
+    (copy,) = (op for op in plan.schedule.ops if any(access.buffer == old_rows for access in op.effects.accesses))
+    (loop,) = copy.routine.loops
+    code = "".join(emit_loops([loop]))
+    assert loop.guards and "read<8>" in code and "return {};" not in code
 
 
 @pytest.mark.parametrize("cache", ["static", "dynamic"])

@@ -9,9 +9,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate, chain
 from math import inf
+from operator import floordiv
 from typing import NamedTuple
 
-from ..ir.expr.index import Checked, Index, Var, ceil_div, counted_out, fixed, unflatten, volume
+from ..ir.expr.index import Checked, Index, Var, ceil_div, counted_out, fixed, unflatten
 from ..ir.expr.scalar import Buffer, Read, Reduce, Scalar, buffers, folded, neutral, reads
 from ..ir.expr.size import Extent, ample, bounds, capacity, typical, varies
 from ..ir.expr.tree import substitute, walk
@@ -88,8 +89,9 @@ def _side_by_side(loops: Sequence[Loop]) -> list[str]:
 def _loop(loop: Loop, team: _Team) -> list[str]:
     """A guard on rows shortens the loop where it can. As a branch, it would make each point wait for its own reads."""
     outer = next((axis for axis in loop.axes if axis.extent != 1), Var("", 1))
+    rows_vary = varies(*(axis.extent for axis in loop.axes if axis is not outer))  # in length
     # One that reads data stays behind the others, which may be what makes that data valid.
-    on_rows = [guard for guard in loop.guards if varies(guard.limit) and not buffers(guard.index)]
+    on_rows = [guard for guard in loop.guards if (rows_vary or varies(guard.limit)) and not buffers(guard.index)]
     uniform = [guard for guard in on_rows if guard.index.free.isdisjoint(loop.axes)]
     cutting = [guard for guard in on_rows if (guard.index - outer).free.isdisjoint(loop.axes) and guard not in uniform]
 
@@ -122,7 +124,9 @@ def _at(loop: Loop, point: Index) -> dict[Var, Index]:
         return dict(zip(loop.axes, unflatten(point, shape), strict=True))
     outer = next(number for number, extent in enumerate(shape) if extent != 1)  # it needs no remainder
     inner = shape[outer + 1 :]
-    coordinates = *[fixed(0)] * outer, point // volume(inner), *counted_out(point, inner)
+    # One extent at a time, so that the lanes of a vector are seen to share the quotient by one that varies.
+    quotient = functools.reduce(floordiv, reversed(inner), point)
+    coordinates = *[fixed(0)] * outer, quotient, *counted_out(point, inner)
     return dict(zip(loop.axes, coordinates, strict=True))
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 
 from ..ir.errors import Origin
 from ..ir.expr.scalar import Buffer, Read, buffers, type_name
@@ -19,6 +20,11 @@ class SlowPath:
     origin: Origin
     reason: str
     estimated_us: float  # what it adds to each call
+
+    @cached_property
+    def key(self) -> str:
+        """Its op and reason, as a string, since that is hashed only once and a growing cache asks in every call."""
+        return repr((self.origin, self.reason))
 
 
 def find_slow_paths(graph: Graph, fused: Fused, target: Target) -> tuple[SlowPath, ...]:

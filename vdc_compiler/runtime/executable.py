@@ -116,8 +116,8 @@ class Executable:
     def _warn_of_slow_paths(self, paths: Sequence[SlowPath], inputs: Sequence[Any]) -> None:
         """Once for each model, op and reason, however many layers and launches have it."""
         given = given_to_model(inputs, self)
-        if new := [path for path in paths if (path.origin, path.reason) not in given]:
-            given.update((path.origin, path.reason) for path in new)
+        if new := [path for path in paths if path.key not in given]:
+            given.update(path.key for path in new)
             time_us = sum(path.estimated_us for path in new)
             log.warning(
                 "vdcores: %d op(s) take a slow path, for about %.0f us a call. %s.", len(new), time_us, _listed(new)

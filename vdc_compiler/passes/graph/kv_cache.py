@@ -28,6 +28,7 @@ class KvCache:
 class CacheFinder:
     def __init__(self, graph: Graph, builder: Builder, target: Target) -> None:
         self._builder, self._target, self._versions = builder, target, Versions(graph.nodes)
+        self._outputs = graph.outputs
         self._definitions: dict[object, Node] = {result: node for node in graph.nodes for result in node.results}
 
     def definition(self, x: View) -> Node | None:
@@ -60,6 +61,8 @@ class CacheFinder:
     def _last_update(self, rows: View) -> CacheUpdate | None:
         node = self.definition(rows)
         if isinstance(node, Scatter):
+            if node.result in self._outputs and not node.base.compact.strided:
+                return None  # A cache that grows is copied anyway, and its old rows would take a second copy.
             return CacheUpdate(node.base, node.coordinates, node.source, seen_in(rows, node.base))
         if isinstance(node, Update) and isinstance(rows.element, Read):
             write = node.write
