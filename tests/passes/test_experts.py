@@ -98,3 +98,11 @@ def test_nothing_is_prefetched_where_loads_wait_for_a_router():
     x, router, experts = (torch.empty(shape, device="meta").bfloat16() for shape in shapes)
     plans = (plan_of(f, x, x[:, 0].long(), router, experts) for f in (given, routed))
     assert [bool(plan.schedule.ring.prefetch) for plan in plans] == [True, False]
+
+
+def test_the_prediction_leaves_out_the_blocks_that_stay_empty():
+    x, weights = (torch.empty(shape, device="meta").bfloat16() for shape in ([32, 2048, 1], [32, 4096, 2048]))
+    plan = plan_of(lambda x, ids, weights: torch.bmm(weights[ids], x), x, x[:, 0, 0].long(), weights)
+    distinct = 32 * (1 - (31 / 32) ** 32)
+    read_us = distinct * weights[0].nbytes / plan.target.memory_bytes_per_us
+    assert read_us < plan.prediction.time_us < 1.3 * read_us

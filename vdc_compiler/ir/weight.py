@@ -23,6 +23,7 @@ class WeightIndex:
     stride: int
     blocks: Extent
     members: View | None = None  # [block, row] of int32; a place that is left over names the input's end
+    expected_blocks: int | None = None  # with `members`, how many would have any if the rows chose independently
 
 
 @dataclass(frozen=True)

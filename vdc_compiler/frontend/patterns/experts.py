@@ -1,9 +1,12 @@
 """Groups the rows that have chosen the same matrix, so that a batch reads an expert once, not for each pick."""
 
+from functools import cache
+from math import comb
+
 import torch
 
 from ...ir.builder import Builder
-from ...ir.expr.index import Checked, Index
+from ...ir.expr.index import Checked, Index, ceil_div
 from ...ir.expr.scalar import Scalar, apply, as_int32, below
 from ...ir.expr.size import planned
 from ...ir.expr.view import View
@@ -56,4 +59,14 @@ def grouped(builder: Builder, chosen: View, matrices: int, stride: int) -> Weigh
 
     owners = folded("maximum", View.of((blocks, matrices), matrix_if_owner)).buffer
     assert owners
-    return WeightIndex(owners, stride, blocks, folded("minimum", View.of((blocks, rows, picks), pick_if_member)))
+    members = folded("minimum", View.of((blocks, rows, picks), pick_if_member))
+    return WeightIndex(owners, stride, blocks, members, _expected_blocks(most, matrices, rows))
+
+
+@cache
+def _expected_blocks(picks: int, matrices: int, rows: int) -> int:
+    def chance(count: int) -> float:
+        """That so many picks fall on one matrix."""
+        return comb(picks, count) * (matrices - 1) ** (picks - count) / matrices**picks
+
+    return round(matrices * sum(chance(count) * ceil_div(count, rows) for count in range(picks + 1)))

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
+from operator import mul
 
 import numpy as np
 
@@ -40,12 +41,24 @@ def predict(schedule: Schedule, full: bool) -> Prediction:
     target = replace(target, sms=schedule.physical_sm_count) if target.sm_budget else target
     users = [ops[consumer.get(index, index)].routine for index in range(len(ops))]
     all_live = [full or (isinstance(user, Attend) and not user.mask) for user in users]
-    durations = [op.duration_us(target, live) for op, live in zip(ops, all_live, strict=True)]
+    shares = _expected_shares(ops)
+    durations = [share * op.duration_us(target, live) for op, live, share in zip(ops, all_live, shares, strict=True)]
     preloaded = [user.preloaded_tiles if isinstance(user, ComputeRoutine) else 0 for user in users]
     timeline = partial(_timeline, schedule, target, durations, preloaded, hand_overs(schedule))
     # Reads from L2 queue behind the weights, and the more so the busier the memory is.
-    busy = sum(map(loaded_bytes, ops, all_live)) / target.memory_bytes_per_us / timeline(queue_us=0).time_us
+    expected_bytes = sum(map(mul, shares, map(loaded_bytes, ops, all_live)))
+    busy = expected_bytes / target.memory_bytes_per_us / timeline(queue_us=0).time_us
     return timeline(queue_us=QUEUE_US * busy**2 * (_PACED_QUEUE if schedule.ring.gap_cycles else _MEAN_QUEUE))
+
+
+def _expected_shares(ops: Sequence[MicroOp]) -> list[float]:
+    """Of each op's tiles. A batch's experts have blocks for the worst case, and the last ones stay empty."""
+    of_tasks = {
+        op.task: sum(load.tiling.row_block_of(item) < blocks for item in op.work_items) / len(op.work_items)
+        for op in ops
+        if isinstance(load := op.routine, WeightLoad) and load.index and (blocks := load.index.expected_blocks)
+    }
+    return [of_tasks.get(op.task, 1) if op.effects.tiling else 1 for op in ops]
 
 
 def _timeline(
