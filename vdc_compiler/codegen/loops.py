@@ -89,9 +89,9 @@ def _side_by_side(loops: Sequence[Loop]) -> list[str]:
 def _loop(loop: Loop, team: _Team) -> list[str]:
     """A guard on rows shortens the loop where it can. As a branch, it would make each point wait for its own reads."""
     outer = next((axis for axis in loop.axes if axis.extent != 1), Var("", 1))
-    rows_vary = varies(*(axis.extent for axis in loop.axes if axis is not outer))  # in length
+    length_varies = varies(*(axis.extent for axis in loop.axes if axis is not outer))  # of a row
     # One that reads data stays behind the others, which may be what makes that data valid.
-    on_rows = [guard for guard in loop.guards if (rows_vary or varies(guard.limit)) and not buffers(guard.index)]
+    on_rows = [guard for guard in loop.guards if (length_varies or varies(guard.limit)) and not buffers(guard.index)]
     uniform = [guard for guard in on_rows if guard.index.free.isdisjoint(loop.axes)]
     cutting = [guard for guard in on_rows if (guard.index - outer).free.isdisjoint(loop.axes) and guard not in uniform]
 

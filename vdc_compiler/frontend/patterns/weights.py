@@ -15,6 +15,7 @@ from ...ir.expr.tree import rewrite, substitute
 from ...ir.expr.view import Strided, View
 from ...ir.formats import Float32, Half, WeightFormat
 from ...ir.target import MAX_MMA_ROWS
+from ...ir.tiles import STRIP_STEP
 from ...ir.weight import Scales, Weight, WeightIndex
 from ..lowering.table import SMALL_WORK, Context
 from .experts import grouped, is_worth_grouping
@@ -57,7 +58,7 @@ def _first_matrix(values: View, form: WeightFormat, rows: Extent) -> Strided | N
     matrix, (columns, depth) = View.of(values.shape[1:], partial(values.at, fixed(0))), values.shape[1:]
     layouts = [matrix]
     is_adapter = is_slender(columns, depth) or (depth <= MAX_LOW_RANK and typical(rows * values.size) <= SMALL_WORK)
-    if form.is_plain_half and depth % 16 == 0 and not is_adapter:
+    if form.is_plain_half and depth % STRIP_STEP == 0 and not is_adapter:
         layouts.append(matrix.permute([1, 0]))
     return matrix.strided if any(x.strided and x.strided.streams for x in layouts) else None
 
