@@ -155,6 +155,15 @@ def test_few_tiles_are_in_flight_where_hops_matter_most():
     assert ring(65536, 1024, torch.int8) == (3, False)  # two of its half tiles would not keep the memory busy
 
 
+def test_long_stages_of_experts_keep_their_tiles_in_flight():
+    def ring(picks):
+        x, router, experts = (torch.empty(*shape, 4096, device="meta").bfloat16() for shape in ([], [64], [64, 3072]))
+        found = plan_of(lambda x, router, experts: experts[(router @ x).topk(picks)[1]] @ x, x, router, experts)
+        return found.schedule.ring.in_flight, found.schedule.ring.prefetch
+
+    assert (ring(2), ring(8)) == ((2, 0), (3, 0))
+
+
 def test_nothing_is_prefetched_beside_strips_or_bare_hops():
     def prefetch(step):
         x, large, small = (torch.empty(rows, 4096, device="meta").bfloat16() for rows in (1, 16384, 64))

@@ -28,6 +28,7 @@ _BUDGET_PREFETCH_PACE = 0.78  # where few SMs have rings, and so more of a hop i
 _LOAD_PACE = 1.25  # for loads that are not needed soon
 
 _LATENCY_MARGIN = 1.25  # for the time that it takes to see a tile land, and to ask for the next
+_MAX_ROUTED_RINGS = 1.5  # in an average stage. Above it, a quicker stream gains more than quicker hops do.
 _TILE_BYTES = PIECES * PIECE_BYTES
 
 
@@ -44,9 +45,12 @@ class Flow:
 
         # A lead over the compute engine gains nothing where the rings hold an average stage whole. Nor can there be one
         # behind a router, and a compute engine that widens weights would never use it up.
-        self._has_short_stages = stage_bytes.total() < len(stage_bytes) * target.sms * slots * _TILE_BYTES
-        self._has_no_lead = _is_routed(ops) or _mostly_widens(ops)
-        self._favours_hops = self._has_short_stages or self._has_no_lead
+        rings_bytes = len(stage_bytes) * target.sms * slots * _TILE_BYTES  # filled once for each stage
+        is_routed, widens = _is_routed(ops), _mostly_widens(ops)
+        self._has_short_stages = stage_bytes.total() < rings_bytes
+        self._has_no_lead = is_routed or widens
+        # One tile fewer in flight makes hops quicker, and the stream slower.
+        self._favours_hops = widens or (is_routed and stage_bytes.total() < _MAX_ROUTED_RINGS * rings_bytes)
         # A prefetched tile from a pool might cross its link twice. And L2 is no quicker than a high-bandwidth memory.
         self._has_slack = target.has_bulk_copies and not (any(map(pool_of, ops)) or target.high_bandwidth)
 
@@ -54,8 +58,8 @@ class Flow:
         """On an SM's tiles in flight. Fewer SMs keep as many in flight together as all would."""
         whole, target = self._whole, self._target
         cap = max(_cap(target), min(_cap(whole) * whole.sms // target.sms, self._slots // 2))
-        may_lower = may_lower and cap > 2 and self._favours_hops and self._has_slack
-        return cap - (may_lower and (self._has_short_stages or self._covers_latency(cap - 1)))
+        is_worth_it = self._has_short_stages or (self._favours_hops and self._covers_latency(cap - 1))
+        return cap - (may_lower and cap > 2 and self._has_slack and is_worth_it)
 
     def _covers_latency(self, tiles: int) -> bool:
         """Whether so many in flight keep the memory busy. Those of a short or ragged depth are not full."""
@@ -73,7 +77,7 @@ class Flow:
 
     def prefetched_tiles(self, inputs: Collection[Buffer]) -> int:
         """By each SM. They share L2 with what a stage updates in place, such as a batch's recurrent states."""
-        if self._favours_hops or not self._has_slack:
+        if self._has_short_stages or self._has_no_lead or not self._has_slack:
             return 0
         if self._has_strips:  # the copy engine is too slow to request each of their short rows twice
             return 0
