@@ -38,7 +38,8 @@ template <class P, class Sums = typename P::Format::template Accumulator<P>> str
   // If the last pair has only one tile, that tile is used twice, and nobody reads the second one's sums.
   DEVICE Sums multiply_pair(int column, bool paired) {
     constexpr int UNROLL = KEEPS_X ? DEPTH_PIECES : 1;
-    constexpr int UNROLLED_SWEEPS = P::HAS_TABLE ? 1 : SWEEPS;  // a sweep of lookups is long code
+    // A sweep of lookups is long code. Only one row leaves registers for two at once.
+    constexpr int UNROLLED_SWEEPS = !P::HAS_TABLE ? SWEEPS : P::ROWS == 1 ? 2 : 1;
     Sums pair_sums = blank;
 #pragma unroll UNROLL
     for (int piece = 0; piece < DEPTH_PIECES; piece++) {
