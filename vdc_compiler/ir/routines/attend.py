@@ -154,7 +154,8 @@ class Attend(ComputeRoutine):
     def duration_us(self, estimate: Estimate) -> float:
         live = self.tiling.live_keys(estimate.full)
         keys = len(self.tiling.keys_of(estimate.work_items[0], live))
-        return DISPATCH_US + KEY_BLOCK_US * ceil_div(keys, self.tiling.block_keys) + MERGE_US * (0 < keys < live)
+        passes = ceil_div(keys, self.tiling.block_keys) * ceil_div(self.rows, 16)
+        return DISPATCH_US + KEY_BLOCK_US * passes + MERGE_US * (0 < keys < live)
 
     def describe(self) -> str:
         return f"attend {self.result} = {self.rows} rows of {self.query} over tiles, in up to {self.max_splits} splits"

@@ -8,7 +8,7 @@ import torch
 from ..expr.index import ceil_div
 from ..expr.scalar import Local
 from ..expr.view import View
-from ..formats import WeightFormat
+from ..formats import Lookup4, WeightFormat
 from ..target import COMPUTE_WARPS, HELD_TILES, PIECES
 from ..tiles import WeightTiling
 from ..timing import DISPATCH_US, TILE_PAIR_US
@@ -17,7 +17,9 @@ from .base import ComputeRoutine, CudaWriter, Effects, Estimate, SimulatedSm, St
 from .digits import Digits
 
 # A pair of 4-bit tiles takes as long as so many of halves:
-_DIGITS_PAIRS, _DIGIT_ROW_PAIRS, _WIDENED_PAIRS = 1.0, 0.38, 5.7
+_WIDENED_PAIRS = 5.7
+_DIGITS_PAIRS = {128: (1.0, 0.38), 32: (1.8, 0.7)}  # by span: for the weights, and for each row
+_LOOKUP_PAIRS = 0.7  # more, to look the integers up
 
 
 def pairs_us(tiling: WeightTiling, pair_us: float = TILE_PAIR_US) -> float:
@@ -71,7 +73,10 @@ class Mma(ComputeRoutine):
     def duration_us(self, estimate: Estimate) -> float:
         if self.format.bits > 4:
             return pairs_us(self.tiling)
-        pairs = _DIGITS_PAIRS + _DIGIT_ROW_PAIRS * self.rows if self.digits else _WIDENED_PAIRS
+        pairs = _WIDENED_PAIRS
+        if self.digits:
+            weights, row = _DIGITS_PAIRS[self.digits.span]
+            pairs = weights + row * self.rows + _LOOKUP_PAIRS * isinstance(self.format, Lookup4)
         return pairs_us(self.tiling, pairs * TILE_PAIR_US)
 
     def describe(self) -> str:
