@@ -34,7 +34,7 @@ test-formats: .venv-makers/.ready
 lint: .venv/.ready
 	.venv/bin/ruff check .
 	.venv/bin/ruff format --check .
-	.venv/bin/clang-format --dry-run --Werror vdc_compiler/templates/*/*.cuh tests/helpers/host_cuda.*
+	.venv/bin/clang-format --dry-run --Werror vdc_compiler/templates/*/*.cuh tests/helpers/host_*
 	.venv/bin/mypy
 	.venv/bin/lint-imports --no-logo
 

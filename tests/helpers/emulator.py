@@ -25,6 +25,7 @@ ENTRY += 'extern "C" void enter(void* at) {{ call({}, at); }}'
 FLAGS = "-std=c++17 -pipe -fPIC -w -fno-strict-aliasing -ffp-contract=off -U_FORTIFY_SOURCE"
 LESS_CODE = "-fno-exceptions -fno-rtti -fno-asynchronous-unwind-tables -fvisibility-inlines-hidden"
 CHECKS = "-fsanitize=alignment -fsanitize-trap=alignment"  # a misaligned access is an illegal instruction
+RACE_HOOKS = "-fsanitize=thread -mllvm -tsan-instrument-func-entry-exit=0"  # for `host_races.cc`
 DEADLINE_CYCLES = 1 << 24  # the emulator counts 1,000 for each turn that all threads take
 
 
@@ -37,7 +38,7 @@ def _folder(prelude):
     """It has `host_cuda.h` as a precompiled header."""
     folder = TemporaryDirectory()
     Path(folder.name, "host.h").write_text(f'{prelude}\n#include "{HELPERS}/host_cuda.h"\n')
-    _clang(folder.name, "-x c++-header -fpch-instantiate-templates host.h -o host.pch")
+    _clang(folder.name, f"{RACE_HOOKS} -x c++-header -fpch-instantiate-templates host.h -o host.pch")
     return folder
 
 
@@ -52,7 +53,7 @@ def engines_and_routines(cuda):
 def _object(folder, source):
     path = Path(folder, f"{sha256(source.encode()).hexdigest()}.cc")
     path.write_text(re.sub(r"extern __shared__ .*|DEVICE (?=void run_bundle)", "", source))
-    _clang(folder, f"-c -include-pch host.pch {path}")
+    _clang(folder, f"-c {RACE_HOOKS} -include-pch host.pch {path}")
     return path.with_suffix(".o")
 
 
@@ -62,19 +63,30 @@ def _library(cuda, name):
     prelude, body = re.split(r"namespace ptx \{.*\}  // namespace ptx", cuda, flags=re.DOTALL)
     folder, file = _folder(re.sub(r"//.*", "", prelude).strip()).name, sha256(f"{name} {cuda}".encode()).hexdigest()
     if not hasattr(ctypes.pythonapi, "emulated_launch"):  # among the symbols of the process
-        _clang(folder, f"-O2 -shared -Wl,-Bsymbolic -include host.h {HELPERS}/host_cuda.cc -o host.so")
+        sources = f"{HELPERS}/host_cuda.cc {HELPERS}/host_races.cc"
+        _clang(folder, f"-O2 -shared -Wl,-Bsymbolic -include host.h {sources} -o host.so")
         ctypes.CDLL(f"{folder}/host.so", ctypes.RTLD_GLOBAL)
     first, *others = engines_and_routines(body) if name == "vdcores" else [body]
     objects = (_object(folder, source) for source in (first + ENTRY.format(name), *others))
-    subprocess.run(["ld", "-shared", "-Bsymbolic", *objects, "-o", f"{file}.so"], cwd=folder, check=True)
+    subprocess.run(
+        ["ld", "-shared", "-Bsymbolic", "--wrap=memcpy", *objects, "-o", f"{file}.so"], cwd=folder, check=True
+    )
     return ctypes.CDLL(f"{folder}/{file}.so")
+
+
+def _launch(entry, parameter, blocks, threads, late_turns=0):
+    """Whether the kernel trapped."""
+    (race := ctypes.c_int.in_dll(ctypes.pythonapi, "emulated_race")).value = -1
+    trapped = ctypes.pythonapi.emulated_launch(entry, parameter, blocks, threads, late_turns)
+    assert race.value < 0, f"warps race for byte {race.value} of shared memory"
+    return bool(trapped)
 
 
 def launch_standalone(standalone, _, blocks, parameter):
     constants, source = standalone.cuda.split("//", 1)  # They go after the prelude, which is compiled once.
     cuda = "#define ARCH 90\n//" + source.replace("}  // namespace ptx\n", "}  // namespace ptx\n" + constants)
     entry = _library(cuda, standalone.name).enter
-    assert not ctypes.pythonapi.emulated_launch(entry, parameter, blocks, standalone.threads, 0)
+    assert not _launch(entry, parameter, blocks, standalone.threads)
 
 
 def _tensor_map(address, shape, strides, box, swizzle):
@@ -94,7 +106,7 @@ def run(variant, tensors, values, late_turns=0):
     scratch[: program.reset_bytes] = 0xFF
     words = parameter.bound(scratch.data_ptr(), marks, pointers, values)
     entry = _library(plan.cuda, "vdcores").enter
-    trapped = ctypes.pythonapi.emulated_launch(entry, words, program.sms, THREADS, late_turns)
-    assert bool(trapped) == bool(mailbox[0] and variant.traps)
+    trapped = _launch(entry, words, program.sms, THREADS, late_turns)
+    assert trapped == bool(mailbox[0] and variant.traps)
     if mailbox[0]:
         raise LaunchError(plan.describe(faults.fault_in(mailbox)[1]))

@@ -19,7 +19,7 @@ template <int N> struct Meeting {
 };
 
 struct Block {
-  alignas(1024) u8 memory[227 * 1024];
+  alignas(1024) u8 memory[SMEM_BYTES];
   Meeting<32> warps[32];
   Meeting<1024> everyone, named;
 };
@@ -90,10 +90,12 @@ extern "C" int emulated_launch(void (*entry)(void*), void* words, int blocks, in
   static std::deque<Fibre> made;
   while (made.size() < blocks * threads) made.emplace_back();
   std::vector<Fibre*> fibres;
+  static u64 launches;
+  launches++;
   for (u32 i = 0; i < blocks * threads; i++) {
     Fibre& fresh = *fibres.emplace_back(&made[i]);
     fresh.sm = &sms[i / threads], fresh.done = false, fresh.round = nullptr, fresh.copy_groups.assign(1, {});
-    static_cast<Thread&>(fresh) = {{i % threads}, {i / threads}, fresh.sm->memory};
+    static_cast<Thread&>(fresh) = {{i % threads}, {i / threads}, fresh.sm->memory, launches << 24};
     memcpy(fresh.place, fresh.start, sizeof(jmp_buf));
   }
   for (Block& block : sms) memset(block.memory, 0xff, sizeof(Block::memory));
@@ -141,7 +143,9 @@ void __trap() { host::trapped = true, host::yield(); }
 i64 clock64() { return host::cycles; }
 int __float_as_int(float x) { return host::bits<int>(x); }
 void __syncwarp() { host::exchange(); }
-void __syncthreads() { host::meet(host::fibre->sm->everyone, host::block_threads, threadIdx.x); }
+void __syncthreads() {
+  host::meet(host::fibre->sm->everyone, host::block_threads, threadIdx.x), host::running->barrier++;
+}
 u32 __ballot_sync(u32, bool flag) {
   u32 result = 0, lane = 0;
   for (const auto& value : host::exchange({flag})) result |= value[0] << lane++;
@@ -206,6 +210,7 @@ bool Barrier::passed(u32 parity) const { return phase != parity || (host::yield(
 bool sync_threads_or(int threads, bool flag) {
   const auto& values = host::meet(host::fibre->sm->named, threads, threadIdx.x, {flag});
   for (int i = 0; i < threads; i++) flag |= values[i][0];
+  host::running->barrier++;
   return flag;
 }
 
@@ -260,7 +265,7 @@ void box_load(u32 address, const void* encoded, uint4 at, Barrier& landed, u64) 
 void copy_or_zero(u32 address, const void* from, bool copies) {
   u8* to = shared_memory + address;
   require_multiple(u64(to) | u64(from), 16);
-  memset(to, 0xff, 16);
+  host::touch(to, 16, true), memset(to, 0xff, 16);
   host::fibre->copy_groups.back().push_back([=] { copies ? memcpy(to, from, 16) : memset(to, 0, 16); });
 }
 void copy(u32 address, const void* from, u64) { copy_or_zero(address, from, true); }
@@ -314,8 +319,8 @@ template <class Result, bool TRANSPOSED> Result load_matrices(u32 row) {
   std::array<u16, 8> halves{};
   for (u32 i = 0; i < sizeof(Result) / 2; i++) {
     const int line = host::lane() / 4, pair = host::lane() % 4 * 2 + i % 2;
-    memcpy(&halves[i], shared_memory + rows[i / 2 * 8 + (TRANSPOSED ? pair : line)][0] + 2 * (TRANSPOSED ? line : pair),
-           2);
+    const u8* from = shared_memory + rows[i / 2 * 8 + (TRANSPOSED ? pair : line)][0] + 2 * (TRANSPOSED ? line : pair);
+    host::touch(from, 2, false), memcpy(&halves[i], from, 2);
   }
   return host::bits<Result>(halves);
 }

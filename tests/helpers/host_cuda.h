@@ -41,11 +41,14 @@ struct Index {
 struct Thread {
   Index thread, block;
   u8* memory;
+  u64 barrier;  // a number for the last one that it has passed
 };
+constexpr u32 SMEM_BYTES = 227 * 1024;
 extern Thread* running;
 extern Index grid;
 
 void yield();
+void touch(const void* start, u64 bytes, bool writes);
 uint4 shuffle(uint4 value, int from);
 
 template <class To, class From> To bits(From from) {

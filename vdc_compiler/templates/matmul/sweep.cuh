@@ -57,6 +57,7 @@ template <class P> struct Scale {
   float factor = 1, offset = 0;
 
   DEVICE Scale(int column, int group) {
+    if (P::ITEM_COLUMNS % (2 * PIECES)) column = min(column, P::ITEM_COLUMNS - 1);  // the last pair has only one tile
     if constexpr (P::SCALES > 0) factor = P::factor(column, group);
     if constexpr (P::SCALES > 1) offset = P::offset(column, group);
   }
