@@ -41,6 +41,11 @@ def merge_rounds(rows: int, head_size: int) -> int:
     return ceil_div(rows * head_size, 4 * COMPUTE_THREADS)
 
 
+def key_block_us(rows: int) -> float:
+    """Each sixteen query rows take their own mmas."""
+    return KEY_BLOCK_US * ceil_div(rows, 16)
+
+
 def _key_and_depth_warps(rows: int, query_size: int, tiling: KvTiling) -> tuple[int, int]:
     """How the warps of each sixteen rows divide a block's dot products."""
     warps = COMPUTE_WARPS >> (ceil_div(rows, 16) - 1).bit_length()
@@ -154,8 +159,8 @@ class Attend(ComputeRoutine):
     def duration_us(self, estimate: Estimate) -> float:
         live = self.tiling.live_keys(estimate.full)
         keys = len(self.tiling.keys_of(estimate.work_items[0], live))
-        passes = ceil_div(keys, self.tiling.block_keys) * ceil_div(self.rows, 16)
-        return DISPATCH_US + KEY_BLOCK_US * passes + MERGE_US * (0 < keys < live)
+        blocks = ceil_div(keys, self.tiling.block_keys)
+        return DISPATCH_US + key_block_us(self.rows) * blocks + MERGE_US * (0 < keys < live)
 
     def describe(self) -> str:
         return f"attend {self.result} = {self.rows} rows of {self.query} over tiles, in up to {self.max_splits} splits"

@@ -4,10 +4,10 @@ from ...ir.expr.index import ceil_div, round_up
 from ...ir.expr.size import capacity, planned, typical
 from ...ir.expr.view import View
 from ...ir.graph import Attention
-from ...ir.routines.attend import MAX_QUERY_REGISTERS, SLICE_ROWS, Attend, merge_rounds
+from ...ir.routines.attend import MAX_QUERY_REGISTERS, SLICE_ROWS, Attend, key_block_us, merge_rounds
 from ...ir.target import COMPUTE_THREADS, HELD_TILES, MAX_PIECE_KEYS, PIECE_BYTES, PIECES, SLOT_BYTES, Target
 from ...ir.tiles import KvTiling
-from ...ir.timing import KEY_BLOCK_US, L2_READ_US, MERGE_US
+from ...ir.timing import L2_READ_US, MERGE_US
 
 _BLOCK_ROWS = 8, 16, 32, 64, 128
 _MMA_ROWS = 16
@@ -60,7 +60,7 @@ def _blocks_in_a_merge(rows: int, size: int) -> int:
     """How many an SM could take in the time of one. Where a merge has many rounds, three splits share them."""
     rounds = merge_rounds(rows, size)
     merge_us = MERGE_US + L2_READ_US * (min(rounds, 1 + ceil_div(rounds, 3)) - 1)
-    return int(merge_us / (KEY_BLOCK_US * ceil_div(rows, _MMA_ROWS)))
+    return int(merge_us / key_block_us(rows))
 
 
 def _worthwhile_splits(node: Attention, block_keys: int, whole_blocks: int) -> int:

@@ -43,10 +43,10 @@ class Flow:
         for op, size_bytes in self._loads:
             stage_bytes[op.stage] += size_bytes
 
-        # A lead over the compute engine gains nothing where the rings hold an average stage whole. Nor can there be one
-        # behind a router, and a compute engine that widens weights would never use it up.
         rings_bytes = len(stage_bytes) * target.sms * slots * _TILE_BYTES  # filled once for each stage
         is_routed, widens = _is_routed(ops), _mostly_widens(ops)
+        # A lead over the compute engine gains nothing where the rings hold an average stage whole. Nor can there be one
+        # behind a router, and a compute engine that widens weights would never use it up.
         self._has_short_stages = stage_bytes.total() < rings_bytes
         self._has_no_lead = is_routed or widens
         # One tile fewer in flight makes hops quicker, and the stream slower.
