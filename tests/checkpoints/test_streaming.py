@@ -59,7 +59,7 @@ def test_each_form_is_streamed(device, launches, form, rows, depth):
     linear = layer(form, 160 if form == "fp8" else 72, depth)
     assert_matches_eager(linear, torch.randn(rows, depth).bfloat16(), device=device)
     (plan,) = (variant.plan for variant in launches[0]._variants.values())
-    assert {mma.format.bits for mma in mmas(plan)} == {8 if form == "fp8" else 4} and not plan.slow_paths
+    assert {mma.dequantizer.format.bits for mma in mmas(plan)} == {8 if form == "fp8" else 4} and not plan.slow_paths
 
 
 @pytest.mark.emulated

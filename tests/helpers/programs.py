@@ -143,7 +143,7 @@ class Writer:
     def step(self):
         x = self.pick(*self.names[-3:], self.pick(*self.names))
         shape = tuple(self.scope[x].shape)
-        matmuls = [self.matmul, *[self.bottleneck] * (3 * self.gemvs)]
+        matmuls = [self.matmul, *[self.bottleneck] * (3 * self.gemvs), *[self.batch] * (self.gpu == "h100")]
         writes = self.mutation, self.mutation, self.recurrence
         kind = self.pick(self.view, self.pointwise, self.reduction, *matmuls, self.gather, *writes)
         self.write(kind(x, shape, self.below(len(shape))))
@@ -197,6 +197,12 @@ class Writer:
         few = f"{x}.flatten()[None, :{min(prod(shape), 32)}]"
         wide = f"fold(F.linear({few}, {self.values(depth, min(prod(shape), 32))}))"
         return " * ".join(f"fold(F.linear({wide}, {self.weight(columns, depth)}))" for _ in range(self.pick(1, 2)))
+
+    def batch(self, x, shape, dim):
+        """A matmul of many rows and whole lines, as wgmma needs."""
+        rows, depth = self.pick(17, 24, 32, 45, 64, 70), self.pick(128, 256, 384, 768, 1280)
+        picked = f"{x}.flatten()[{self.given(f'indices({prod(shape)}, {rows}, {depth})')}]"
+        return f"fold(F.linear({picked}, {self.matrices(self.pick(65, 131, 264, 520), depth)}))"
 
     def gather(self, x, shape, dim):
         if self.pick(True, False, False):

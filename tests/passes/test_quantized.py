@@ -3,13 +3,15 @@
 import pytest
 import torch
 from static_steps import Decoding
-from support import LLAMA, assert_matches_eager, compiled, decoder, plan_of
+from support import LLAMA, assert_matches_eager, compiled, decoder, gpu_of, plan_of
 from torch.nn import functional as F
 
 from vdc_compiler import explain
 from vdc_compiler.cli.gate import judge
 from vdc_compiler.cli.models import in_int8
 from vdc_compiler.ir.routines.mma import Mma
+from vdc_compiler.ir.routines.widening_wgmma import WideningWgmma
+from vdc_compiler.passes.tiling.matmul.select import TILINGS
 
 FP8 = torch.float8_e4m3fn
 
@@ -136,12 +138,48 @@ def routines(launcher):
 def test_four_bits(device, launches, unpack, dequantize, sizes, form, span):
     assert_matches_eager(in_groups(unpack, dequantize), *packed_inputs(*sizes), device=device)
     for mma in routines(launches[0]):
-        assert mma.format.c_type.startswith(form) and (mma.digits and mma.digits.span) == span
+        assert mma.dequantizer.format.c_type.startswith(form) and (mma.digits and mma.digits.span) == span
+
+
+@pytest.mark.emulated
+@pytest.mark.parametrize(
+    ("codes", "dequantize", "rows", "columns", "depth", "group", "dtype"),
+    [
+        (stacked, with_zeros, 32, 200, 1280, 128, torch.bfloat16),
+        (high_first, with_minimums, 19, 44, 768, 48, torch.float16),
+        (stacked, twos_complement, 64, 500, 512, 16, torch.bfloat16),
+        (stacked, from_a_table, 17, 44, 8192, 64, torch.bfloat16),
+        (torch.int8, with_zeros, 45, 130, 640, 640, torch.float16),
+        (FP8, with_zeros, 24, 330, 384, 32, torch.bfloat16),
+    ],
+)
+def test_wgmma_widens_weights(device, monkeypatch, codes, dequantize, rows, columns, depth, group, dtype):
+    monkeypatch.delitem(TILINGS, "mma")  # which would take the smaller of these
+    in_bytes = isinstance(codes, torch.dtype)
+    linear = in_groups(torch.Tensor.float if in_bytes else codes, dequantize)
+
+    def gated(x, gate, up, *scales):
+        return linear(x, gate, *scales).sigmoid() * linear(x, up, *scales)
+
+    shape = 2, columns, depth if in_bytes else depth // 2
+    gate, up = (torch.randn(shape) * 20).to(codes) if in_bytes else torch.randint(256, shape).byte()
+    scales, zeros = torch.rand(columns, depth // group) / 300, torch.randint(16, (columns, depth // group)).byte()
+    inputs = torch.randn(rows, depth).to(dtype), gate, up, scales.to(dtype), zeros, torch.randn(16)
+    assert "WideningWgmma<" in plan_of(gated, *inputs, target=gpu_of(7)).cuda
+    assert_matches_eager(gated, *inputs, device=device, target=gpu_of(7))
+
+
+@pytest.mark.parametrize(("rows", "target", "once"), [(17, "h100", True), (16, "h100", False), (17, "a100", False)])
+def test_wgmma_widens_from_seventeen_rows_on(rows, target, once):
+    shapes = [rows, 4096], [6144, 2048], [6144, 32], [6144, 32], [16]
+    inputs = (x.new_empty(shape, device="meta") for x, shape in zip(packed_inputs(1, 64, 2), shapes, strict=True))
+    ops = plan_of(in_groups(stacked, with_zeros), *inputs, target=target).schedule.ops
+    assert any(isinstance(op.routine, WideningWgmma) for op in ops) == once
 
 
 def test_a_difference_that_wraps_is_a_table(launches):
     assert_matches_eager(in_groups(stacked, wrapping), *packed_inputs(1, 64, 2))
-    assert routines(launches[0])[0].table
+    assert routines(launches[0])[0].dequantizer.table
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ from .graph import Attention, Recurrence, Tilewise
 from .loop import Loop
 from .weight import Weight
 
-Instruction = Literal["mma", "gemv", "wgmma", "strip mma"]
+Instruction = Literal["mma", "gemv", "wgmma", "widening wgmma", "strip mma"]
 
 
 def _targets(*loops: Loop) -> tuple[Buffer, ...]:

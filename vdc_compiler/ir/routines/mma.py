@@ -7,13 +7,13 @@ import torch
 
 from ..expr.index import ceil_div
 from ..expr.scalar import Local
-from ..expr.view import View
-from ..formats import Lookup4, WeightFormat
-from ..target import COMPUTE_WARPS, HELD_TILES, PIECES
+from ..formats import Lookup4
+from ..target import COMPUTE_WARPS, HELD_TILES, PIECE_BYTES, PIECES
 from ..tiles import WeightTiling
 from ..timing import DISPATCH_US, TILE_PAIR_US
 from ..transform import memories
 from .base import ComputeRoutine, CudaWriter, Effects, Estimate, SimulatedSm, Steps
+from .dequantizer import Dequantizer
 from .digits import Digits
 
 # A pair of 4-bit tiles takes as long as so many of halves:
@@ -42,18 +42,15 @@ class Mma(ComputeRoutine):
     sums: Local  # [rows, item_columns]
     partials: Local  # [warp, rows, some columns]: the warps divide the depth, and their sums meet here
     accumulate: bool
-    format: WeightFormat
-    group: int  # values along the depth that share their scales
-    scales: tuple[View, ...] = ()  # the factor and perhaps the offset, each `[column, group]`, from the arena
-    table: View | None = None  # what each stored value stands for, from the arena
-    pairs: Local | None = None  # [byte, copy] of int32: room for that table's pairs, if the factor goes to the sums
+    dequantizer: Dequantizer
+    pairs: Local | None = None  # [byte, copy] of int32: room for a table's pairs, if the factor goes to the sums
     digits: Digits | None = None  # which has turned `x` into integers, if the weight is not to be widened
     has_rows: Local | None = None  # an int32: where it is zero, no tiles come
 
     header = "matmul/mma.cuh"
 
     def declare_effects(self) -> Effects:
-        read = self.x, self.scales, self.table, self.digits, self.sums if self.accumulate else None, self.has_rows
+        read = self.x, self.dequantizer.sources, self.digits, self.sums if self.accumulate else None, self.has_rows
         sources = tuple(dict.fromkeys(local for local in memories(read) if isinstance(local, Local)))
         written = self.sums, self.partials, *filter(None, [self.pairs])
         return Effects(arena_reads=sources, arena_writes=written, tiling=self.tiling)
@@ -61,22 +58,22 @@ class Mma(ComputeRoutine):
     @property
     def scales_sums(self) -> bool:
         """Whether a widened weight has only a factor, which is shared widely enough to be applied to the sums."""
-        is_shared = (
-            self.group % self.format.sweep_values == 0 or self.format.bytes_of(self.group) >= self.tiling.depth_bytes
-        )
-        return bool(self.pairs) or (self.format.bits >= 8 and len(self.scales) == 1 and is_shared)
+        form, group = self.dequantizer.format, self.dequantizer.group
+        is_shared = group % form.sweep_values == 0 or form.bytes_of(group) >= self.tiling.depth_bytes
+        return bool(self.pairs) or (form.bits >= 8 and len(self.dequantizer.scales) == 1 and is_shared)
 
     @property
     def needs_most_registers(self) -> bool:
-        return bool(self.scales) and self.rows > 8
+        return bool(self.dequantizer.scales) and self.rows > 8
 
     def duration_us(self, estimate: Estimate) -> float:
-        if self.format.bits > 4:
+        if self.dequantizer.format.bits > 4:
             return pairs_us(self.tiling)
         pairs = _WIDENED_PAIRS
         if self.digits:
             weights, row = _DIGITS_PAIRS[self.digits.span]
-            pairs = weights + row * self.rows + _LOOKUP_PAIRS * isinstance(self.format, Lookup4)
+            rows = self.rows * (self.tiling.piece_bytes / PIECE_BYTES if self.rows > 8 else 1)  # of shorter pieces
+            pairs = weights + row * rows + _LOOKUP_PAIRS * isinstance(self.dequantizer.format, Lookup4)
         return pairs_us(self.tiling, pairs * TILE_PAIR_US)
 
     def describe(self) -> str:
@@ -86,19 +83,16 @@ class Mma(ComputeRoutine):
     def emit_cuda(self, cuda: CudaWriter) -> None:
         if self.has_rows:
             cuda.line(f"if (!*{cuda.pointer(self.has_rows)}) return;")
-        cuda.include(self.format.header)
+        cuda.include(self.dequantizer.format.header)
         parameters = cuda.parameters(
             type=self.x.dtype,
-            format=self.format.c_type,
             **asdict(self.tiling),
             rows=self.rows,
             x_pitch_bytes=self.x.size // self.rows * self.x.dtype.itemsize,
             batched=self.partials.size // (COMPUTE_WARPS * self.rows),
             accumulate=self.accumulate,
-            group=self.group,
-            scales=len(self.scales),
             scales_sums=self.scales_sums,
-            has_table=bool(self.table),
+            **self.dequantizer.parameters,
             **self._optional_parameters(),
         )
         x, sums, partials = map(cuda.pointer, (self.x, self.sums, self.partials))
@@ -108,10 +102,8 @@ class Mma(ComputeRoutine):
             accumulator = f", TableAccumulator<{parameters}>"
         cuda.line(f"Mma<{parameters}{accumulator}>{{engine, ptx::shared_address({x}), {sums}, {partials}}}.run();")
 
-    def _optional_parameters(self) -> dict[str, View | int]:
-        found: dict[str, View | int] = dict(zip(("factor", "offset"), self.scales, strict=False))
-        if self.table:
-            found["table"] = self.table
+    def _optional_parameters(self) -> dict[str, int]:
+        found: dict[str, int] = {}
         if self.pairs:
             found |= {"pairs_start": self.pairs.start_bytes, "pair_copies": self.pairs.size // 256}
         if digits := self.digits:
@@ -124,14 +116,8 @@ class Mma(ComputeRoutine):
         stored = empty_weight(self.tiling, sm.work_item)
         for pair in self.tiling.tile_groups(sm.work_item):
             yield from sm.pop([stored[tile] for tile in pair])
-        weight = self.format.widen(torch.from_numpy(stored), self.x.dtype)
+        weight = self.dequantizer.values(sm, stored, self.x.dtype, torch.bfloat16 if self.pairs else torch.float32)
         columns, depth = weight.shape
-        if self.table:
-            table = sm.tabulate(self.table)
-            weight = (table.bfloat16().float() if self.pairs else table)[weight.int()]
-        if self.scales:
-            factor, *offset = (sm.tabulate(x)[:columns, torch.arange(depth) // self.group] for x in self.scales)
-            weight = (weight.double() * factor + sum(offset)).float()
         if not (self.digits or self.scales_sums):
             weight = weight.to(self.x.dtype).float()
         x = self.digits.values(sm) if self.digits else sm.elements(self.x).view(self.rows, -1)[:, :depth].float()

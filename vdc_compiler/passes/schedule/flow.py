@@ -14,6 +14,7 @@ from ...ir.expr.scalar import Buffer
 from ...ir.routines.loads import LoadStrip, WeightLoad
 from ...ir.routines.loops import Loops
 from ...ir.routines.mma import Mma
+from ...ir.routines.widening_wgmma import WideningWgmma
 from ...ir.schedule import MicroOp
 from ...ir.target import HELD_TILES, PIECE_BYTES, PIECES, Target
 from .cost import loaded_bytes, pool_of
@@ -120,7 +121,8 @@ def _most_updated_bytes(ops: Sequence[MicroOp], inputs: Collection[Buffer]) -> i
 def _mostly_widens(ops: Sequence[MicroOp]) -> bool:
     """Whether most matmuls must widen their weights, and so multiply them hardly faster than they arrive."""
     matmuls = [op.routine for op in ops if op.engine == "compute" and op.effects.tiling]
-    widened = sum(isinstance(routine, Mma) and routine.format.bits <= 8 for routine in matmuls)
+    formats = (routine.dequantizer.format for routine in matmuls if isinstance(routine, Mma | WideningWgmma))
+    widened = sum(form.bits <= 8 for form in formats)
     return 2 * widened > len(matmuls)
 
 

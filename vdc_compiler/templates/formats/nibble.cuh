@@ -25,20 +25,22 @@ template <class P> struct NibbleAccumulator : TensorCoreSums<P> {
   using Input = u32;
   DEVICE static Input input(Sweep<P>, u32 x) { return x; }
 
-  DEVICE static float value(uint2 integers, int k) {
+  // After the byte 0x43, an integer spells 128 more as a float. The offset takes that back.
+  DEVICE static float value(uint2 integers, int k, Scale<P> scaled) {
     const int place = P::Format::place(k);
     const u32 four = place < 4 ? integers.x : integers.y;
-    if constexpr (P::HAS_TABLE) return P::table(__byte_perm(four, 0, 0x4440 + place % 4));
-    else return byte_as_float(four, place % 4);
+    if constexpr (P::HAS_TABLE) return scaled(P::table(__byte_perm(four, 0, 0x4440 + place % 4)));
+    const float more = __uint_as_float(__byte_perm(0x43000000, four, 0x3400 + place % 4 * 0x100));
+    return fmaf(more, scaled.factor, fmaf(-128, scaled.factor, scaled.offset));
   }
 
-  // A word's weights, in pairs.
-  DEVICE static uint4 widened(u32 word, Scale<P> scaled) {
+  // Two of a word's eight weights, scaled and rounded to the input's type.
+  DEVICE static u32 widened(u32 word, int pair, Scale<P> scaled) {
     const uint2 integers = P::Format::integers(word);
-    const auto pair = [&](int k) {
-      return ptx::narrow_pair<T>(scaled(value(integers, k)), scaled(value(integers, k + 1)));
-    };
-    return {pair(0), pair(2), pair(4), pair(6)};
+    return ptx::narrow_pair<T>(value(integers, 2 * pair, scaled), value(integers, 2 * pair + 1, scaled));
+  }
+  DEVICE static uint4 widened(u32 word, Scale<P> scaled) {
+    return {widened(word, 0, scaled), widened(word, 1, scaled), widened(word, 2, scaled), widened(word, 3, scaled)};
   }
 
   DEVICE void add(Sweep<P> sweep, u32 weights, Input x, int column) {

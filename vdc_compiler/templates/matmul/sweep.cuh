@@ -65,8 +65,9 @@ template <class P> struct Scale {
 };
 
 // A conversion from an integer is slow. Placed in the last byte of the float 2^23, it takes only a subtraction.
+// With that float as the second operand, ptxas would move each selector into a register of its own.
 DEVICE float byte_as_float(u32 four, int which, float less = 0) {
-  return __uint_as_float(__byte_perm(four, 0x4b000000, 0x7650 + which)) - (0x1p23f + less);
+  return __uint_as_float(__byte_perm(0x4b000000, four, 0x3214 + which)) - (0x1p23f + less);
 }
 
 // The sums of an accumulator that uses mma.sync, with the weight as the large operand.

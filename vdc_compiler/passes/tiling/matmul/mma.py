@@ -2,13 +2,13 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cached_property
 from math import gcd, lcm
 
 import torch
 
-from ....ir.expr.index import Index, axes, ceil_div, fixed, round_up
-from ....ir.expr.scalar import Local, Read, Reduce, apply, within
+from ....ir.expr.index import axes, ceil_div, fixed, round_up
+from ....ir.expr.scalar import Local, Read, Reduce, apply
 from ....ir.expr.size import planned
 from ....ir.expr.tree import walk
 from ....ir.expr.view import View
@@ -36,7 +36,7 @@ _MAX_SUMS, _MAX_COLUMNS = 2048, 256  # a work item may have this many sums, or t
 _MAX_SCALED_COLUMNS = 512  # The ring hides a further wave of so many, and has more room the fewer scales wait.
 _WARP_SUMS, _WARP_COLUMNS = 128, 32  # what a warp holds before the warps' sums are added up, which takes a barrier
 _SHARE, _HIGH_BANDWIDTH_SHARE = 0.99, 0.9  # of the memory's speed, which tiles of eight separate rows reach
-_ROW_US = 0.03  # what each further row of the input adds to a pair of tiles
+_ROW_US = 0.03  # what a piece's length of each further row of the input adds to a pair of tiles
 _MAX_K_SPLITS = 4  # With eight, adding up the splits takes longer than the shorter input saves.
 _TABLE_STEP = 32  # values
 _PAIR = HELD_TILES * PIECES
@@ -65,29 +65,22 @@ class MmaTiling(MatmulTiling):
         return min(ceil_div(pieces, chunks) * piece, self.depth), piece
 
     @property
-    def chunks(self) -> int:
-        return ceil_div(self.depth, self.chunk_and_piece[0])
-
-    def chunk_scales(self, weight: Weight) -> ChunkScales | None:
-        chunk, depth = self.chunk_and_piece[0], self.stage.x.shape[1]
-        alignment = gcd(chunk, self.depth) if chunk < depth else 0
-        return ChunkScales(weight.scales, chunk, alignment) if weight.scales else None
+    def chunk(self) -> int:
+        return self.chunk_and_piece[0]
 
     @cached_property
     def digit_span(self) -> int | None:
         """How many values of the input share a unit, if it is turned into digits. A span lies within one group."""
         if not self.format.takes_digits or self.stage.weights[0].table:
             return None
-        groups = (scales.group for scales in map(self.chunk_scales, self.stage.weights) if scales)
-        common = gcd(*(group for group in groups if group < self.chunk_and_piece[0]))
+        common = gcd(*(group for group in map(self.group_of, self.stage.weights) if group < self.chunk))
         return next((span for span, rows in SPAN_ROWS.items() if common % span == 0 and self.rows <= rows), None)
 
     @property
     def max_columns(self) -> int:
         smem_bytes = self.target.smem_bytes
         room = int(smem_bytes * _SUMS_SMEM) // (4 * self.rows)
-        beside = ((self.chunk_scales(weight), ChunkScales.of_outliers(weight)) for weight in self.stage.weights)
-        if column_bytes := max(sum(part.column_bytes for part in parts if part) for parts in beside):
+        if column_bytes := self.scales_column_bytes:
             scales_bytes = max((smem_bytes - _MIN_SLOTS * SLOT_BYTES) // 2, int(smem_bytes * _SUMS_SMEM / 2))
             room = min(room, scales_bytes // column_bytes, _MAX_SCALED_COLUMNS)
         return max(min(max(_MAX_SUMS // self.rows, _MAX_COLUMNS), room), _PAIR)
@@ -102,14 +95,15 @@ class MmaTiling(MatmulTiling):
     def compute_us(self, branch: Branch, columns: int) -> float:
         """Nothing is multiplied while a chunk of the input is fetched. Each pair of tiles then reads its rows again."""
         fetch_us = self.chunks * (DISPATCH_US + L2_READ_US + QUEUE_US) + self.rows * self.depth / ELEMENTS_PER_US
-        pairs = len(branch.weights) * ceil_div(columns, _PAIR) * self.format.bytes_of(self.depth) / PIECE_BYTES
-        return fetch_us + pairs * (TILE_PAIR_US + _ROW_US * (self.rows - 1))
+        row_us = _ROW_US * self.depth * self.stage.x.dtype.itemsize / PIECE_BYTES
+        pair_us = TILE_PAIR_US * self.format.bytes_of(self.depth) / PIECE_BYTES + row_us * (self.rows - 1)
+        return fetch_us + len(branch.weights) * ceil_div(columns, _PAIR) * pair_us
 
     def multiply(self, task: Task, branch: Branch, columns: int, split: int) -> tuple[Sequence[Local], int]:
         rows, (chunk, piece), span = self.rows, self.chunk_and_piece, self.digit_span
         staged, has_rows, fills = self.staged_input(task, branch, columns)
         units = task.local(torch.float32, 2 * rows * ceil_div(chunk, span)) if span else None
-        decodings = [self._staged_decoding(task, branch, weight, columns, fills) for weight in branch.weights]
+        dequantizers = [self.staged_dequantizer(task, branch, weight, columns, fills) for weight in branch.weights]
         outliers = [self._staged_outliers(task, branch, weight, columns, fills) for weight in branch.weights]
         prologue = task.prepare(fills)  # before the sums, so that its place in the arena is the same for every branch
         sums = [task.local(torch.float32, rows * columns) for _ in branch.weights]
@@ -120,10 +114,10 @@ class MmaTiling(MatmulTiling):
             tiling = self.tiles(branch, columns, depth, piece)
             if digits := Digits(staged, rows, depth, span, units, self.format) if span and units else None:
                 task.run(digits, step)
-            for weight, its_sums, decoding in zip(branch.weights, sums, decodings, strict=True):
+            for weight, its_sums, dequantizer in zip(branch.weights, sums, dequantizers, strict=True):
                 stored = self.stored(weight, split * self.depth + number * chunk, depth)
                 task.run(LoadWeights(tiling, stored, self.load_index))
-                mma = Mma(tiling, rows, staged, its_sums, partials, number > 0, self.format, *decoding)
+                mma = Mma(tiling, rows, staged, its_sums, partials, number > 0, dequantizer)
                 task.run(replace(mma, pairs=pairs, digits=digits, has_rows=has_rows), step)
             if any(outliers):
                 start = self.step[0] * self.depth + self.step[1] * chunk
@@ -137,7 +131,7 @@ class MmaTiling(MatmulTiling):
         """If `matmul/table.cuh` serves the weights. Without their scales, a table's entries might not fit a float16."""
         weights, smem_bytes = self.stage.weights, self.target.smem_bytes
         only_factors = all(x.table and x.scales and len(x.scales.values) == 1 for x in weights)
-        groups = (scales.group for scales in map(self.chunk_scales, weights) if scales)
+        groups = map(self.group_of, weights)
         if self.stage.x.dtype != torch.bfloat16 or not only_factors or any(group % _TABLE_STEP for group in groups):
             return None
         room = min(smem_bytes * _PAIRS_SMEM, smem_bytes - task.most_bytes - HELD_TILES * SLOT_BYTES)
@@ -146,7 +140,7 @@ class MmaTiling(MatmulTiling):
 
     def staged_input(self, task: Task, branch: Branch, columns: int) -> tuple[Local, Local | None, list[Loop]]:
         """Room for a chunk of the input and, if rows are grouped, for whether there are any; and loops to fill them."""
-        x, rows, chunk = self.stage.x, self.rows, self.chunk_and_piece[0]
+        x, rows, chunk = self.stage.x, self.rows, self.chunk
         padding = 64 if self.format.bits == 4 else 16  # against bank conflicts: what a quad of lanes reads of a row
         pitch = (round_up(chunk * x.dtype.itemsize, 128) + padding) // x.dtype.itemsize
         staged = task.local(x.dtype, rows * pitch)
@@ -164,7 +158,7 @@ class MmaTiling(MatmulTiling):
         self, task: Task, fills: Sequence[Loop], prologue: Sequence[Loops], split: int
     ) -> Iterator[tuple[int, int, int]]:
         """Each chunk's number, depth and step, once the task has the routines that fill the arena for it."""
-        chunk = self.chunk_and_piece[0]
+        chunk = self.chunk
         # The prologue's reductions, such as a norm's, are computed once unless they depend on the chunk.
         reductions = (expr for expr in walk(*(fill.value for fill in fills)) if isinstance(expr, Reduce))
         per_chunk = any(var.name == STEP for reduction in reductions for var in reduction.free)
@@ -173,31 +167,8 @@ class MmaTiling(MatmulTiling):
                 task.run(routine, split * self.chunks + number)
             yield number, min(chunk, self.depth - number * chunk), split * self.chunks + number
 
-    def _staged_decoding(
-        self, task: Task, branch: Branch, weight: Weight, columns: int, fills: list[Loop]
-    ) -> tuple[int, tuple[View, ...], View | None]:
-        """A weight's group, scales and table, as `Mma` takes them. Adds the loops that bring them into the arena."""
-        chunk, table = self.chunk_and_piece[0], None
-        if weight.table:
-            local, fill = task.staged(weight.table)
-            table = View.of(weight.table.shape, partial(Read, local))
-            fills.append(fill)
-        if not (scales := self.chunk_scales(weight)):
-            return chunk, (), table
-        start = self.step[0] * self.depth + self.step[1] * chunk
-        return scales.group, self._staged(task, scales, branch, columns, start, fills), table
-
     def _staged_outliers(
         self, task: Task, branch: Branch, weight: Weight, columns: int, fills: list[Loop]
     ) -> tuple[View, ...]:
         outliers = ChunkScales.of_outliers(weight)
-        return self._staged(task, outliers, branch, columns, fixed(0), fills) if outliers else ()
-
-    def _staged(
-        self, task: Task, scales: ChunkScales, branch: Branch, columns: int, start: Index, fills: list[Loop]
-    ) -> tuple[View, ...]:
-        row_block, column_block = self.block(branch, columns)
-        block = within(row_block, self.index.blocks) if self.index else fixed(0)
-        views, loops = scales.staged(task, block, column_block * columns, columns, start)
-        fills += loops
-        return views
+        return self.staged_scales(task, outliers, branch, columns, fixed(0), fills) if outliers else ()

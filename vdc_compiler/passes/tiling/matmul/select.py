@@ -12,11 +12,13 @@ from .mma import MmaTiling
 from .strip_mma import StripMmaTiling
 from .tiling import MatmulTiling
 from .wgmma import WgmmaTiling
+from .widening_wgmma import WideningWgmmaTiling
 
 TILINGS: dict[Instruction, type[MatmulTiling]] = {
     "mma": MmaTiling,
     "gemv": GemvTiling,
     "wgmma": WgmmaTiling,
+    "widening wgmma": WideningWgmmaTiling,
     "strip mma": StripMmaTiling,
 }
 """Of equal estimates, the first wins."""

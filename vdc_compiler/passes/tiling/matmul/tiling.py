@@ -4,22 +4,25 @@ from abc import ABC, abstractmethod
 from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
+from math import gcd
 from typing import ClassVar
 
 import torch
 
-from ....ir.expr.index import Checked, Index, Var, ceil_div, round_up, unflatten
-from ....ir.expr.scalar import Local, Read, Scalar
+from ....ir.expr.index import Checked, Index, Var, ceil_div, fixed, round_up, unflatten
+from ....ir.expr.scalar import Local, Read, Scalar, within
 from ....ir.expr.size import Size, bounds, planned, varies
 from ....ir.expr.view import Strided, View
 from ....ir.formats import WeightFormat
-from ....ir.loop import STEP, WORK_ITEM
+from ....ir.loop import STEP, WORK_ITEM, Loop
+from ....ir.routines.dequantizer import Dequantizer
 from ....ir.stages import Branch, MatmulStage
 from ....ir.target import LINE_BYTES, PIECES, Target
 from ....ir.tiles import WeightTiling
 from ....ir.weight import Weight, WeightIndex
 from ..task import Task
+from .scales import ChunkScales
 
 
 @dataclass(frozen=True)
@@ -45,8 +48,13 @@ class MatmulTiling(ABC):
         """Of one work item."""
 
     @property
-    @abstractmethod
-    def chunks(self) -> int: ...
+    def chunk(self) -> int:
+        """How much of a K split's depth is multiplied at once."""
+        return self.depth
+
+    @property
+    def chunks(self) -> int:
+        return ceil_div(self.depth, self.chunk)
 
     @property
     @abstractmethod
@@ -164,3 +172,39 @@ class MatmulTiling(ABC):
         choices = range(PIECES, self.max_columns + 1, PIECES)
         room = round_up(self.work_items(columns(choices[-1])), self.target.sms)
         return columns(choices[bisect_left(choices, True, key=lambda rows: self.work_items(columns(rows)) <= room)])
+
+    def chunk_scales(self, weight: Weight) -> ChunkScales | None:
+        alignment = gcd(self.chunk, self.depth) if self.chunk < self.stage.x.shape[1] else 0
+        return ChunkScales(weight.scales, self.chunk, alignment) if weight.scales else None
+
+    def group_of(self, weight: Weight) -> int:
+        """How many values along a chunk share their scales."""
+        return scales.group if (scales := self.chunk_scales(weight)) else self.chunk
+
+    @property
+    def scales_column_bytes(self) -> int:
+        """What a column's scales and outliers take of the arena, at most."""
+        beside = ((self.chunk_scales(weight), ChunkScales.of_outliers(weight)) for weight in self.stage.weights)
+        return max(sum(part.column_bytes for part in parts if part) for parts in beside)
+
+    def staged_dequantizer(
+        self, task: Task, branch: Branch, weight: Weight, columns: int, fills: list[Loop]
+    ) -> Dequantizer:
+        """Adds to `fills` the loops that bring a weight's table and a chunk's scales into the arena."""
+        table = None
+        if weight.table:
+            local, fill = task.staged(weight.table)
+            table = View.of(weight.table.shape, partial(Read, local))
+            fills.append(fill)
+        scales, start = self.chunk_scales(weight), self.step[0] * self.depth + self.step[1] * self.chunk
+        views = self.staged_scales(task, scales, branch, columns, start, fills) if scales else ()
+        return Dequantizer(self.format, self.group_of(weight), views, table)
+
+    def staged_scales(
+        self, task: Task, scales: ChunkScales, branch: Branch, columns: int, start: Index, fills: list[Loop]
+    ) -> tuple[View, ...]:
+        row_block, column_block = self.block(branch, columns)
+        block = within(row_block, self.index.blocks) if self.index else fixed(0)
+        views, loops = scales.staged(task, block, column_block * columns, columns, start)
+        fills += loops
+        return views
