@@ -72,7 +72,8 @@ class Mma(ComputeRoutine):
         pairs = _WIDENED_PAIRS
         if self.digits:
             weights, row = _DIGITS_PAIRS[self.digits.span]
-            rows = self.rows * (self.tiling.piece_bytes / PIECE_BYTES if self.rows > 8 else 1)  # of shorter pieces
+            # Beyond eight rows, the arena has room only for shorter pieces.
+            rows = self.rows * (self.tiling.piece_bytes / PIECE_BYTES if self.rows > 8 else 1)
             pairs = weights + row * rows + _LOOKUP_PAIRS * isinstance(self.dequantizer.format, Lookup4)
         return pairs_us(self.tiling, pairs * TILE_PAIR_US)
 

@@ -38,7 +38,7 @@ class StripMmaTiling(MmaTiling):
         sums = [task.local(torch.float32, depth_warps(columns) * self.rows * columns) for _ in branch.weights]
         for number, depth, step in self.filled_chunks(task, fills, prologue, split):
             tiling = StripTiling(branch.columns, columns, depth, self.has_tensor_maps)
-            first = split * self.depth + number * self.chunk_and_piece[0]
+            first = split * self.depth + number * self.chunk
             for weight, its_sums in zip(branch.weights, sums, strict=True):
                 whole, stride = weight.storage, weight.storage.strides[1]
                 rows = Strided(whole.buffer, (depth, branch.columns), (stride, 1), whole.offset + first * stride)
