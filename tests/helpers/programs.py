@@ -108,7 +108,10 @@ class Writer:
         return self.names[0]
 
     def matrices(self, *shape, index="..."):
-        """A new weight, perhaps in bytes or nibbles with a scale for each group."""
+        """A new weight, perhaps in bytes or nibbles with a scale for each group.
+
+        Round its sums before folding them: digits can leave a millionth in place of zero, which would fold to 2.
+        """
         *outer, depth = shape
         group = self.pick(None, *(size for size in (16, 32, 128) if depth % size == 0))
         if not group:
@@ -184,9 +187,9 @@ class Writer:
             return f"fold(F.linear({padded}, {self.weight(columns, depth)})[..., :{x}.shape[-2], :])"
         if kind == "indexed":
             weights = self.matrices(3, columns, depth, index=self.given(f"indices(3, {rows})"))
-            return f"fold(torch.bmm({x}.reshape(-1, 1, {x}.shape[-1]), {weights}.mT))"
+            return f"fold(torch.bmm({x}.reshape(-1, 1, {x}.shape[-1]), {weights}.mT).round())"
         if kind == "linear" and self.pick(True, False):
-            return f"fold(F.linear({x}, {self.matrices(columns, depth)}))"
+            return f"fold(F.linear({x}, {self.matrices(columns, depth)}).round())"
         if kind == "transposed":
             return f"fold({x} @ {self.values(depth, columns)})"
         return " * ".join(f"fold(F.linear({x}, {self.weight(columns, depth)}))" for _ in range(1 + (kind == "gated")))
@@ -202,7 +205,7 @@ class Writer:
         """A matmul of many rows and whole lines, as wgmma needs."""
         rows, depth = self.pick(17, 24, 32, 45, 64, 70), self.pick(128, 256, 384, 768, 1280)
         picked = f"{x}.flatten()[{self.given(f'indices({prod(shape)}, {rows}, {depth})')}]"
-        return f"fold(F.linear({picked}, {self.matrices(self.pick(65, 131, 264, 520), depth)}))"
+        return f"fold(F.linear({picked}, {self.matrices(self.pick(65, 131, 264, 520), depth)}).round())"
 
     def gather(self, x, shape, dim):
         if self.pick(True, False, False):
