@@ -50,7 +50,7 @@ class Mma(ComputeRoutine):
     header = "matmul/mma.cuh"
 
     def declare_effects(self) -> Effects:
-        read = self.x, self.dequantizer.sources, self.digits, self.sums if self.accumulate else None, self.has_rows
+        read = self.x, self.dequantizer, self.digits, self.sums if self.accumulate else None, self.has_rows
         sources = tuple(dict.fromkeys(local for local in memories(read) if isinstance(local, Local)))
         written = self.sums, self.partials, *filter(None, [self.pairs])
         return Effects(arena_reads=sources, arena_writes=written, tiling=self.tiling)
