@@ -56,8 +56,9 @@ struct Words {
 template <class P> struct Scale {
   float factor = 1, offset = 0;
 
-  DEVICE Scale(int column, int group) {
-    if (P::ITEM_COLUMNS % (2 * PIECES)) column = min(column, P::ITEM_COLUMNS - 1);  // the last pair has only one tile
+  // The warps cover columns in runs of `span`. Past the work item's last, other warps may be writing.
+  DEVICE Scale(int column, int group, int span = 2 * PIECES) {
+    if (P::ITEM_COLUMNS % span) column = min(column, P::ITEM_COLUMNS - 1);
     if constexpr (P::SCALES > 0) factor = P::factor(column, group);
     if constexpr (P::SCALES > 1) offset = P::offset(column, group);
   }

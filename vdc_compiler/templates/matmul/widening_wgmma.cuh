@@ -55,7 +55,7 @@ template <class P> struct WideningWgmma {
   // The lane's two pairs of a step, in the column that is `further` from its first.
   DEVICE static uint2 widened(u32 row, u32 k, int step, int further) {
     using Widening = typename P::Format::template Accumulator<P>;
-    const Scale<P> scale{min(int(column()) + further, P::ITEM_COLUMNS - 1), group_of(k, step)};
+    const Scale<P> scale{int(column()) + further, group_of(k, step), 16 * Groups::COLUMN_WARPS};
     const auto [low, high] = own_pairs(in_row<P>(row, step / UNIT_STEPS * 16) + further * LINE_BYTES);
     if constexpr (BITS == 8) return {Widening::widened(low, 0, scale), Widening::widened(high, 0, scale)};
     const u32 word = __byte_perm(low, high, 0x5410);
