@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import threading
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -22,6 +23,16 @@ _idle_streams = defaultdict[int, list[torch.cuda.Stream]](list)
 
 
 def is_safe() -> bool:
+    return _allocator_keeps_pools() and _is_the_only_thread()
+
+
+def _allocator_keeps_pools() -> bool:
+    """A graph needs what was allocated during its capture for as long as it lives."""
+    caches = os.environ.get("PYTORCH_NO_CUDA_MEMORY_CACHING") != "1"
+    return caches and torch.cuda.get_allocator_backend() in ("native", "cudaMallocAsync")
+
+
+def _is_the_only_thread() -> bool:
     """During a capture, another thread that synchronises the device gets an error.
 
     The thread that watches progress bars outlives them, and never touches the GPU.
