@@ -1,5 +1,7 @@
 """Prompts that are packed and compiled, against `generate`'s own. The simulator runs them here too."""
 
+from functools import partial
+
 import emulator
 import numpy as np
 import pytest
@@ -8,6 +10,7 @@ import transformers
 from families import FAMILIES, GROUPED, LONGROPE, causal_model
 from generation import assert_generates_alike, assert_same_rows, cache_of, ours, prompts, theirs, with_cache
 from support import TINY, decoder
+from torch.nn.functional import scaled_dot_product_attention
 
 from vdc_compiler import passes
 from vdc_compiler.cli.gate import judge
@@ -63,6 +66,27 @@ def test_chunks_of_any_requests_after_any_past(device, name, caplog, monkeypatch
             torch.testing.assert_close(second.logits, expected.logits, rtol=1e-4, atol=1e-4)
             assert_same_rows(cache_of(second), cache_of(expected))
     assert not eager_prompts(caplog)
+
+
+def test_a_chunk_may_end_past_the_page_table_and_leaves_the_pages_as_they_were():
+    cache = pages.reserve([pages.KvFormat((2, 2), (8, 8), torch.float32, None)], 2, 1000, 1000, torch.device("cpu"))
+    query, keys, values = torch.randn(3, 2, 2, 1040, 8)
+    live = [Span(0, range(3, 20)), Span(1, range(1000, 1040))]
+    for row, tokens in live:
+        cache.extend(row, tokens.start)
+        past = pages.Places(cache, [Span(row, range(tokens.start))])
+        past.write(0, keys[row, :, : tokens.start], values[row, :, : tokens.start])
+    assert cache.capacity < 1040
+    before = [x.clone() for x in cache.tensors_of[0]]
+
+    def packed(x):
+        return torch.cat([x[row, :, tokens.start : tokens.stop] for row, tokens in live], 1).transpose(0, 1)
+
+    chunk, unused = Chunk(live, []), torch.empty(0)
+    with prompt_attention.ChunkAttention(chunk, [0, 0], [None], partial(pages.Places, cache), unused, unused):
+        result = prompt_attention.prompt_attention(*map(packed, (query, keys, values)), 0, None)
+    torch.testing.assert_close(result, packed(scaled_dot_product_attention(query, keys, values, is_causal=True)))
+    torch.testing.assert_close(cache.tensors_of[0], before, rtol=0, atol=0, equal_nan=True)
 
 
 def test_all_of_a_prompt_takes_the_frequencies_of_its_end(caplog):

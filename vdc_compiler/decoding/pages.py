@@ -269,6 +269,7 @@ class Places:
 
     def __init__(self, cache: PagedCache, spans: Sequence[Span]) -> None:
         self._cache = cache
+        cache.widen(max(span.tokens.stop for span in spans))  # Tokens that have no page yet are read from `NO_PAGE`.
         rows = np.repeat([span.row for span in spans], [len(span.tokens) for span in spans])
         tokens = np.concatenate([np.arange(span.tokens.start, span.tokens.stop) for span in spans])
         self._count = len(tokens)

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from itertools import pairwise
 from typing import Any, Protocol
 
@@ -23,7 +23,7 @@ from ..ir.expr.scalar import HALF_TYPES
 from ..runtime.stream_capture import Start
 from ..runtime.tape import HostOp
 from .packing import Chunk
-from .pages import Span, Stored
+from .pages import PAGE_TOKENS, Span, Stored
 from .turn_attention import MAX_TURN_TOKENS, Turn
 
 TURN_DEVICES = ("cuda",)
@@ -59,7 +59,7 @@ def _masked(query: Tensor, keys: Tensor, values: Tensor, mask: Tensor, scale: fl
 
 class Past(Protocol):
     def read(self, layer: int) -> Sequence[Tensor]:
-        """The keys and the values of some spans, as `[head, token, :]`."""
+        """A copy of some spans' keys and values, as `[head, token, :]`. Those not yet written are arbitrary."""
 
     def stored(self, layer: int) -> Stored | None:
         """Where they lie, unless the layer has none."""
@@ -72,35 +72,44 @@ class _Keys:
     """What the spans of a chunk attend to under one window: for each in turn, its row's past and then itself."""
 
     def __init__(self, chunk: Chunk, firsts: Sequence[int], window: int | None, find_past: FindPast | None) -> None:
-        pasts = [
+        self._pasts = [
             Span(row, range(max(firsts[row], tokens.start - window + 1 if window else 0), tokens.start))
             for row, tokens in chunk.live
         ]
         self.window, self.query_ends = window, [0, *chunk.ends]
-        past_ends = np.cumsum([0, *(len(span.tokens) for span in pasts)])
-        self.key_ends = (past_ends + self.query_ends).tolist()
-        self._past = find_past(pasts) if find_past and past_ends[-1] else None
-        self._order, self._uploaded = None, list[Tensor]()
-        if self._past and len(pasts) > 1:
-            runs = zip(pairwise(past_ends), pairwise(past_ends[-1] + self.query_ends), strict=True)
-            self._order = np.concatenate([np.arange(*run) for both in runs for run in both])
+        self._past_ends = np.cumsum([0, *(len(span.tokens) for span in self._pasts)])
+        self.key_ends = (self._past_ends + self.query_ends).tolist()
+        self._stops = [span.tokens.stop for span in chunk.live]
+        self._find_past = find_past if self._past_ends[-1] else None
+        self._uploaded = list[Tensor]()
+
+    @cached_property
+    def _past(self) -> Past | None:
+        return self._find_past(self._pasts) if self._find_past else None
+
+    @cached_property
+    def _past_with_room(self) -> Past | None:
+        """The last span goes on to the end of its page, since a gather is quicker in long runs."""
+        stops = *self._stops[:-1], round_up(self._stops[-1], PAGE_TOKENS)
+        spans = [Span(row, range(past.start, stop)) for (row, past), stop in zip(self._pasts, stops, strict=True)]
+        return self._find_past(spans) if self._find_past else None
 
     def stored(self, layer: int) -> Stored | None:
         return self._past.stored(layer) if self._past else None
 
-    def with_past(self, layer: int, keys: Tensor, values: Tensor) -> Sequence[Tensor]:
-        """All are `[token, head, :]`."""
-        if not self._past:
-            return keys, values
-        olds = (rows.to(keys.dtype).contiguous() for rows in self._past.read(layer))
-        pairs = zip(olds, (keys, values), strict=True)
-        joined = [torch.cat([old, new.transpose(0, 1).contiguous()], 1).transpose(0, 1) for old, new in pairs]
-        return joined if self._order is None else [x.index_select(0, self._on(x.device)[2]) for x in joined]
+    def with_past(self, layer: int, *news: Tensor) -> Sequence[Tensor]:
+        """Takes and gives keys and values, as `[token, head, :]`. The past is copied once, with room for them."""
+        if not self._past_with_room:
+            return news
+        pairs, own = zip(self._past_with_room.read(layer), news, strict=True), self._on(news[0].device)[2]
+        return [rows.to(new.dtype).transpose(0, 1)[: self.key_ends[-1]].index_copy_(0, own, new) for rows, new in pairs]
 
     def _on(self, device: torch.device) -> list[Tensor]:
+        """The ends of the queries and of the keys, and the place of each query among the keys."""
         if not self._uploaded:
-            arrays: Sequence[Any] = self.query_ends, self.key_ends, [] if self._order is None else self._order
-            self._uploaded = [torch.tensor(x, dtype=torch.int32).to(device, non_blocking=True) for x in arrays]
+            own = np.arange(self.query_ends[-1]) + self._past_ends[1:].repeat(np.diff(self.query_ends))
+            arrays = np.array(self.query_ends, np.int32), np.array(self.key_ends, np.int32), own
+            self._uploaded = [torch.from_numpy(x).to(device, non_blocking=True) for x in arrays]
         return self._uploaded
 
     def by_flash(self, query: Tensor, keys: Tensor, values: Tensor, scale: float | None) -> Tensor:

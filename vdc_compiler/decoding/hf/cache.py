@@ -89,7 +89,11 @@ class OneSpan:
 
     def read(self, layer: int) -> list[Tensor]:
         places = self._places(self._layers[layer].keys)
-        return [rows[0, :, places.start : places.stop] for rows in row_tensors([self._layers[layer]])]
+        held = [rows[0, :, places.start : places.stop] for rows in row_tensors([self._layers[layer]])]
+        copies = [rows.new_empty(len(rows), len(places), rows.shape[2]) for rows in held]
+        for copy, rows in zip(copies, held, strict=True):
+            copy[:, : rows.shape[1]] = rows
+        return copies
 
 
 class Reader:
