@@ -91,6 +91,16 @@ def test_left_padding_is_found_with_no_scan(device, plans):
     assert_one_plan(padding, [[(3, 9)], [(3, 4000)], [(3, 2)]], device, plans)
 
 
+def test_writes_to_slices_with_gaps(device, plans):
+    def interleaved(x, y):
+        result = x + 1
+        result[:, 1::2] = y[:, :1]
+        result[:, 2] = y[:, 0]
+        return result
+
+    assert_one_plan(interleaved, [[(rows, 3)] * 2 for rows in (2, 4, 9)], device, plans)
+
+
 def test_sizes_that_were_equal_by_chance(device, plans):
     run = compiled(lambda x, y: torch.cat([x, y]), device)
     for lengths in ((4, 4), (6, 6), (5, 8), (7, 7), (9, 2)):

@@ -17,7 +17,7 @@ from vdc_compiler.serving.prefixes import SharedPool
 SETTINGS = [{}, {"temperature": 2.0, "top_k": 1}, {"temperature": 2.0, "top_p": 0.0}, {"logprobs": 2}]
 
 
-@pytest.mark.parametrize("name", ["wide-window", "lfm2"])
+@pytest.mark.parametrize("name", ["wide-window", "lfm2", "qwen3.5"])
 def test_nothing_is_compiled_after_the_start(device, name, plans, warmed_as_on_a_gpu, caplog, monkeypatch):
     monkeypatch.setattr(warm_up, "ChunkSize", partial(ChunkSize, slices=2))  # as a GPU's pace would
     model, text = tiny(name, device), random_ids(MIN_TABLE_PAGES * PAGE_TOKENS - 2)
@@ -32,7 +32,7 @@ def test_nothing_is_compiled_after_the_start(device, name, plans, warmed_as_on_a
         assert list(map(ids_of, list(map(submit, range(len(prompts) - 1))))) == expected[:-1]
         assert ids_of(last := submit(len(prompts) - 1)) == expected[-1] and last.reused_tokens
         assert (len(plans), counters["stats"]["unique_graphs"]) == compiled
-    assert ("prompts run in eager mode" in caplog.text) == (name == "lfm2")
+    assert ("prompts run in eager mode" in caplog.text) == (name != "wide-window")
     assert not any(type(x) is SharedPool for x in gc.get_objects())
 
 

@@ -15,6 +15,7 @@ from ..frontend.lowering import CannotLower, NeedsSize
 from ..frontend.partition import Fallback, Partition, Segment
 from ..frontend.rows import Rows
 from ..frontend.sizes import Sizes, Symbols
+from ..frontend.slice_writes import scatter_without_copies
 from ..frontend.stitch import Launch, Stitched, stitch
 from ..ir.errors import CompileError
 from ..ir.expr.size import Values
@@ -39,6 +40,7 @@ class Executable:
     def __init__(self, graph: AtenGraph, options: Options, is_prompt: bool = False) -> None:
         """With `is_prompt`, one plan serves any number of rows, and its matmuls are meant to run on a library."""
         drop_copies_of_results(graph)
+        scatter_without_copies(graph)
         absorb_latent_maps(graph)
         search_for_first_flags(graph)
         self._graph, self._options, self._symbols = graph, options, Symbols(graph)
