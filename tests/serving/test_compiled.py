@@ -17,7 +17,7 @@ from vdc_compiler.serving.prefixes import SharedPool
 SETTINGS = [{}, {"temperature": 2.0, "top_k": 1}, {"temperature": 2.0, "top_p": 0.0}, {"logprobs": 2}]
 
 
-@pytest.mark.parametrize("name", ["wide-window", "lfm2", "qwen3.5"])
+@pytest.mark.parametrize("name", ["wide-window", "lfm2", "qwen3.5", "glm-4.7"])
 def test_nothing_is_compiled_after_the_start(device, name, plans, warmed_as_on_a_gpu, caplog, monkeypatch):
     monkeypatch.setattr(warm_up, "ChunkSize", partial(ChunkSize, slices=2))  # as a GPU's pace would
     model, text = tiny(name, device), random_ids(MIN_TABLE_PAGES * PAGE_TOKENS - 2)

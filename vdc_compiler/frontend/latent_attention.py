@@ -113,7 +113,7 @@ def _copied_slices(node: fx.Node, end: Any) -> list[Any]:
             if axis in (-1, example(node).dim() - 1) and are_equal([start + example(source).shape[-1]], [end]):
                 earlier = _copied_slices(base, start) if start else []
                 if earlier or not start:
-                    return [*earlier, source.args[1] if source.target is aten.copy.default else source]
+                    return [*earlier, source]
     return []
 
 
