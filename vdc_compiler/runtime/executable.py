@@ -40,7 +40,7 @@ class Executable:
     def __init__(self, graph: AtenGraph, options: Options, is_prompt: bool = False) -> None:
         """With `is_prompt`, one plan serves any number of rows, and its matmuls are meant to run on a library."""
         drop_copies_of_results(graph)
-        scatter_without_copies(graph)
+        scatter_without_copies(graph)  # before the next, which looks for a key's parts among the scatters' sources
         absorb_latent_maps(graph)
         search_for_first_flags(graph)
         self._graph, self._options, self._symbols = graph, options, Symbols(graph)
