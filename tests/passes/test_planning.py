@@ -181,10 +181,11 @@ def test_the_gap_between_loads_follows_the_sm_with_the_most_weights():
     assert on_all.ring.gap_cycles == pytest.approx(2 * on_half.ring.gap_cycles, abs=1)
 
 
-def test_only_a_long_ring_keeps_a_gap_between_its_loads():
-    x, weight = (torch.empty(n, 1024, device="meta").bfloat16() for n in (1, 1024))
-    long, short = (plan_of(torch.nn.functional.linear, x, weight, smem=n).schedule.ring for n in (None, 100_000))
-    assert long.gap_cycles and not short.gap_cycles
+@pytest.mark.parametrize("budget", [{"smem": 100_000}, {"sms": 100}], ids=str)
+def test_only_long_rings_on_all_sms_keep_a_gap_between_their_loads(budget):
+    x, weight = (torch.empty(n, 1024, device="meta").bfloat16() for n in (1, 8 * 132))
+    whole, budgeted = (plan_of(torch.nn.functional.linear, x, weight, **each).schedule.ring for each in ({}, budget))
+    assert whole.gap_cycles and not budgeted.gap_cycles
 
 
 def test_fewer_sms_keep_as_many_tiles_in_flight():

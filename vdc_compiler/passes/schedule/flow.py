@@ -37,6 +37,7 @@ class Flow:
     def __init__(self, ops: Sequence[MicroOp], whole: Target, physical_sms: int, slots: int) -> None:
         self._ops, self._whole, self._slots = ops, whole, slots
         self._target = target = replace(whole, sms=physical_sms) if whole.sm_budget else whole
+        self._has_budget = target.sms < whole.sms
         self._tile_cycles = _TILE_BYTES / target.sm_bytes_per_us * target.clock_mhz
         self._loads = [(op, loaded_bytes(op)) for op in ops if isinstance(op.routine, WeightLoad)]
         self._has_strips = any(isinstance(op.routine, LoadStrip) for op in ops)
@@ -73,8 +74,7 @@ class Flow:
     @property
     def pace_cycles(self) -> int:
         """Between two prefetches."""
-        has_budget = self._target.sms < self._whole.sms
-        return round(self._tile_cycles * (_BUDGET_PREFETCH_PACE if has_budget else _PREFETCH_PACE))
+        return round(self._tile_cycles * (_BUDGET_PREFETCH_PACE if self._has_budget else _PREFETCH_PACE))
 
     def prefetched_tiles(self, inputs: Collection[Buffer]) -> int:
         """By each SM. They share L2 with what a stage updates in place, such as a batch's recurrent states."""
@@ -91,8 +91,11 @@ class Flow:
 
     def gap_cycles(self, cap: int) -> int:
         """Between two loads that are half a ring ahead, at the pace of the SM that has the most weights."""
+        # Under a budget, the SMs with several work items in a stage need every tile of their lead.
+        if not self._has_short_stages or self._has_no_lead or self._has_budget:
+            return 0
         # Half of a short ring is full even while the compute engine keeps up, so a gap would slow its stream.
-        if not self._has_short_stages or self._has_no_lead or self._slots // 2 <= cap + HELD_TILES:
+        if self._slots // 2 <= cap + HELD_TILES:
             return 0
         shares = np.zeros(self._whole.sms)
         for op, size_bytes in self._loads:
