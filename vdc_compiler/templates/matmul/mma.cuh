@@ -8,15 +8,16 @@
 template <class P, class Sums = typename P::Format::template Accumulator<P>> struct Mma {
   static constexpr int PAIR = 2 * PIECES, DEPTH_PIECES = ceil_div(P::DEPTH_BYTES, P::PIECE_BYTES);
   static constexpr int SWEEPS = Sweep<P>::EACH_PIECE, WARP_SUMS = P::ROWS * P::BATCHED;
-  static constexpr bool KEEPS_X = !P::HAS_TABLE && P::ITEM_COLUMNS > PAIR&& DEPTH_PIECES <= 2 &&
-                                  sizeof(typename Sums::Input) <= (DEPTH_PIECES == 1 ? 64 : 16);
+  // A small x is read into registers once, before the first tile. With half weights that pays even for a single pair.
+  static constexpr bool X_IS_SMALL = DEPTH_PIECES <= 2 && sizeof(typename Sums::Input) <= (DEPTH_PIECES == 1 ? 64 : 16);
+  static constexpr bool KEEPS_X = X_IS_SMALL && !P::HAS_TABLE && (P::ITEM_COLUMNS > PAIR || P::Format::BITS == 16);
   static_assert(P::PIECE_BYTES <= PIECE_BYTES && P::ITEM_COLUMNS % PIECES == 0 && P::BATCHED % PAIR == 0);
 
   Compute& engine;
   u32 x;
   float *sums, *partials;
-  typename Sums::Input kept[KEEPS_X ? DEPTH_PIECES : 1][SWEEPS];  // x stays in registers if it is small
-  const Sums blank = Sums();                                      // made once, since that may fill a table in the arena
+  typename Sums::Input kept[KEEPS_X ? DEPTH_PIECES : 1][SWEEPS];
+  const Sums blank = Sums();  // made once, since that may fill a table in the arena
 
   DEVICE void run() {
     const int start = engine.instruction->work_item() % ceil_div(P::COLUMNS, P::ITEM_COLUMNS) * P::ITEM_COLUMNS;
