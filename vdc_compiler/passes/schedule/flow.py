@@ -91,7 +91,7 @@ class Flow:
 
     def gap_cycles(self, cap: int) -> int:
         """Between two loads that are half a ring ahead, at the pace of the SM that has the most weights."""
-        # Under a budget, the SMs with several work items in a stage need every tile of their lead.
+        # Under a budget, a gap costs the stream more than it gains the hops.
         if not self._has_short_stages or self._has_no_lead or self._has_budget:
             return 0
         # Half of a short ring is full even while the compute engine keeps up, so a gap would slow its stream.
