@@ -35,6 +35,7 @@ def test_a_deep_matmul_is_split(device, rows, depth, dtype):
     ("rows", "depth", "columns", "dtype", "splits"),
     [
         (11, 1344, 44, torch.bfloat16, False),
+        (13, 1024, 2000, torch.bfloat16, False),
         (17, 320, 500, torch.float16, False),
         (64, 8192, 44, torch.bfloat16, True),
         (75, 64, 130, torch.bfloat16, False),
@@ -50,6 +51,12 @@ def test_matmuls_of_many_rows(device, rows, depth, columns, dtype, splits):
     assert "Wgmma<" in plan.cuda and ("_splits" in str(plan.schedule.ops)) == splits
     assert "Wgmma<" not in plan_of(gated, *inputs, target="rtx6000pro", fallback="error").cuda
     assert_matches_eager(gated, *inputs, device=device)
+
+
+@pytest.mark.parametrize(("rows", "on_wgmma"), [(8, False), (9, True), (16, True)])
+def test_a_matmul_of_many_waves_streams_its_input(rows, on_wgmma):
+    x, weight = (torch.empty(n, 2560, device="meta").bfloat16() for n in (rows, 100_000))
+    assert ("Wgmma<" in plan_of(nn.functional.linear, x, weight).cuda) == on_wgmma
 
 
 @pytest.mark.emulated

@@ -64,17 +64,19 @@ def estimate_us(tiling: MatmulTiling) -> float:
     stage, target = tiling.stage, tiling.target
     l2_bytes_per_us = L2_BYTES_PER_CYCLE * target.clock_mhz
     hop_us = HOP_US + QUEUE_US + L2_READ_US
+    items = tiling.work_items(tiling.item_columns)
+    waves = ceil_div(items, target.sms)
 
-    def item_us(branch: Branch, columns: int) -> float:
+    def branch_us(branch: Branch, columns: int) -> float:
         weight_bytes = len(branch.weights) * columns * tiling.format.bytes_of(tiling.depth)
-        memory_us = weight_bytes / target.sm_bytes_per_us
-        l2_us = (weight_bytes + tiling.input_bytes(branch)) / l2_bytes_per_us
+        memory_us = weight_bytes / target.sm_bytes_per_us / tiling.memory_share
+        l2_us = (weight_bytes + tiling.input_bytes(branch)) / l2_bytes_per_us / tiling.memory_share
         split_bytes = 2 * 4 * len(branch.weights) * tiling.rows * columns * (stage.k_splits > 1)  # stored, then read
-        return (
-            max(max(memory_us, l2_us) / tiling.memory_share, hop_us + tiling.compute_us(branch, columns))
-            + split_bytes / l2_bytes_per_us
-        )
+        # Beside a streamed input the weights flow on from wave to wave, and a short last one has the memory to itself.
+        flows_on = tiling.streams_input and waves > 1
+        stream_us = _WAVE_US + items / target.sms * memory_us if flows_on else waves * (_WAVE_US + memory_us)
+        work_us = waves * (_WAVE_US + max(l2_us, hop_us + tiling.compute_us(branch, columns)))
+        return max(stream_us, work_us) + waves * split_bytes / l2_bytes_per_us
 
-    waves = ceil_div(tiling.work_items(tiling.item_columns), target.sms)
-    slowest_us = max(map(item_us, stage.branches, tiling.item_columns))
-    return waves * (_WAVE_US + slowest_us) + (_SPLIT_K_US + _PER_SPLIT_US * stage.k_splits) * (stage.k_splits > 1)
+    slowest_us = max(map(branch_us, stage.branches, tiling.item_columns))
+    return slowest_us + (_SPLIT_K_US + _PER_SPLIT_US * stage.k_splits) * (stage.k_splits > 1)
