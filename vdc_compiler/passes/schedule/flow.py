@@ -64,12 +64,17 @@ class Flow:
         return cap - (may_lower and cap > 2 and self._has_slack and is_worth_it)
 
     def _covers_latency(self, tiles: int) -> bool:
-        """Whether so many in flight keep the memory busy. Those of a short or ragged depth are not full."""
+        """Whether so many in flight keep the memory busy."""
         if self._has_strips:  # whose many short rows take longer to land
             return False
-        count = sum(size_bytes / tiling.tile_bytes for op, size_bytes in self._loads if (tiling := op.effects.tiling))
         latency_bytes = self._target.memory_latency_us * self._target.sm_bytes_per_us
-        return tiles * self._stage_bytes.total() >= count * _LATENCY_MARGIN * latency_bytes
+        return tiles * self._mean_tile_bytes >= _LATENCY_MARGIN * latency_bytes
+
+    @property
+    def _mean_tile_bytes(self) -> float:
+        """Those of a short or ragged depth are not full."""
+        count = sum(size_bytes / tiling.tile_bytes for op, size_bytes in self._loads if (tiling := op.effects.tiling))
+        return self._stage_bytes.total() / count
 
     @property
     def pace_cycles(self) -> int:
@@ -100,7 +105,8 @@ class Flow:
         shares = np.zeros(self._whole.sms)
         for op, size_bytes in self._loads:
             shares[op.sms.start : op.sms.stop] += size_bytes / len(op.sms)
-        return round(self._tile_cycles * _LOAD_PACE * shares.mean() / shares.max())
+        tile_cycles = self._tile_cycles * self._mean_tile_bytes / _TILE_BYTES
+        return round(tile_cycles * _LOAD_PACE * shares.mean() / shares.max())
 
 
 def _cap(target: Target) -> int:
