@@ -160,16 +160,15 @@ OUT_OF_LINE bool give_up(Cause cause, u32 op, u32 detail, u32 polls) {
   return ptx::load_acquire(stop_word(launch)) == 0;
 }
 
-// Returns false if the launch has stopped. `ready` is tested at the loop's end, or the compiler would emit it twice.
+// Returns false if the launch has stopped. A hop waits for its first poll, so the counting comes after that one.
 template <class Ready> DEVICE bool spin_until(Ready ready, Cause cause, u32 op, u32 detail = 0) {
   u32 polls = 0;
 #pragma unroll 1
-  do
+  while (!ready())
     if (++polls % POLLS_PER_CHECK == 0) {
       if (give_up(cause, op, detail, polls)) return false;
       polls = POLLS_PER_CHECK;  // if the count wrapped round, the wait would look like a new one
     }
-  while (!ready());
   return true;
 }
 
