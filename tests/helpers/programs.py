@@ -7,6 +7,7 @@ import argparse
 import logging
 import multiprocessing
 import os
+import threading
 import warnings
 from contextlib import nullcontext
 from dataclasses import dataclass
@@ -19,6 +20,7 @@ from hypothesis import HealthCheck, Phase, given, reject, seed, settings
 from hypothesis import strategies as st
 from stress import stressed
 from support import gpu_of
+from tqdm import tqdm
 from tuning import tune_process
 
 from vdc_compiler import CompileError
@@ -305,6 +307,7 @@ def _job(shrink, number):
 
 def start_worker():
     tune_process()
+    tqdm.set_lock(threading.RLock())  # Dynamo's progress bars would take a semaphore, which a terminated worker leaks
     logging.getLogger("vdc_compiler").setLevel(logging.ERROR)  # many random programs take slow paths
 
 
