@@ -184,7 +184,7 @@ class Secretive(ComputeRoutine):
 @pytest.mark.parametrize("kind", [Stranger, Secretive])
 def test_a_routine_that_cannot_be_accounted_for(schedule, kind):
     last, mma = schedule.ops[-1], next(filter(of(Mma), schedule.ops)).routine
-    for source in (schedule.outputs[0], mma.sums, mma.tiling):
+    for source in (schedule.outputs[0], mma.x, mma.tiling):
         refused(replace(schedule, ops=(*schedule.ops, replace(last, routine=kind(source)))), "effects")
 
 

@@ -13,6 +13,7 @@ from vdc_compiler import explain, passes
 from vdc_compiler.codegen import encode
 from vdc_compiler.ir.errors import ScheduleError
 from vdc_compiler.ir.fingerprint import fingerprint
+from vdc_compiler.ir.routines.mma import Mma
 from vdc_compiler.ir.verify import verified
 from vdc_compiler.passes.optimizations import STEP_OPTIMIZATIONS
 from vdc_compiler.runtime import nvrtc
@@ -50,6 +51,23 @@ def test_matmuls_of_many_rows(device, rows, depth, columns, dtype, splits):
     plan = plan_of(gated, *inputs, target=gpu_of(7), fallback="error")
     assert "Wgmma<" in plan.cuda and ("_splits" in str(plan.schedule.ops)) == splits
     assert "Wgmma<" not in plan_of(gated, *inputs, target="rtx6000pro", fallback="error").cuda
+    assert_matches_eager(gated, *inputs, device=device)
+
+
+@pytest.mark.emulated
+@pytest.mark.parametrize(
+    ("rows", "columns", "is_small"), [(1, 44, True), (2, 212, True), (8, 104, True), (8, 212, False)]
+)
+def test_the_epilogue_adds_up_a_small_work_items_sums(device, rows, columns, is_small):
+    """The two matmuls then share only their input, and need no barrier between them."""
+
+    def gated(x, gate, up):
+        return (x @ gate.T).sigmoid() * (x @ up.T)
+
+    inputs = [(torch.randn(n, 320) / 4).bfloat16() for n in (rows, columns, columns)]
+    plan = plan_of(gated, *inputs, target=gpu_of(7))
+    assert [op.routine.sums is None for op in plan.schedule.ops if isinstance(op.routine, Mma)] == [is_small] * 2
+    assert plan.cuda.count("engine.sync(); engine.go_on(") == (1 if is_small else 2)
     assert_matches_eager(gated, *inputs, device=device)
 
 
@@ -186,6 +204,14 @@ def test_the_gap_between_loads_follows_the_sm_with_the_most_weights():
     on_all, on_half = (plan_of(torch.nn.functional.linear, x, weight).schedule for weight in weights)
     assert on_all.sms == 2 * on_half.sms
     assert on_all.ring.gap_cycles == pytest.approx(2 * on_half.ring.gap_cycles, abs=1)
+
+
+def test_the_gap_between_loads_is_shorter_for_smaller_tiles():
+    def gap(depth):
+        x, weight = (torch.empty(n, depth, device="meta").bfloat16() for n in (1, 8 * 132))
+        return plan_of(torch.nn.functional.linear, x, weight).schedule.ring.gap_cycles
+
+    assert gap(640) == pytest.approx(gap(1024) * 640 / 1024, abs=1)
 
 
 @pytest.mark.parametrize("budget", [{"smem": 100_000}, {"sms": 100}], ids=str)

@@ -54,6 +54,16 @@ def test_a_bad_index_is_reported_and_nothing_is_written(device):
 
 
 @pytest.mark.emulated
+def test_a_bad_index_in_one_warp_stops_the_stores_of_the_others(device):
+    """The warp that stores the first row's result has met no bad index, and may have run the matmul."""
+    run = compiled(lambda state, table, ids, weight: state.copy_(table[ids] @ weight.T), device)
+    table, weight, state = (torch.ones(shape, device=device).half() for shape in [(4, 256), (16, 256), (2, 16)])
+    assert "index 4" in fault_of(lambda: run(state, table, torch.tensor([0, 4], device=device), weight), device)
+    assert (state == 1).all()
+    assert (run(state, table, torch.tensor([0, 3], device=device), weight) == 256).all()
+
+
+@pytest.mark.emulated
 def test_a_bad_pick_of_a_weight_is_reported(device):
     run = compiled(lambda x, weights, ids: x @ weights[ids].mT, device)
     x, weights = torch.ones(2, 1, 64, device=device), torch.ones(3, 32, 64, device=device)

@@ -44,9 +44,21 @@ def standalone(template: str, **constants: int) -> str:
 
 def _calls(bundle: Bundle, writers: Mapping[ComputeRoutine, RoutineWriter]) -> Iterator[str]:
     yield from (line for _, routine in bundle for line in writers[routine].preload)
-    for distance, routine in bundle:
-        yield f"if (!engine.go_on({distance})) return; " * bool(distance) + writers[routine].call
+    (_, first), *rest = bundle
+    yield writers[first].call
+    since_barrier = [first]
+    for distance, routine in rest:
+        barrier = _barrier(since_barrier, routine)
+        yield f"{barrier}engine.go_on({distance}); {writers[routine].call}"
+        since_barrier = [routine] if barrier else [*since_barrier, routine]
     yield "return;"
+
+
+def _barrier(earlier: Sequence[ComputeRoutine], routine: ComputeRoutine) -> str:
+    """What must stand before a routine, while other warps may still be in the `earlier` ones: the less, the quicker."""
+    if not routine.is_harmless:
+        return "if (!engine.sync_is_sound()) return; "
+    return "engine.sync(); " if any(routine.effects.meets_in_arena(other.effects) for other in earlier) else ""
 
 
 def _switch(bundles: Mapping[int, Sequence[str]]) -> Iterator[str]:

@@ -130,6 +130,9 @@ class Local:
     def stop_bytes(self) -> int:
         return self.start_bytes + self.size * self.dtype.itemsize
 
+    def overlaps(self, other: Local) -> bool:
+        return max(self.start_bytes, other.start_bytes) < min(self.stop_bytes, other.stop_bytes)
+
     def __str__(self) -> str:
         return f"arena@{self.start_bytes}"
 

@@ -50,6 +50,15 @@ class Effects:
     workspace: tuple[Buffer, ...] = ()
     counters: tuple[Buffer, ...] = ()  # the same, but set to -1 before each launch
 
+    def meets_in_arena(self, other: Effects) -> bool:
+        """Whether either writes a part of the arena that the other uses."""
+        return any(
+            written.overlaps(used)
+            for writer, user in ((self, other), (other, self))
+            for written in writer.arena_writes
+            for used in (*user.arena_reads, *user.arena_writes)
+        )
+
 
 @dataclass(frozen=True)
 class Estimate:
@@ -131,6 +140,11 @@ class ComputeRoutine(Routine, abstract=True):
     def preloaded_tiles(self) -> int:
         """Those that it pops as soon as its instruction starts, ahead of the instruction's earlier routines."""
         return 0
+
+    @property
+    def is_harmless(self) -> bool:
+        """Whether it may run on garbage, after another thread has failed: it keeps to its locals and its tiles."""
+        return not self.operands
 
     @property
     def needs_most_registers(self) -> bool:

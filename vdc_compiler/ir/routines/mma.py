@@ -39,7 +39,7 @@ class Mma(ComputeRoutine):
     tiling: WeightTiling
     rows: int
     x: Local  # [rows, pitch]
-    sums: Local  # [rows, item_columns]
+    sums: Local | None  # [rows, item_columns]; or none, if the epilogue adds up the partials
     partials: Local  # [warp, rows, some columns]: the warps divide the depth, and their sums meet here
     accumulate: bool
     dequantizer: Dequantizer
@@ -52,7 +52,7 @@ class Mma(ComputeRoutine):
     def declare_effects(self) -> Effects:
         read = self.x, self.dequantizer, self.digits, self.sums if self.accumulate else None, self.has_rows
         sources = tuple(dict.fromkeys(local for local in memories(read) if isinstance(local, Local)))
-        written = self.sums, self.partials, *filter(None, [self.pairs])
+        written = tuple(filter(None, (self.sums, self.partials, self.pairs)))
         return Effects(arena_reads=sources, arena_writes=written, tiling=self.tiling)
 
     @property
@@ -79,7 +79,7 @@ class Mma(ComputeRoutine):
 
     def describe(self) -> str:
         assigns = "+=" if self.accumulate else "="
-        return f"mma {self.sums}[{self.rows}, {self.tiling.item_columns}] {assigns} {self.x} @ tiles"
+        return f"mma {self.sums or self.partials}[{self.rows}, {self.tiling.item_columns}] {assigns} {self.x} @ tiles"
 
     def emit_cuda(self, cuda: CudaWriter) -> None:
         if self.has_rows:
@@ -92,11 +92,12 @@ class Mma(ComputeRoutine):
             x_pitch_bytes=self.x.size // self.rows * self.x.dtype.itemsize,
             batched=self.partials.size // (COMPUTE_WARPS * self.rows),
             accumulate=self.accumulate,
+            adds_up=self.sums is not None,
             scales_sums=self.scales_sums,
             **self.dequantizer.parameters,
             **self._optional_parameters(),
         )
-        x, sums, partials = map(cuda.pointer, (self.x, self.sums, self.partials))
+        x, sums, partials = (cuda.pointer(at) if at else "nullptr" for at in (self.x, self.sums, self.partials))
         accumulator = f", DigitAccumulator<{parameters}>" if self.digits else ""
         if self.pairs:
             cuda.include("matmul/table.cuh")
@@ -122,5 +123,6 @@ class Mma(ComputeRoutine):
         if not (self.digits or self.scales_sums):
             weight = weight.to(self.x.dtype).float()
         x = self.digits.values(sm) if self.digits else sm.elements(self.x).view(self.rows, -1)[:, :depth].float()
-        sums = sm.elements(self.sums).view(self.rows, -1)[:, :columns]
+        results = sm.elements(self.sums) if self.sums else sm.elements(self.partials).zero_().view(COMPUTE_WARPS, -1)[0]
+        sums = results.view(self.rows, -1)[:, :columns]
         sums.copy_(x @ weight.T + (sums if self.accumulate else 0))

@@ -42,6 +42,10 @@ class TileRoutine(ComputeRoutine, abstract=True):
     def name(self) -> str:
         return type(self).__name__
 
+    @property
+    def is_harmless(self) -> bool:
+        return False  # its code may take an index or a count from its inputs, unchecked
+
     def declare_effects(self) -> Effects:
         inputs, outputs = (tuple(tiles.local for tiles in side) for side in (self.inputs, self.outputs))
         return Effects(arena_reads=inputs, arena_writes=outputs)

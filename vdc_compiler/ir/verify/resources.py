@@ -60,12 +60,8 @@ def check_arena(schedule: Schedule) -> None:
         for local in written:
             if local.stop_bytes > schedule.ring.arena_bytes:
                 raise refusal("budget", index, op, f"writes {local} past the arena's end")
-            if any(other != local and _overlap(other, local) for other in (*read, *written)):
+            if any(other != local and other.overlaps(local) for other in (*read, *written)):
                 raise refusal("arena lifetime", index, op, f"writes {local} over another of its locals")
-            for other in [other for other in live if _overlap(other, local)]:
+            for other in [other for other in live if other.overlaps(local)]:
                 live[other] = [writer for writer in live[other] if not intersect(writer.sms, op.sms)]
             live.setdefault(local, []).append(op)
-
-
-def _overlap(a: Local, b: Local) -> bool:
-    return intersect(range(a.start_bytes, a.stop_bytes), range(b.start_bytes, b.stop_bytes))

@@ -14,13 +14,14 @@ struct Compute : Engine {
     if (!RUN_AHEAD && threadIdx.x == 0) control().computing = op;
   }
 
-  // The barrier between two micro-ops of one instruction. It gives false in every thread if any thread has failed.
-  DEVICE bool go_on(u32 distance) {
-    failed = ptx::sync_threads_or<COMPUTE_THREADS>(failed);
+  // A barrier with a vote: if any thread has failed, all do. Returns true if none has.
+  DEVICE bool sync_is_sound() { return !(failed = ptx::sync_threads_or<COMPUTE_THREADS>(failed)); }
+
+  // Moves on to a further micro-op of the instruction.
+  DEVICE void go_on(u32 distance) {
     mark(ENDED);
     op = instruction->op + distance;
     mark(BEGUN), begin();
-    return !failed;
   }
 
   // Every thread pops and frees every tile, in the order of the load stream. A tile is named by its slot.

@@ -1,7 +1,8 @@
 // sums[row, column] (+)= x[row, :] @ weight[column, :], with the weight's tiles popped from the ring.
 //
 // Tiles come in pairs: sixteen weight rows, the large operand of an mma. The warps divide a pair's depth, in sweeps of
-// 64 bytes each, and their sums meet in `partials`. Shared memory's speed is the limit here.
+// 64 bytes each, and their sums meet in `partials`. Unless it `ADDS_UP`, they stay there for the epilogue. Shared
+// memory's speed is the limit here.
 #pragma once
 #include "matmul/sweep.cuh"
 
@@ -11,6 +12,7 @@ template <class P, class Sums = typename P::Format::template Accumulator<P>> str
   // A small x is read into registers once, before the first tile. With half weights that pays even for a single pair.
   static constexpr bool X_IS_SMALL = DEPTH_PIECES <= 2 && sizeof(typename Sums::Input) <= (DEPTH_PIECES == 1 ? 64 : 16);
   static constexpr bool KEEPS_X = X_IS_SMALL && !P::HAS_TABLE && (P::ITEM_COLUMNS > PAIR || P::Format::BITS == 16);
+  static_assert(P::ADDS_UP || (P::ITEM_COLUMNS <= P::BATCHED && !P::ACCUMULATE));
   static_assert(P::PIECE_BYTES <= PIECE_BYTES && P::ITEM_COLUMNS % PIECES == 0 && P::BATCHED % PAIR == 0);
 
   Compute& engine;
@@ -32,7 +34,7 @@ template <class P, class Sums = typename P::Format::template Accumulator<P>> str
       const int in_batch = u32(first) % P::BATCHED;
       if (first && !in_batch) engine.sync();  // the batch before has been added up
       pair_sums.for_sums([&](int row, int column, float sum) { partial(warp(), row, in_batch + column) = sum; });
-      if (in_batch + PAIR == P::BATCHED || first + PAIR >= columns) add_up(first - in_batch, columns);
+      if (P::ADDS_UP && (in_batch + PAIR == P::BATCHED || first + PAIR >= columns)) add_up(first - in_batch, columns);
     }
   }
 
@@ -54,9 +56,10 @@ template <class P, class Sums = typename P::Format::template Accumulator<P>> str
     return pair_sums;
   }
 
-  // Swizzled, so that the four pairs of rows which a warp writes at once lie in different banks.
+  // Swizzled for `add_up`, so that the four pairs of rows which a warp writes at once lie in different banks.
   DEVICE float& partial(int of_warp, u32 row, int column) const {
-    return partials[of_warp * WARP_SUMS + ((row * P::BATCHED + column) ^ (P::ROWS % 2 ? 0 : row / 2 % 4 * 8))];
+    const u32 swizzle = P::ADDS_UP && P::ROWS % 2 == 0 ? row / 2 % 4 * 8 : 0;
+    return partials[of_warp * WARP_SUMS + ((row * P::BATCHED + column) ^ swizzle)];
   }
 
   DEVICE void add_up(int first, int columns) {

@@ -7,8 +7,8 @@ from math import gcd, lcm
 
 import torch
 
-from ....ir.expr.index import axes, ceil_div, fixed, round_up
-from ....ir.expr.scalar import Local, Read, Reduce, apply
+from ....ir.expr.index import Index, axes, ceil_div, fixed, round_up
+from ....ir.expr.scalar import Local, Read, Reduce, Scalar, apply, folded
 from ....ir.expr.size import planned
 from ....ir.expr.tree import walk
 from ....ir.expr.view import View
@@ -106,9 +106,9 @@ class MmaTiling(MatmulTiling):
         dequantizers = [self.staged_dequantizer(task, branch, weight, columns, fills) for weight in branch.weights]
         outliers = [self._staged_outliers(task, branch, weight, columns, fills) for weight in branch.weights]
         prologue = task.prepare(fills)  # before the sums, so that its place in the arena is the same for every branch
-        sums = [task.local(torch.float32, rows * columns) for _ in branch.weights]
-        batched = round_up(min(columns, _WARP_COLUMNS, _WARP_SUMS // rows), _PAIR)
-        partials = task.local(torch.float32, COMPUTE_WARPS * rows * batched)
+        adds_up, partials_size = self._adds_up(columns), COMPUTE_WARPS * rows * self._batched(columns)
+        sums = [task.local(torch.float32, rows * columns if adds_up else partials_size) for _ in branch.weights]
+        partials = task.local(torch.float32, partials_size) if adds_up else None
         pairs = self._room_for_pairs(task)
         for number, depth, step in self.filled_chunks(task, fills, prologue, split):
             tiling = self.tiles(branch, columns, depth, piece)
@@ -117,7 +117,8 @@ class MmaTiling(MatmulTiling):
             for weight, its_sums, dequantizer in zip(branch.weights, sums, dequantizers, strict=True):
                 stored = self.stored(weight, split * self.depth + number * chunk, depth)
                 task.run(LoadWeights(tiling, stored, self.load_index))
-                mma = Mma(tiling, rows, staged, its_sums, partials, number > 0, dequantizer)
+                total, by_warp = (its_sums, partials) if partials else (None, its_sums)
+                mma = Mma(tiling, rows, staged, total, by_warp, number > 0, dequantizer)
                 task.run(replace(mma, pairs=pairs, digits=digits, has_rows=has_rows), step)
             if any(outliers):
                 start = self.step[0] * self.depth + self.step[1] * chunk
@@ -125,7 +126,21 @@ class MmaTiling(MatmulTiling):
                 task.run_loops(
                     [add_outliers(to, x, start, depth, *its) for to, its in zip(sums, outliers, strict=True)], step
                 )
-        return sums, columns
+        return sums, columns if adds_up else self._batched(columns)
+
+    def total(self, sums: Local, at: Index, columns: int) -> Scalar:
+        warps = 1 if self._adds_up(columns) else COMPUTE_WARPS
+        return folded("add", [Read(sums, at + warp * sums.size // warps) for warp in range(warps)])
+
+    def _batched(self, columns: int) -> int:
+        """Of how many columns the arena holds every warp's sums at once."""
+        return round_up(min(columns, _WARP_COLUMNS, _WARP_SUMS // self.rows), _PAIR)
+
+    def _adds_up(self, columns: int) -> bool:
+        """Whether the mma adds up its warps' sums. A few final ones are left to the epilogue, to save a barrier."""
+        are_few = columns <= _WARP_COLUMNS and self.rows * round_up(columns, _PAIR) <= _WARP_SUMS
+        are_final = self.chunks == 1 and not any(map(ChunkScales.of_outliers, self.stage.weights))
+        return not (are_few and are_final)
 
     def _room_for_pairs(self, task: Task) -> Local | None:
         """If `matmul/table.cuh` serves the weights. Without their scales, a table's entries might not fit a float16."""
