@@ -10,17 +10,13 @@ from functools import lru_cache
 import torch
 
 from .expr.digits import owning_terms, spell_out
-from .expr.index import Index, Var, fixed
+from .expr.index import Index, Var, fixed, intersect
 from .expr.scalar import HALF_TYPES, Buffer, buffers
 from .expr.size import capacity, is_bounded
 from .expr.tree import substitute
 from .loop import STEP, WORK_ITEM
 from .routines.base import Access, Routine
 from .schedule import MicroOp, Schedule, Wait
-
-
-def intersect(a: range, b: range) -> bool:
-    return max(a.start, b.start) < min(a.stop, b.stop)
 
 
 @dataclass(frozen=True)

@@ -17,8 +17,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
 from ..frontend.capture import Boxed
-from ..ir.dependencies import intersect
-from ..ir.expr.index import round_up
+from ..ir.expr.index import intersect, round_up
 from ..ir.expr.scalar import Layout
 from ..ir.expr.size import Values
 from . import replay

@@ -300,6 +300,10 @@ def round_up(count: E, unit: int) -> E:
     return ceil_div(count, unit) * unit
 
 
+def intersect(a: range, b: range) -> bool:
+    return max(a.start, b.start) < min(a.stop, b.stop)
+
+
 def axes(shape: Shape) -> tuple[Var, ...]:
     """The variables that a tensor of this shape is written in."""
     return _axes(*shape)

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from .index import Checked, Index, Shape, Var, fixed, padded, row_major, volume
+from .index import Checked, Index, Shape, Var, fixed, intersect, padded, row_major, volume
 from .size import Extent, Size, capacity, is_bounded, varies
 from .tree import Expr, walk
 
@@ -131,7 +131,7 @@ class Local:
         return self.start_bytes + self.size * self.dtype.itemsize
 
     def overlaps(self, other: Local) -> bool:
-        return max(self.start_bytes, other.start_bytes) < min(self.stop_bytes, other.stop_bytes)
+        return intersect(range(self.start_bytes, self.stop_bytes), range(other.start_bytes, other.stop_bytes))
 
     def __str__(self) -> str:
         return f"arena@{self.start_bytes}"

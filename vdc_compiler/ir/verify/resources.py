@@ -2,8 +2,9 @@
 
 from itertools import zip_longest
 
-from ..dependencies import intersect, prologues
+from ..dependencies import prologues
 from ..errors import ScheduleError
+from ..expr.index import intersect
 from ..expr.scalar import Local
 from ..routines.base import ComputeRoutine
 from ..schedule import ENGINES, MicroOp, Schedule

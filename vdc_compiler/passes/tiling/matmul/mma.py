@@ -138,7 +138,7 @@ class MmaTiling(MatmulTiling):
 
     def _adds_up(self, columns: int) -> bool:
         """Whether the mma adds up its warps' sums. A few final ones are left to the epilogue, to save a barrier."""
-        are_few = columns <= _WARP_COLUMNS and self.rows * round_up(columns, _PAIR) <= _WARP_SUMS
+        are_few = columns <= self._batched(columns) <= _WARP_SUMS // self.rows
         are_final = self.chunks == 1 and not any(map(ChunkScales.of_outliers, self.stage.weights))
         return not (are_few and are_final)
 
