@@ -7,7 +7,7 @@ import threading
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from weakref import finalize
+from weakref import WeakSet, finalize
 
 import torch
 
@@ -52,7 +52,7 @@ class StreamCapture:
             idle.pop() if idle else torch.cuda.ExternalStream(driver.new_stream(index), index) for _ in range(BRANCHES)
         ]
         finalize(self, idle.extend, self._streams)
-        self._pool = torch.cuda.graph_pool_handle()
+        self._graphs = WeakSet[torch.cuda.CUDAGraph]()
 
     @property
     def stream(self) -> int:
@@ -67,14 +67,17 @@ class StreamCapture:
             with self._capturing(graph):
                 while left and not rest:
                     rest = self._start(left.popleft())
+            self._graphs.add(graph)
             program += [graph.replay, *rest]
         return program
 
     @contextmanager
     def _capturing(self, graph: torch.cuda.CUDAGraph) -> Iterator[None]:
+        # torch refuses a pool whose graphs are all gone, as they are after a first capture has run out of memory.
+        sibling = next(iter(self._graphs), None)
         with torch.cuda.stream(self._streams[0]):
             with torch.inference_mode(False):  # it makes the random generator's tensors, which later captures write to
-                graph.capture_begin(self._pool, capture_error_mode="thread_local")
+                graph.capture_begin(sibling.pool() if sibling else None, capture_error_mode="thread_local")
             try:
                 yield
             finally:
