@@ -71,6 +71,16 @@ def test_the_epilogue_adds_up_a_small_work_items_sums(device, rows, columns, is_
     assert_matches_eager(gated, *inputs, device=device)
 
 
+@pytest.mark.emulated
+def test_without_elision_a_vote_stands_between_any_two_routines(device):
+    inputs = [(torch.randn(n, 320) / 4).bfloat16() for n in (1, 44)]
+    with ablated("elision"):
+        plan = plan_of(nn.functional.linear, *inputs, target=gpu_of(7))
+        assert_matches_eager(nn.functional.linear, *inputs, device=device)
+    assert [op.routine.sums is None for op in plan.schedule.ops if isinstance(op.routine, Mma)] == [False]
+    assert plan.cuda.count("engine.sync_is_sound()) return; engine.go_on(") == plan.cuda.count("engine.go_on(") > 1
+
+
 @pytest.mark.parametrize(("rows", "on_wgmma"), [(8, False), (9, True), (16, True)])
 def test_a_matmul_of_many_waves_streams_its_input(rows, on_wgmma):
     x, weight = (torch.empty(n, 2560, device="meta").bfloat16() for n in (rows, 100_000))

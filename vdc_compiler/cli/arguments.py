@@ -183,7 +183,7 @@ def parser() -> argparse.ArgumentParser:
     )
     for name, about in _SCENARIOS.items():
         kinds.add_argument(f"--{name}", dest="scenario", action="store_const", const=name, help=about)
-    kinds.add_argument("--ablate", action="store_true", help="also turn off run-ahead, the cap, prefetch and fusion")
+    kinds.add_argument("--ablate", action="store_true", help="also time the step with each optimization off")
     kinds.add_argument(
         "--sms", type=_several(_at_least(1)), default=[], help="time these budgets instead, such as 8,66"
     )

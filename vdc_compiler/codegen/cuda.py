@@ -12,6 +12,7 @@ from ..ir.graph import KvSplit
 from ..ir.instructions import FORMATS, Fields, Format, Opcode
 from ..ir.program import LAUNCH_FIELDS, MAILBOX_FIELDS, OUTPUT_FIELDS, SIGNAL_BYTES, Bundle, Cause, Mark, Program
 from ..ir.routines.base import ComputeRoutine
+from ..ir.target import Target
 from .routine import RoutineWriter, struct
 
 _CONSTANTS = {
@@ -22,16 +23,16 @@ _CONSTANTS = {
 }
 
 
-def emit_cuda(program: Program, instruction_set: int, traced: bool = False) -> str:
+def emit_cuda(program: Program, gpu: Target, traced: bool = False) -> str:
     """One self-contained file, with only the templates that the program uses."""
     writers = {routine: RoutineWriter(routine, number) for number, routine in enumerate(program.routines)}
     headers = sorted({header for writer in writers.values() for header in writer.headers})
     lines = [f'#include "{header}"' for header in ("engine/kernel.cuh", *headers)]
     for writer in writers.values():
         lines += ["", *writer.definition]
-    calls = {number: list(_calls(bundle, writers)) for number, bundle in enumerate(program.bundles)}
+    calls = {number: list(_calls(bundle, writers, gpu)) for number, bundle in enumerate(program.bundles)}
     lines += ["", "DEVICE void run_bundle(Compute& engine, u32 bundle) {", *_indented(_switch(calls)), "}"]
-    generated = {"layout.cuh": "\n".join(_layout(program, instruction_set, traced)) + "\n"}
+    generated = {"layout.cuh": "\n".join(_layout(program, gpu.instruction_set, traced)) + "\n"}
     source = _with_includes("\n".join(lines) + "\n", generated)
     return source + "".join(f"{line}\n" for writer in writers.values() for line in writer.last_lines)
 
@@ -42,21 +43,21 @@ def standalone(template: str, **constants: int) -> str:
     return head + _with_includes(_template(template), {})
 
 
-def _calls(bundle: Bundle, writers: Mapping[ComputeRoutine, RoutineWriter]) -> Iterator[str]:
+def _calls(bundle: Bundle, writers: Mapping[ComputeRoutine, RoutineWriter], gpu: Target) -> Iterator[str]:
     yield from (line for _, routine in bundle for line in writers[routine].preload)
     (_, first), *rest = bundle
     yield writers[first].call
     since_barrier = [first]
     for distance, routine in rest:
-        barrier = _barrier(since_barrier, routine)
+        barrier = _barrier(since_barrier, routine, gpu)
         yield f"{barrier}engine.go_on({distance}); {writers[routine].call}"
         since_barrier = [routine] if barrier else [*since_barrier, routine]
     yield "return;"
 
 
-def _barrier(earlier: Sequence[ComputeRoutine], routine: ComputeRoutine) -> str:
+def _barrier(earlier: Sequence[ComputeRoutine], routine: ComputeRoutine, gpu: Target) -> str:
     """What must stand before a routine, while other warps may still be in the `earlier` ones: the less, the quicker."""
-    if not routine.is_harmless:
+    if not (gpu.elides_barriers and routine.is_harmless):
         return "if (!engine.sync_is_sound()) return; "
     return "engine.sync(); " if any(routine.effects.meets_in_arena(other.effects) for other in earlier) else ""
 

@@ -88,6 +88,7 @@ class Target:
     also_arch: int | None = None  # if set, only instructions that this architecture has too are used
     high_bandwidth: bool = False  # stored, so that setting SMs aside for staging changes no sum's order
     swizzles: bool = True  # whether tensor maps are used where there are some
+    elides_barriers: bool = True  # whether routines go without one between them where they can
 
     def within(self, sms: int | None, smem_bytes: int | None) -> "Target":
         """This GPU under the user's budgets."""

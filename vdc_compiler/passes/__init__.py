@@ -35,7 +35,7 @@ def plan(
     graph: Graph, target: Target, enabled: Optimizations, after: Callable[[str, Any], Any] = lambda _, program: program
 ) -> tuple[Fused, Schedule]:
     """`after` is shown each pass's result, and gives it back."""
-    target = replace(target, swizzles=enabled.swizzle)
+    target = replace(target, swizzles=enabled.swizzle, elides_barriers=enabled.elision)
     staging = Staging.of(graph, target)
     workers = replace(target, sms=staging.sms.start)
     try:

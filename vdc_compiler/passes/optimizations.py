@@ -9,6 +9,7 @@ class Optimizations(NamedTuple):
     prefetch: bool = True
     pace: bool = True  # without it, a free slot is always refilled at once
     swizzle: bool = True  # without it, no tile is a box of a tensor map, and nothing runs on wgmma
+    elision: bool = True  # without it, a barrier and a vote stand between any two routines, and every mma adds up
     balance: bool = True  # without it, every request has the same number of SMs for its attention
     fusion: bool = True  # without it, every node of the graph is a stage
 

@@ -55,7 +55,7 @@ class Plan:
 
     @cached_property
     def cuda(self) -> str:
-        return emit_cuda(self.program, self.target.instruction_set, self.traced)
+        return emit_cuda(self.program, self.schedule.target, self.traced)
 
     @cached_property
     def binary(self) -> Binary:

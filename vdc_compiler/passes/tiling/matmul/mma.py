@@ -140,7 +140,7 @@ class MmaTiling(MatmulTiling):
         """Whether the mma adds up its warps' sums. A few final ones are left to the epilogue, to save a barrier."""
         are_few = columns <= self._batched(columns) <= _WARP_SUMS // self.rows
         are_final = self.chunks == 1 and not any(map(ChunkScales.of_outliers, self.stage.weights))
-        return not (are_few and are_final)
+        return not (are_few and are_final and self.target.elides_barriers)
 
     def _room_for_pairs(self, task: Task) -> Local | None:
         """If `matmul/table.cuh` serves the weights. Without their scales, a table's entries might not fit a float16."""
