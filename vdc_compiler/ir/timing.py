@@ -7,6 +7,7 @@ QUEUE_US = 1.5  # added to any trip to L2 while the weights saturate the memory
 DISPATCH_US = 0.15  # to start an instruction
 L2_READ_US = 0.45
 L2_BYTES_PER_CYCLE = 22  # into one SM, while all SMs read
+STREAM_BYTES_PER_CYCLE = 26  # that one SM's ring sustains, where few SMs share the memory
 ELEMENTS_PER_US = 24_000  # that generated scalar code computes on one SM
 TILE_PAIR_US = 0.3  # to multiply two tiles with mma.sync
 KEY_BLOCK_US = 0.7  # for attention over a tile of keys and one of values

@@ -1,6 +1,7 @@
 """The cost model of a schedule: when each micro-op would run, given the durations that the routines estimate."""
 
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from operator import mul
@@ -13,7 +14,7 @@ from ...ir.routines.base import ComputeRoutine, LoadRoutine
 from ...ir.routines.loads import WeightLoad
 from ...ir.schedule import ENGINES, MicroOp, Schedule, Wait
 from ...ir.target import HELD_TILES, PIECE_BYTES, PIECES, Pool, Target
-from ...ir.timing import HOP_US, LAUNCH_US, POLL_US, QUEUE_US
+from ...ir.timing import HOP_US, LAUNCH_US, POLL_US, QUEUE_US, STREAM_BYTES_PER_CYCLE
 
 _PREFETCH_WORTH = 0.25  # of a slot in the ring: L2 delivers a prefetched tile only a little faster than the memory
 _MEAN_QUEUE, _PACED_QUEUE = 0.8, 0.3  # of the longest wait behind the weights, without and with a gap between loads
@@ -37,8 +38,7 @@ class Prediction:
 
 def predict(schedule: Schedule, full: bool) -> Prediction:
     """With every key live, or else with a short context wherever there is a mask."""
-    ops, target, consumer = schedule.ops, schedule.target, consumers(schedule.ops)
-    target = replace(target, sms=schedule.physical_sm_count) if target.sm_budget else target
+    ops, target, consumer = schedule.ops, _as_streamed(schedule), consumers(schedule.ops)
     users = [ops[consumer.get(index, index)].routine for index in range(len(ops))]
     all_live = [full or (isinstance(user, Attend) and not user.mask) for user in users]
     shares = _expected_shares(ops)
@@ -46,9 +46,27 @@ def predict(schedule: Schedule, full: bool) -> Prediction:
     preloaded = [user.preloaded_tiles if isinstance(user, ComputeRoutine) else 0 for user in users]
     timeline = partial(_timeline, schedule, target, durations, preloaded, hand_overs(schedule))
     # Reads from L2 queue behind the weights, and the more so the busier the memory is.
-    expected_bytes = sum(map(mul, shares, map(loaded_bytes, ops, all_live)))
-    busy = expected_bytes / target.memory_bytes_per_us / timeline(queue_us=0).time_us
+    expected_bytes = map(mul, shares, map(loaded_bytes, ops, all_live))
+    busy = _busy_share(schedule, expected_bytes, timeline(queue_us=0).time_us)
     return timeline(queue_us=QUEUE_US * busy**2 * (_PACED_QUEUE if schedule.ring.gap_cycles else _MEAN_QUEUE))
+
+
+def _as_streamed(schedule: Schedule) -> Target:
+    """The SMs that the launch may use, and as much of the memory's bandwidth as they can take."""
+    target = schedule.target
+    sms = schedule.physical_sm_count if target.sm_budget else target.sms
+    most_bytes_per_us = sms * STREAM_BYTES_PER_CYCLE * target.clock_mhz
+    return replace(target, sms=sms, memory_bytes_per_us=min(target.memory_bytes_per_us, most_bytes_per_us))
+
+
+def _busy_share(schedule: Schedule, op_bytes: Iterable[float], time_us: float) -> float:
+    """Of the memory's time. The last stage that loads is left out: it is often the longest, and delays no hop."""
+    stage_us = defaultdict[int, float](float)
+    for op, size_bytes in zip(schedule.ops, op_bytes, strict=True):
+        if size_bytes:
+            stage_us[op.stage] += size_bytes / schedule.target.memory_bytes_per_us
+    last_us = stage_us.pop(max(stage_us)) if stage_us else 0.0
+    return sum(stage_us.values()) / (time_us - last_us)
 
 
 def _expected_shares(ops: Sequence[MicroOp]) -> list[float]:
