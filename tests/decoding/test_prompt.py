@@ -13,6 +13,8 @@ from support import TINY, decoder
 from torch.nn.functional import scaled_dot_product_attention
 
 from vdc_compiler import passes
+from vdc_compiler.cli.bench.quantized import random_packed
+from vdc_compiler.cli.checkpoint import Checkpoint
 from vdc_compiler.cli.gate import judge
 from vdc_compiler.decoding import pages, prompt_attention, turn_attention
 from vdc_compiler.decoding.hf import packed_prompt, prefill, stepper
@@ -150,6 +152,34 @@ def test_a_length_that_comes_again_runs_from_a_tape_and_sees_new_weights(device,
             assert bool(launches) != is_taped
         model.lm_head.weight = torch.nn.Parameter(-model.lm_head.weight, requires_grad=False)
         assert_generates_alike(model, **prompts(model, 20), **settings)
+
+
+def test_a_quantized_prompt_runs_from_a_tape(device, launches):
+    model = random_packed(Checkpoint("tiny", TINY.config()), "int4", device)
+    inputs, logits = prompts(model, 40) | {"max_new_tokens": 1} | SHOWN, []
+    for _ in range(4):
+        launches.clear()
+        logits.append(ours(model, **inputs).logits[0])
+    assert not launches and torch.equal(logits[-1], logits[0])
+
+
+@pytest.mark.parametrize(
+    ("is_weight", "most_kib", "is_taped"), [(True, 512, True), (True, 200, False), (False, 512, False)]
+)
+def test_widened_weights_may_take_more_of_an_arena_than_activations(is_weight, most_kib, is_taped, monkeypatch):
+    def graph(args):
+        calls.append(args)
+        large = torch.full((256, 256), 2.0)
+        return [torch.mm(args[0], large) if is_weight else torch.mm(large, args[0].T)]
+
+    monkeypatch.setattr(tape, "_MAX_ACTIVATION_BYTES", 100 << 10)
+    monkeypatch.setattr(tape, "_MAX_ARENA_BYTES", most_kib << 10)
+    tapes, x, calls = tape.Tapes(torch.device("cpu"), prompt_attention.ON_TAPE), torch.ones(1, 256), []
+    for _ in range(3):
+        (result,) = tapes(graph, [x], sizes=1, setting=None)
+        assert result.flatten().tolist() == [512] * 256
+        tapes.prepare()
+    assert len(calls) == 3 - is_taped
 
 
 def test_matmuls_that_a_graph_would_run_side_by_side_may_run_in_any_order(monkeypatch):

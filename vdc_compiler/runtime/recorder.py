@@ -48,6 +48,10 @@ class _Place(NamedTuple):
     def of(tensor: Tensor) -> _Place:
         return _Place(tensor.data_ptr(), Layout(tensor.shape, tensor.stride(), tensor.dtype), tensor.device)
 
+    @property
+    def addresses(self) -> range:
+        return range(self.address, self.address + self.layout.span * self.layout.dtype.itemsize)
+
 
 class LaunchStep(NamedTuple):
     variant: Any
@@ -62,14 +66,9 @@ class OpStep(NamedTuple):
 
     def writes_operand_of(self, other: OpStep) -> bool:
         """Both have their tensors in place."""
-        written = _addresses(self.kwargs["out"])
-        operands = (_addresses(x) for x in (*other.args, other.kwargs["out"]) if isinstance(x, Tensor))
+        written = _Place.of(self.kwargs["out"]).addresses
+        operands = (_Place.of(x).addresses for x in (*other.args, other.kwargs["out"]) if isinstance(x, Tensor))
         return any(intersect(operand, written) for operand in operands)
-
-
-def _addresses(tensor: Tensor) -> range:
-    start, layout, _ = _Place.of(tensor)
-    return range(start, start + layout.span * layout.dtype.itemsize)
 
 
 def _mapped(function: Callable[[Any], Any], kind: type, values: Any) -> Any:
@@ -90,6 +89,12 @@ class Recorder(TorchDispatchMode, replay.Recording):
             outputs = graph(args)
         self.outputs = _mapped(_Place.of, Tensor, outputs)
         return outputs
+
+    @property
+    def weights(self) -> list[range]:
+        """The addresses of each matmul's last operand."""
+        matmuls = (step for step in self.steps if isinstance(step, OpStep) and step.function in (torch.mm, torch.addmm))
+        return [step.args[-1].addresses for step in matmuls]
 
     def add(self, variant: Any, inputs: Sequence[Tensor], outputs: Sequence[Tensor], values: Values) -> None:
         self._note_allocated(*outputs)
@@ -133,16 +138,21 @@ class Arena:
             self._offsets.append(self._offsets[-1] + round_up(len(run), ALIGNMENT_BYTES))
         self.size_bytes = self._offsets[-1]
 
+    def offset_of(self, address: int) -> int | None:
+        """None unless an intermediate tensor has lain there."""
+        number = bisect_right(self._runs, address, key=lambda run: run.start) - 1
+        if number < 0 or address not in self._runs[number]:
+            return None
+        return self._offsets[number] + address - self._runs[number].start
+
     def placed(self, memory: UntypedStorage, recorded: Any) -> Any:
         """A recorder's steps or outputs, with real tensors."""
         return _mapped(partial(self._tensor, memory), _Place, recorded)
 
     def _tensor(self, memory: UntypedStorage, place: _Place) -> Tensor:
         """In `memory` if it is an intermediate tensor, and otherwise where it was."""
-        (address, layout, device), offset = place, 0
-        number = bisect_right(self._runs, address, key=lambda run: run.start) - 1
-        if number >= 0 and address in self._runs[number]:
-            offset = (self._offsets[number] + address - self._runs[number].start) // layout.dtype.itemsize
-        else:
-            memory = _borrowed(address, device, layout.span * layout.dtype.itemsize)
-        return torch.empty(0, dtype=layout.dtype, device=device).set_(memory, offset, layout.shape, layout.strides)
+        address, layout, device = place
+        if (offset_bytes := self.offset_of(address)) is None:
+            memory, offset_bytes = _borrowed(address, device, len(place.addresses)), 0
+        tensor = torch.empty(0, dtype=layout.dtype, device=device)
+        return tensor.set_(memory, offset_bytes // layout.dtype.itemsize, layout.shape, layout.strides)

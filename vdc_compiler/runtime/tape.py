@@ -24,7 +24,8 @@ from . import driver, stream_capture
 from .recorder import ALIGNMENT_BYTES, Arena, LaunchStep, OpStep, Recorder
 from .stream_capture import BRANCHES, Start, StreamCapture
 
-_MAX_ARENA_BYTES = 1 << 28  # A call with more intermediate values than this keeps the GPU busy without a tape.
+_MAX_ACTIVATION_BYTES = 1 << 28
+_MAX_ARENA_BYTES = 1 << 29  # with widened weights
 _KEPT_TAPES = 256  # enough for every padded length and number of prompts in a chunk
 
 Step = LaunchStep | OpStep
@@ -113,6 +114,12 @@ def _scratch_bytes(recorder: Recorder, device: torch.device) -> list[int]:
     ]
 
 
+def _most_bytes(recorder: Recorder, arena: Arena) -> int:
+    """A call that needs more keeps the GPU busy without a tape. Widened weights are large even in a short one."""
+    widened = Arena([weight for weight in recorder.weights if arena.offset_of(weight.start) is not None])
+    return min(_MAX_ACTIVATION_BYTES + widened.size_bytes, _MAX_ARENA_BYTES)
+
+
 def _stream(device: torch.device) -> int:
     if device.type != "cuda":
         return 0
@@ -183,7 +190,7 @@ class Tapes:
         device = self._memory.device
         if key not in self._tapes and (recorder := self._recorders.get(key)):
             arena = Arena(recorder.allocated)
-            if (size_bytes := arena.size_bytes + sum(_scratch_bytes(recorder, device))) > _MAX_ARENA_BYTES:
+            if (size_bytes := arena.size_bytes + sum(_scratch_bytes(recorder, device))) > _most_bytes(recorder, arena):
                 self._recorders[key] = None
                 return
             if size_bytes > len(self._memory):  # earlier tapes keep their smaller arenas, which add up to less
