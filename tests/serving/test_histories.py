@@ -112,7 +112,16 @@ def test_chunks_shrink_with_their_past_and_with_the_keys_of_the_step(monkeypatch
     sizes = [pace(0, 0), pace(6 * 64, 0), pace(0, pace.weight_bytes), pace(0, 1e12), pace(6 * 64 * 24, 0)]
     assert sizes == [(1040, 1), (520, 1), (800, 1), (480, 1), (PAGE_TOKENS, 4)]
     assert replace(pace, shortest_chunk_s=0.06)(0, 0) == (3600, 4)
+    timed = replace(pace, short_chunks_s={1024: 0.030, 1152: 0.033, 1280: 0.036})
+    assert [timed(0, 0), timed(6 * 64, 0), timed(0, pace.weight_bytes)] == [(1152, 1), *sizes[1:3]]
     play(model, loop, Random(0), requests=2)
+
+
+@pytest.mark.parametrize(("fixed_ms", "last"), [(2, 80), (14, 256), (40, None)])
+def test_short_chunks_are_timed_up_to_thrice_the_shortest_or_the_pause(fixed_ms, last, monkeypatch):
+    monkeypatch.setattr(pacing, "_seconds", lambda function, _: (fixed_ms + function.args[0] / 10) / 1000)
+    monkeypatch.setattr(EagerPrompts, "most_parts", 2)  # as if they were packed
+    assert max(loop_of(tiny(), is_paced=True)._pace.short_chunks_s, default=None) == last
 
 
 def test_a_failed_launch_ends_only_the_requests_in_it(monkeypatch):
