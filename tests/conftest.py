@@ -17,7 +17,7 @@ from syntax import SyntaxCheck
 from tuning import tune_process
 
 from vdc_compiler import passes
-from vdc_compiler.decoding.compiled import on_a_roomy_stack
+from vdc_compiler.cpython import on_a_roomy_stack
 from vdc_compiler.ir.fingerprint import fingerprint
 from vdc_compiler.runtime import ahead
 from vdc_compiler.runtime.launcher import Launcher, Variant

@@ -1,5 +1,6 @@
 """What users meet around the kernel: fallbacks, gradients, changing sizes, options and `explain`."""
 
+import gc
 import logging
 
 import pytest
@@ -263,3 +264,18 @@ def test_too_large_a_graph_is_refused_before_planning(monkeypatch):
         compiled(lambda xs: sum(xs))([torch.ones(2) for _ in range(12)])
     with pytest.raises(Exception, match=r"the limit is 40\. Compile the body"):
         compiled(lambda x: sum([x] * 50))(torch.ones(2))
+
+
+@pytest.mark.parametrize("is_on", [True, False])
+def test_planning_pauses_the_collector_and_leaves_it_as_it_was(is_on, monkeypatch, request):
+    def refusing(*_):
+        raise CompileError(f"collecting: {gc.isenabled()}")
+
+    request.addfinalizer(gc.enable if gc.isenabled() else gc.disable)
+    gc.enable() if is_on else gc.disable()
+    assert_matches_eager(lambda x: x + 1, torch.ones(4))
+    assert gc.isenabled() == is_on
+    monkeypatch.setattr(passes, "plan", refusing)
+    with pytest.raises(CompileError, match="collecting: False"):
+        compiled(lambda x: x + 2)(torch.ones(4))
+    assert gc.isenabled() == is_on

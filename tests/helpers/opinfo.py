@@ -23,7 +23,7 @@ from tuning import tune_process
 
 from vdc_compiler import CompileError
 from vdc_compiler.cli.gate import judge
-from vdc_compiler.decoding.compiled import on_a_roomy_stack
+from vdc_compiler.cpython import on_a_roomy_stack
 from vdc_compiler.ir.expr.scalar import DTYPES, type_name
 from vdc_compiler.runtime.launcher import Variant
 

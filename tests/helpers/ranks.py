@@ -33,7 +33,7 @@ from tuning import tune_process
 import vdc_compiler
 from vdc_compiler.cli.gate import judge
 from vdc_compiler.cli.models import Shape
-from vdc_compiler.decoding.compiled import on_a_roomy_stack
+from vdc_compiler.cpython import on_a_roomy_stack
 from vdc_compiler.runtime.launcher import Variant
 
 SHAPE = Shape("llama", 64, 96, 1, 4, 2, 16, 128, False, {"attention_bias": True, "mlp_bias": True})

@@ -1,6 +1,5 @@
 """A function that the backend compiles, and a record of the graphs that each call of it runs."""
 
-import gc
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -13,6 +12,7 @@ import torch
 from torch import Tensor, fx
 from torch._dynamo.convert_frame import compile_lock
 
+from ..cpython import compiler_work
 from ..frontend.capture import AtenGraph, Boxed, capture
 
 log = logging.getLogger("vdc_compiler")
@@ -30,29 +30,6 @@ _DYNAMO_SETTINGS = torch._dynamo.config.patch(
     skip_nnmodule_hook_guards=False,
     side_effect_replay_policy="info",  # under "silent", Dynamo keeps no record of whose code has a side effect
 )
-
-
-@contextmanager
-def _without_collection() -> Iterator[None]:
-    """Tracing makes millions of objects and little garbage, and each full collection would walk them all."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
-
-
-def on_a_roomy_stack(function: Callable[..., Any], *args: Any) -> Any:
-    """CPython maps 16 KB for frames at a time, and unmaps them on return, which tracing does some 200,000 times.
-
-    This function's frame is huge, so it gets a chunk with as much room again for the frames that follow.
-    """
-    return function(*args)
-
-
-on_a_roomy_stack.__code__ = on_a_roomy_stack.__code__.replace(co_stacksize=1 << 16)
 
 
 class Call(NamedTuple):
@@ -138,13 +115,14 @@ class Compiled:
             return capture(module, inputs, watched)
 
         self.is_whole = is_whole
-        self._compiled = torch.compile(self._function, backend=backend, fullgraph=is_whole, dynamic=False)
+        compiled = torch.compile(self._function, backend=backend, fullgraph=is_whole, dynamic=False)
+        self._compiled = compiler_work(compiled)
 
     def __call__(self, *args: Any) -> Any:
         """Under Dynamo's lock, because a compiled function raises if it is called while another thread traces."""
-        with compile_lock, _DYNAMO_SETTINGS, _without_collection():
+        with compile_lock, _DYNAMO_SETTINGS:
             try:
-                return on_a_roomy_stack(self._compiled, *args)
+                return self._compiled(*args)
             except GRAPH_BREAKS as error:
                 if self._must_be_whole or not self.is_whole:
                     raise

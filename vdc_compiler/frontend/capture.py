@@ -9,6 +9,7 @@ from torch._dynamo.backends.common import aot_autograd
 from torch.nn.functional import scaled_dot_product_attention
 from torch.utils._pytree import tree_leaves
 
+from ..cpython import compiler_work
 from ..ir.errors import CompileError
 from .aliasing import strides_outside_a_written_view, with_interleaved_inputs_apart, with_same_overlaps
 from .constants import inline_scalar_constants
@@ -38,6 +39,7 @@ def _refusing(message: str) -> Callable[..., Any]:
     return call
 
 
+@compiler_work
 def capture(module: fx.GraphModule, inputs: Sequence[Any], compiler: Callable[[AtenGraph], Boxed]) -> Any:
     """Trace to ATen with no decompositions, so that every op keeps the name that the user knows it by."""
     try:

@@ -15,6 +15,7 @@ import torch
 from torch import fx
 from torch.utils._pytree import tree_leaves
 
+from ..cpython import compiler_work
 from ..ir.errors import Origin
 from ..ir.expr.scalar import Layout
 from ..ir.graph import Graph
@@ -68,6 +69,7 @@ class Segment:
                 holders[buffer.name] = node
         return holders
 
+    @compiler_work
     def _translated(self, misaligned: Collection[int]) -> Translator:
         translator = Translator(self.sizes)
         for position, (node, layout) in enumerate(zip(self.input_nodes, self.inputs, strict=True)):

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from ..cpython import compiler_work
 from ..frontend.capture import AtenGraph
 from ..frontend.collectives import drop_copies_of_results
 from ..frontend.latent_attention import absorb_latent_maps
@@ -85,6 +86,7 @@ class Executable:
                     kernels.start(launcher.variant().plan)  # if its inputs are aligned
         return stitched
 
+    @compiler_work
     def partition(self, args: Sequence[Any]) -> Partition:
         strict, given = self._is_strict, self._symbols.given(args)
         ranges, joined, pinned = self._rows.ranges(given), set[int](), set[int]()

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from .. import passes
 from ..codegen import emit_cuda, encode
+from ..cpython import compiler_work
 from ..ir import printer
 from ..ir.errors import CompileError
 from ..ir.fingerprint import fingerprint
@@ -37,6 +38,7 @@ class Plan:
     traced: bool = False
 
     @cached_property
+    @compiler_work
     def _planned(self) -> tuple[Fused, Schedule]:
         log.info("Scheduling %d operations", len(self.graph.nodes))
         return passes.plan(self.graph, self.target, self.optimizations)
@@ -77,6 +79,7 @@ class Plan:
         return fingerprint((compiler_digest(), nvrtc_version(), self))
 
     @cached_property
+    @compiler_work
     def image(self) -> Image:
         if (entry := disk_cache.read(self.key)) is not None:
             return Image.from_bytes(entry)
