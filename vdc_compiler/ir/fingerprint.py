@@ -1,9 +1,15 @@
 """A digest of any piece of IR, the same in every process. Unlike the printed form, it has all that `==` compares."""
 
 from dataclasses import fields, is_dataclass
+from functools import cache
 from hashlib import sha256
 
 from .expr.tree import Expr, walk
+
+
+@cache
+def _compared_fields(cls: type) -> tuple[str, ...] | None:
+    return tuple(field.name for field in fields(cls) if field.compare) if is_dataclass(cls) else None
 
 
 def fingerprint(root: object) -> str:
@@ -11,9 +17,10 @@ def fingerprint(root: object) -> str:
     digest = sha256()
 
     def spelled(value: object) -> str:
-        if is_dataclass(value):
-            compared = (getattr(value, field.name) for field in fields(value) if field.compare)
-            return f"{type(value).__name__}({', '.join(map(named, compared))})"
+        cls: type = type(value)
+        if (names := _compared_fields(cls)) is not None:
+            compared = (getattr(value, name) for name in names)
+            return f"{cls.__name__}({', '.join(map(named, compared))})"
         return f"[{', '.join(map(named, value))}]" if isinstance(value, tuple) else repr(value)
 
     def named(value: object) -> str:

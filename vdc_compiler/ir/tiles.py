@@ -38,6 +38,11 @@ class _ByColumns:
         first = work_item % ceil_div(self.columns, self.item_columns) * self.item_columns
         return range(first, min(first + self.item_columns, self.columns))
 
+    def total_columns(self, work_items: range) -> int:
+        across = ceil_div(self.columns, self.item_columns)
+        narrow_items = sum(item % across == across - 1 for item in work_items)
+        return len(work_items) * self.item_columns - narrow_items * (across * self.item_columns - self.columns)
+
     def row_block_of(self, work_item: int) -> int:
         return work_item // ceil_div(self.columns, self.item_columns)
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import fields, is_dataclass, replace
 from typing import Any, TypeVar
 
-from .expr.scalar import Buffer, Local, Read, reads
+from .expr.scalar import Buffer, Local, Read
 from .expr.tree import Expr, rewrite
 
 T = TypeVar("T")
@@ -68,6 +68,6 @@ def memories(root: object) -> Iterator[Buffer | Local]:
     if isinstance(root, Buffer | Local):
         yield root
     elif isinstance(root, Expr):
-        yield from (read.source for read in reads(root))
+        yield from root.sources
     for field in _fields(root):
         yield from memories(field)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from functools import cached_property
-from itertools import chain
+from itertools import chain, repeat
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 from weakref import WeakValueDictionary
 
@@ -78,18 +78,18 @@ def walk(*roots: Expr) -> Iterator[Expr]:
 
 def rewrite(root: E, rule: Callable[[Any], Expr | None]) -> E:
     """Replace subexpressions from the top down. Where `rule` returns None, its children are tried."""
-    done: dict[Expr, Expr] = {}
+    return cast(E, _rewritten(root, rule, {}))
 
-    def visit(expr: Expr) -> Expr:
-        if expr not in done:
-            result = rule(expr)
-            if result is None:
-                children = tuple(map(visit, expr.children))
-                result = expr if children == expr.children else expr.rebuilt(*children)
-            done[expr] = result
-        return done[expr]
 
-    return cast(E, visit(root))
+def _rewritten(expr: Expr, rule: Callable[[Any], Expr | None], done: dict[Expr, Expr]) -> Expr:
+    """Not a closure: one that calls itself is a reference cycle, and planning runs with the collector paused."""
+    if (result := done.get(expr)) is None:
+        if (result := rule(expr)) is None:
+            before = expr.children
+            after = tuple(map(_rewritten, before, repeat(rule), repeat(done)))
+            result = expr if after == before else expr.rebuilt(*after)
+        done[expr] = result
+    return result
 
 
 def substitute(root: E, values: Mapping[Var, Index]) -> E:

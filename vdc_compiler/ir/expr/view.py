@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from itertools import pairwise, zip_longest
 from typing import Any
 
@@ -40,7 +41,7 @@ class View:
     @staticmethod
     def of(shape: Shape, element: Callable[..., Scalar]) -> View:
         """`element` takes one index for each axis."""
-        return View(tuple(shape), element(*(axis + 0 for axis in axes(shape))))  # an axis of size one becomes 0
+        return View(tuple(shape), element(*_coordinates(*shape)))
 
     @staticmethod
     def whole(buffer: Buffer, shape: Shape) -> View:
@@ -73,9 +74,7 @@ class View:
     def reshape(self, shape: Shape) -> View:
         if 0 in self.shape:
             return View.empty(shape, self.dtype)
-        if pad_alike(shape, self.shape):
-            return View.of(shape, lambda *i: self.at(*unflatten(flatten(i, shape), self.shape)))
-        return View.of(shape, lambda *i: self.at(*counted_out(strided_offset(i, row_major(shape)), self.shape)))
+        return View(tuple(shape), self.at(*_reshaped_from(tuple(self.shape), tuple(shape))))
 
     def permute(self, order: Sequence[int]) -> View:
         order = [axis % self.rank for axis in order]
@@ -159,7 +158,7 @@ class Strided:
 
     @property
     def view(self) -> View:
-        return View(self.shape, Read(self.buffer, self.offset_of(axes(self.shape))))
+        return View(self.shape, Read(self.buffer, _offset_in_axes(self.shape, self.strides) + self.offset))
 
     @property
     def is_distinct(self) -> bool:
@@ -175,6 +174,27 @@ class Strided:
         edges = (self.offset, self.shape[-1], *self.strides[:-1])
         on_boundaries = all(edge * self.buffer.dtype.itemsize % 16 == 0 for edge in edges)
         return self.buffer.aligned and not self.buffer.is_padded and self.strides[-1] == 1 and on_boundaries
+
+
+# Layers repeat each other's shapes, so the index arithmetic that depends on shapes alone is kept.
+
+
+@lru_cache(maxsize=1 << 10)
+def _coordinates(*shape: Extent) -> tuple[Index, ...]:
+    return tuple(axis + 0 for axis in axes(shape))  # an axis of size one becomes 0
+
+
+@lru_cache(maxsize=1 << 10)
+def _offset_in_axes(shape: tuple[Extent, ...], strides: tuple[Extent, ...]) -> Index:
+    return strided_offset(axes(shape), strides)
+
+
+@lru_cache(maxsize=1 << 10)
+def _reshaped_from(old: tuple[Extent, ...], new: tuple[Extent, ...]) -> tuple[Index, ...]:
+    """An element's coordinates in the old shape, in terms of the new one's axes."""
+    if pad_alike(new, old):
+        return unflatten(flatten(_coordinates(*new), new), old)
+    return counted_out(strided_offset(_coordinates(*new), row_major(new)), old)
 
 
 def compact_buffer(buffer: Buffer) -> Buffer:

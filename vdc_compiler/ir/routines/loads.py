@@ -46,9 +46,6 @@ class WeightLoad(LoadRoutine, abstract=True):
     def _stride_bytes(self) -> int:
         return 16 * _units(self.weight.strides[0], self.weight)
 
-    def _columns(self, work_items: range) -> int:
-        return sum(len(self.tiling.columns_of(item)) for item in work_items)
-
     def _duration_us(self, estimate: Estimate, memory_share: float) -> float:
         item_bytes = self.loaded_bytes(estimate.work_items) / len(estimate.work_items)
         return item_bytes / (estimate.target.sm_bytes_per_us * memory_share)
@@ -73,7 +70,7 @@ class LoadWeights(WeightLoad):
     tiling: WeightTiling
 
     def loaded_bytes(self, work_items: range, full: bool = True) -> int:
-        return self._columns(work_items) * self.tiling.depth_bytes
+        return self.tiling.total_columns(work_items) * self.tiling.depth_bytes
 
     @property
     def boxes(self) -> Mapping[str, Box]:
@@ -101,7 +98,7 @@ class LoadStrip(WeightLoad):
     tiling: StripTiling
 
     def loaded_bytes(self, work_items: range, full: bool = True) -> int:
-        return 2 * self._columns(work_items) * self.tiling.depth
+        return 2 * self.tiling.total_columns(work_items) * self.tiling.depth
 
     @property
     def boxes(self) -> Mapping[str, Box]:
